@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+WORKERS ?= auto
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+# Triton chooses between its compiler and its interpreter on import, hence two passes.
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n $(WORKERS)
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n $(WORKERS) -m "interpreted and not gpu"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python -m benchmarks
+
+$(VENV)/.%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@

@@ -1,0 +1,75 @@
+"""The two `torch.compile` backends."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from fuserope.compat.backends import DYNAMO_SIGNALS, Inductor, register_backend, reset_cuda_graphs
+from fuserope.ir.remarks import Missed
+from fuserope.options import Options, split_options
+from fuserope.passes.context import Context
+from fuserope.passes.pipeline import abandon, rewrite
+from fuserope.passes.snapshot import Snapshot
+
+
+class Backend:
+    """Rewrites Dynamo's graph, then hands it to Inductor or runs it as it is."""
+
+    def __init__(self, name: str, *, inductor: bool) -> None:
+        self.__name__ = name
+        self.inductor = inductor
+        self.defaults = Options(exact=not inductor)
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        ours, theirs = split_options(options or {}, self.defaults)
+        inductor = Inductor(mode, theirs) if self.inductor or mode or theirs else None
+        context, original = Context(ours, self.inductor), Snapshot(module)
+        rewrite(module, context, original)
+        if not (self.inductor and inductor):
+            return module.forward
+        try:
+            return inductor.compile(module, inputs, _source_digest())
+        except DYNAMO_SIGNALS:
+            raise
+        except Exception as error:
+            if all(isinstance(remark, Missed) for remark in context.remarks):
+                raise
+            abandon(module, context, original, error)
+        return inductor.compile(module, inputs, _source_digest())
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset`."""
+        if self.inductor:
+            reset_cuda_graphs()
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Keys torch's caches by this package's code, so that an upgrade never runs a stale result."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+fuserope = Backend("fuserope", inductor=True)
+fuserope_eager = Backend("fuserope_eager", inductor=False)
+
+
+def register() -> None:
+    """Make the names known where the entry points are not installed, as in a source tree."""
+    for backend in (fuserope, fuserope_eager):
+        register_backend(backend.__name__, backend)

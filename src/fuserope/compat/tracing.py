@@ -1,0 +1,74 @@
+"""Fake tensors, dispatch modes and symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "enable_python_dispatcher",
+    "inner_tensors",
+    "python_source",
+    "pytree",
+    "size_node",
+    "storage_key",
+    "unset_fake_temporarily",
+    "without_guards",
+]
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold the data of `tensor`, which may be a wrapper subclass."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [x for part in parts if isinstance(part, torch.Tensor) for x in inner_tensors(part)]
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for two live tensors exactly when they share memory."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+@contextmanager
+def without_guards(mode: FakeTensorMode) -> Iterator[None]:
+    """Enter `mode` so that nothing run inside changes what the compiled graph is valid for."""
+    with ExitStack() as stack:
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.suppress_guards())
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(mode)
+        yield
+
+
+def python_source(expr: sympy.Expr | int) -> str:
+    """A size expression as Python code over its symbols' names and the `math` module."""
+    return str(PythonPrinter().doprint(sympy.sympify(expr)))
+
+
+def size_node(graph: fx.Graph, expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node]) -> Any:
+    """Add nodes that compute `expr` at the graph's insertion point. Returns the last, or an int."""
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    proxies: Any = {symbol: fx.Proxy(symbols[symbol], tracer) for symbol in expr.free_symbols}
+    result = sympy_interp(PythonReferenceAnalysis, proxies, expr)
+    return result.node if isinstance(result, fx.Proxy) else result

@@ -1,0 +1,1 @@
+"""Plain frozen data shared by the recogniser and the kernel generator."""

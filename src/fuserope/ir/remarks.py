@@ -1,0 +1,86 @@
+"""What the passes say about a graph: one record for each thing done or left undone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Reason(str, Enum):
+    """Why something was left alone. The values are stable, and compare equal to plain strings."""
+
+    NOT_A_ROTATION = "not_a_rotation"
+    UNSUPPORTED_OP = "unsupported_op"
+    UNSUPPORTED_TENSOR = "unsupported_tensor"
+    UNSUPPORTED_INDEXING = "unsupported_indexing"
+    MUTATION = "mutation"
+    INTERMEDIATE_USED = "intermediate_used"
+    TOO_LARGE = "too_large"
+    KERNEL_FAILED = "kernel_failed"
+    MISMATCH = "mismatch"
+    INTERNAL_ERROR = "internal_error"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One call of a fused op."""
+
+    location: Location
+    module: str
+    """The path of the innermost `nn.Module`, such as `layers.3.self_attn`; empty for the root."""
+    op: str
+    """The op's name under `torch.ops.fuserope`. Equal regions have equal names."""
+    layout: str
+    norm: str
+    """Empty if there is none."""
+    formula: str
+    exact: bool
+    """Whether the results have eager's bits."""
+    kernel_source: str
+    nodes: tuple[str, ...]
+    """Names of the replaced nodes, in the graph before the rewrite."""
+    call: str
+    """Name of the new node, in the graph after the rewrite."""
+
+
+@dataclass(frozen=True)
+class Missed:
+    """Something that looked like work for fuserope, and kept its nodes."""
+
+    location: Location
+    module: str
+    reason: Reason
+    node: str
+    """The name of the guilty node, in the graph before the rewrite."""
+    detail: str
+    advice: str
+    """What the user could change."""
+
+
+@dataclass(frozen=True)
+class Hoisted:
+    """Work that was repeated, and now runs once."""
+
+    location: Location
+    module: str
+    what: str
+    removed: int
+    """How many copies are gone."""
+
+
+Remark = Fused | Missed | Hoisted

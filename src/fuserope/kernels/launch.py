@@ -1,0 +1,159 @@
+"""Builds Triton kernels for a fixed signature, and launches them with little host time.
+
+Triton's own `kernel[grid](...)` inspects every argument on every call. Here the caller decides the
+specialisation once and keeps the result, so a launch is one call into the driver.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import linecache
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fuserope.compat.dispatch import cuda_accessors
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+TYPE_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.bool: "i1",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+MAX_PROGRAMS = 2**31 - 1
+
+Launch = Callable[..., None]
+"""Takes the number of programs, then the kernel's arguments other than its constants."""
+
+# Triton's interpreter and its settings are global state.
+_TRITON_LOCK = threading.RLock()
+
+
+def interpreting() -> bool:
+    return HAS_TRITON and os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """Whether tensors on `device` are handled by Triton kernels rather than by PyTorch ops."""
+    return HAS_TRITON and (device.type == "cuda" or (device.type == "cpu" and interpreting()))
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a kernel is generated for."""
+
+    backend: str
+    """`cuda`, `hip` or `interpreter`."""
+    arch: int | str = 0
+
+    @classmethod
+    def of(cls, device: torch.device) -> Target:
+        if interpreting():
+            return cls("interpreter")
+        properties = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            return cls("hip", properties.gcnArchName.split(":")[0])
+        return cls("cuda", 10 * properties.major + properties.minor)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One specialisation of a `@triton.jit` function. The grid has one axis, the only long one."""
+
+    function: Any
+    signature: Mapping[str, str]
+    """The Triton type of each run-time argument, in order, such as `*bf16` or `i32`."""
+    aligned: frozenset[str]
+    """The arguments known to be multiples of 16; for a pointer, of 16 bytes."""
+    warps: int
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    """The `tl.constexpr` arguments, which must come last."""
+    contract: bool = False
+    """Whether the compiler may turn a product and a sum into one FMA."""
+
+    def compile(self, target: Target | None = None) -> Any:
+        """Compile for the current device, or for `target`, which needs no GPU."""
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+
+        names = self.function.arg_names
+        signature = {name: self.signature.get(name, "constexpr") for name in names}
+        hints = {(names.index(name),): [["tt.divisibility", 16]] for name in sorted(self.aligned)}
+        source = ASTSource(self.function, signature, dict(self.constants), hints)
+        options = {"num_warps": self.warps, "enable_fp_fusion": self.contract}
+        lanes = 64 if target and str(target.arch).startswith("gfx9") else 32
+        gpu = target and GPUTarget(target.backend, target.arch, lanes)
+        return triton.compile(source, target=gpu, options=options)
+
+    def load(self, device: torch.device) -> Launch:
+        """Make the kernel ready to run on `device`, on whichever stream is current at the launch.
+
+        Pointer arguments are tensors. Unless `interpreting()`, their addresses do too, and faster.
+        """
+        if interpreting():
+            return self._interpret
+        with _TRITON_LOCK, torch.cuda.device(device):
+            compiled = self._compile_and_load()
+        run, handle, metadata = compiled.run, compiled.function, compiled.packed_metadata
+        current_device, current_stream = cuda_accessors()
+        index = current_device() if device.index is None else device.index
+        constants = tuple(self.constants.values())
+
+        def launch(programs: int, *args: Any) -> None:
+            if current_device() != index:
+                with torch.cuda.device(index):
+                    return launch(programs, *args)
+            stream = current_stream(index)
+            run(programs, 1, 1, stream, handle, metadata, None, None, None, *args, *constants)
+
+        launch.keeps_loaded = compiled  # type: ignore[attr-defined]
+        return launch
+
+    def _compile_and_load(self) -> Any:
+        import triton
+
+        def attempt() -> Any:
+            compiled = self.compile()
+            compiled[1, 1, 1]  # loads the binary
+            return compiled
+
+        try:
+            return attempt()
+        except Exception:
+            # A file in Triton's cache may be truncated. Compiling again overwrites it.
+            with triton.knobs.compilation.scope():
+                triton.knobs.compilation.always_compile = True
+                return attempt()
+
+    def _interpret(self, programs: int, *args: Any) -> None:
+        import numpy  # Triton's interpreter is written in it
+
+        with _TRITON_LOCK, numpy.errstate(all="ignore"):
+            self.function[(programs,)](*args, **self.constants)
+
+
+def function_from_source(source: str, name: str) -> Any:
+    """The `@triton.jit` function `name` of generated code, which is never written to disk."""
+    file = f"<fuserope {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    scope: dict[str, Any] = {"__name__": "fuserope.generated"}
+    with _TRITON_LOCK:
+        # Triton reads a function's text through `inspect`: on decoration, or when interpreting it.
+        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+        exec(compile(source, file, "exec"), scope)
+        if not interpreting():
+            del linecache.cache[file]
+    return scope[name]

@@ -1,0 +1,24 @@
+"""The `torch.ops.fuserope` namespace."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+LIBRARY = torch.library.Library("fuserope", "FRAGMENT")
+DEFINING = threading.RLock()
+"""Held while looking an op up and defining it."""
+
+
+def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define an op that takes inputs of any strides, and return it. It has no gradient yet.
+
+    `Library.define` costs a third of `custom_op`'s host time per call, and profilers see it.
+    """
+    LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fuserope::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.fuserope, name).default

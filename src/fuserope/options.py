@@ -1,0 +1,28 @@
+"""The `fuserope.*` entries of `torch.compile(options=...)`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+PREFIX = "fuserope."
+
+
+@dataclass(frozen=True)
+class Options:
+    exact: bool
+    """Where a kernel cannot reproduce ATen's order of summation, let ATen do that step."""
+
+
+def split_options(given: Mapping[str, Any], defaults: Options) -> tuple[Options, dict[str, Any]]:
+    """Separate our options from Inductor's."""
+    valid = [PREFIX + field.name for field in fields(Options)]
+    ours = {name: value for name, value in given.items() if str(name).startswith("fuserope")}
+    for name, value in ours.items():
+        if name not in valid:
+            raise ValueError(f"unknown option {name!r}; the valid ones are {', '.join(valid)}")
+        if not isinstance(value, bool):
+            raise TypeError(f"option {name!r} must be True or False, not {value!r}")
+    chosen = replace(defaults, **{name.removeprefix(PREFIX): on for name, on in ours.items()})
+    return chosen, {name: value for name, value in given.items() if name not in ours}

@@ -1,0 +1,1 @@
+"""Reads graphs and says what they compute. Never edits one."""

@@ -1,0 +1,202 @@
+"""Which memory each node reads and writes, and under which grad and autocast mode.
+
+Dynamo's graph is not functional: `x.add_(1)` changes what later readers of any view of `x` see,
+with no edge to show it. Fake storages reveal the aliasing, and traces reveal the writes.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuserope.compat.tracing import HigherOrderOperator, OpOverload, inner_tensors, storage_key
+from fuserope.patterns.trace import (
+    SYMBOLIC,
+    Mode,
+    Trace,
+    Tracer,
+    example,
+    is_unpacking,
+    tensor_arguments,
+    tensors_in,
+)
+
+Storage = int
+
+
+@dataclass(frozen=True)
+class Facts:
+    mode: Mode
+    trace: Trace | None
+    reads: frozenset[Storage]
+    writes: frozenset[Storage]
+    pure: bool
+    """Known to write nothing, draw no random numbers, and change no mode."""
+
+
+def storages(node: fx.Node) -> frozenset[Storage]:
+    """The memory behind the tensors that `node` returns."""
+    tensors = tensors_in(example(node))
+    return frozenset(storage_key(inner) for x in tensors for inner in inner_tensors(x))
+
+
+class Flow:
+    """The facts of one graph. A pass that adds or erases nodes keeps them current.
+
+    `children` holds the flows of nested graphs: checkpointed blocks, `autograd.Function` bodies.
+    """
+
+    def __init__(self, module: fx.GraphModule, mode: Mode, tracer: Tracer) -> None:
+        self.module, self.graph, self.tracer = module, module.graph, tracer
+        self.facts: dict[fx.Node, Facts] = {}
+        self.creators: dict[Storage, fx.Node] = {}
+        self.writers: dict[Storage, list[fx.Node]] = defaultdict(list)
+        self.children: dict[str, Flow] = {}
+        self._foreign: dict[Storage, torch.dtype] = {}
+        self._stale = _reshaped_in_place(self.graph)
+        saved: dict[fx.Node, Mode] = {}
+        for node in self.graph.nodes:
+            self.add(node, mode)
+            mode = _mode_after(node, mode, saved)
+
+    def walk(self) -> Iterator[Flow]:
+        """This flow and all nested ones."""
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def add(self, node: fx.Node, mode: Mode) -> None:
+        """Take in a node, whose `example_value` is set."""
+        reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
+        stale = any(node <= self._stale.get(id(x), node.prev) for x in _tensors_near(node))
+        trace = None if stale or is_unpacking(node) else self.tracer.trace(node, mode)
+        if trace:
+            sources = tensor_arguments(node)
+            writes = frozenset[Storage]().union(*(storages(sources[i]) for i in trace.writes))
+            pure = not (writes or trace.random or _has_hidden_effects(trace))
+        elif node.op in ("placeholder", "get_attr", "output") or _is_bookkeeping(node):
+            writes, pure = frozenset(), node.op != "output"
+        else:
+            writes, pure = reads if self._may_write(node, mode) else frozenset(), False
+        self.facts[node] = Facts(mode, trace, reads, writes, pure)
+        for storage in storages(node) - reads:
+            self.creators.setdefault(storage, node)
+        if not trace and not is_unpacking(node):
+            self._foreign |= {
+                storage_key(inner): inner.dtype
+                for tensor in tensors_in(example(node))
+                for inner in inner_tensors(tensor)
+                if storage_key(inner) not in reads
+            }
+        for storage in writes:
+            self.writers[storage].append(node)
+
+    def erase(self, node: fx.Node) -> None:
+        """Remove a node that has no users, from the graph too."""
+        for storage in self.facts.pop(node).writes:
+            self.writers[storage].remove(node)
+        for storage in storages(node):
+            if self.creators.get(storage) is node:
+                del self.creators[storage]
+        self.graph.erase_node(node)
+
+    def writes_between(self, storage: Storage, start: fx.Node, end: fx.Node) -> list[fx.Node]:
+        """The nodes strictly between the two that may write to `storage`.
+
+        Graph inputs can overlap at run time without a guard to say so. A write to one therefore
+        counts as a write to every input of that dtype.
+        """
+        aliases = [storage]
+        if dtype := self._foreign.get(storage):
+            aliases = [other for other in self.writers if self._foreign.get(other) == dtype]
+        found = {
+            node for key in aliases for node in self.writers.get(key, ()) if start < node < end
+        }
+        return sorted(found)
+
+    def _may_write(self, node: fx.Node, mode: Mode) -> bool:
+        if isinstance(node.target, OpOverload):
+            return node.target._schema.is_mutable
+        bodies = [self._child(n, mode) for n in node.all_input_nodes if n.op == "get_attr"]
+        flows = [body for body in bodies if body]
+        if not (isinstance(node.target, HigherOrderOperator) and flows):
+            return True
+        return any(
+            key in flow._foreign and on for flow in flows for key, on in flow.writers.items()
+        )
+
+    def _child(self, attribute: fx.Node, mode: Mode) -> Flow | None:
+        name = str(attribute.target)
+        body = getattr(self.module, name, None)
+        if isinstance(body, fx.GraphModule) and name not in self.children:
+            self.children[name] = Flow(body, mode, self.tracer)
+        return self.children.get(name)
+
+
+def _tensors_near(node: fx.Node) -> list[torch.Tensor]:
+    return tensors_in([example(n) for n in (node, *node.all_input_nodes)])
+
+
+def _has_hidden_effects(trace: Trace) -> bool:
+    """Assertions, collectives and other libraries' ops may do more than their schema says."""
+    return any(step.op.namespace != "aten" or "assert" in step.op.name() for step in trace.steps)
+
+
+def _is_bookkeeping(node: fx.Node) -> bool:
+    """Unpacking a tuple, reading a shape or a scalar, or arithmetic on sizes."""
+    if is_unpacking(node) or node.target in ("size", "stride", "numel", "dim", "item", getattr):
+        return True
+    if getattr(node.target, "__name__", "") == "_log_api_usage_once":
+        return True
+    return isinstance(example(node), (*SYMBOLIC, int, float)) and not any(
+        tensors_in(example(source)) for source in node.all_input_nodes
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _changes_shape(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
+
+
+def _reshaped_in_place(graph: fx.Graph) -> dict[int, fx.Node]:
+    """Fake values show their final shape, so they mislead up to the last `unsqueeze_` on them."""
+    last = {}
+    for node in graph.nodes:
+        name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+        name = name.split(".")[0]
+        if not name.startswith("__") and _changes_shape(name) and node.all_input_nodes:
+            last[id(example(node.all_input_nodes[0]))] = node
+    return last
+
+
+def _mode_after(node: fx.Node, mode: Mode, saved: dict[fx.Node, Mode]) -> Mode:
+    name = getattr(node.target, "__name__", "")
+    args: Any = node.args
+    if name == "_set_grad_enabled":
+        return replace(mode, grad=args[0])
+    if name == "_enter_inference_mode":
+        saved[node] = mode
+        return replace(mode, grad=not args[0], inference=args[0])
+    if name == "_exit_inference_mode" and args[0] in saved:
+        return replace(saved[args[0]], autocast=mode.autocast)
+    if name == "_exit_autocast" and args[0] in saved:
+        return replace(mode, autocast=saved[args[0]].autocast)
+    if name == "_enter_autocast":
+        saved[node] = mode
+        device, dtype, enabled = (*args, None, True)[:3] if len(args) < 2 else (*args, True)[:3]
+        active = dict(mode.autocast)
+        dtype = dtype or active.get(device) or torch.get_autocast_dtype(device)
+        active.pop(device, None)
+        if enabled:
+            active[device] = dtype
+        return replace(mode, autocast=tuple(sorted(active.items(), key=operator.itemgetter(0))))
+    return mode

@@ -1,0 +1,39 @@
+"""Where in the user's program a node comes from."""
+
+from __future__ import annotations
+
+import os
+import re
+
+import torch
+from torch import fx
+
+from fuserope.ir.remarks import Location, Missed, Reason
+
+_FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+), in .*(?:\n {4}(?P<code>.*))?')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_ACCESS = re.compile(r"\._modules\['([^']+)'\]|\['([^']+)'\]|\[(\d+)\]")
+
+
+def location(node: fx.Node) -> Location:
+    """The innermost frame outside torch itself."""
+    frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+    frames = [frame for frame in frames if not frame["file"].startswith(_TORCH)] or frames
+    if not frames:
+        return Location("<unknown>", 0)
+    frame = frames[-1]
+    return Location(frame["file"], int(frame["line"]), (frame["code"] or "").strip())
+
+
+def module_path(node: fx.Node) -> str:
+    """The innermost module's path from the compiled one, as `named_modules` spells it."""
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    if not stack:
+        return ""
+    path = _ACCESS.sub(lambda access: "." + access[access.lastindex or 0], stack[-1][0])
+    names = path.split(".")[1:]
+    return ".".join(names[1:] if names[:1] == ["self"] else names)
+
+
+def missed(node: fx.Node, reason: Reason, detail: str, advice: str) -> Missed:
+    return Missed(location(node), module_path(node), reason, node.name, detail, advice)

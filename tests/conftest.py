@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+import fuserope  # noqa: F401  registers the backends in a source tree
+from fuserope.kernels.launch import interpreting
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.interpreted),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def kernel_device(request):
+    """A device whose tensors run Triton kernels."""
+    if request.param == "cpu" and not interpreting():
+        pytest.skip("runs with TRITON_INTERPRET=1")
+    return request.param
