@@ -11,11 +11,14 @@ from typing import Any
 from torch import fx
 
 from fuserope.compat.backends import DYNAMO_SIGNALS, Inductor, register_backend, reset_cuda_graphs
+from fuserope.compat.logs import compiling
 from fuserope.ir.remarks import Missed
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
 from fuserope.passes.pipeline import abandon, rewrite
 from fuserope.passes.snapshot import Snapshot
+from fuserope.report.graphs import listing
+from fuserope.report.recording import publish, wants_graphs
 
 
 class Backend:
@@ -37,18 +40,22 @@ class Backend:
         ours, theirs = split_options(options or {}, self.defaults)
         inductor = Inductor(mode, theirs) if self.inductor or mode or theirs else None
         context, original = Context(ours, self.inductor), Snapshot(module)
+        before = listing(module) if wants_graphs() else {}
         rewrite(module, context, original)
-        if not (self.inductor and inductor):
-            return module.forward
-        try:
-            return inductor.compile(module, inputs, _source_digest())
-        except DYNAMO_SIGNALS:
-            raise
-        except Exception as error:
-            if all(isinstance(remark, Missed) for remark in context.remarks):
+        after = listing(module) if before else {}
+        compiled = module.forward
+        if self.inductor and inductor:
+            try:
+                compiled = inductor.compile(module, inputs, _source_digest())
+            except DYNAMO_SIGNALS:
                 raise
-            abandon(module, context, original, error)
-        return inductor.compile(module, inputs, _source_digest())
+            except Exception as error:
+                if all(isinstance(remark, Missed) for remark in context.remarks):
+                    raise
+                abandon(module, context, original, error)
+                compiled, after = inductor.compile(module, inputs, _source_digest()), before
+        publish(compiling(), context.remarks, before, after)
+        return compiled
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""

@@ -31,6 +31,7 @@ class Reason(str, Enum):
     KERNEL_FAILED = "kernel_failed"
     MISMATCH = "mismatch"
     INTERNAL_ERROR = "internal_error"
+    GRAPH_BREAK = "graph_break"
 
     def __str__(self) -> str:
         return self.value

@@ -1,0 +1,64 @@
+"""torch's structured trace, and Dynamo's record of the functions that it gave up on."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from torch._dynamo.utils import get_compilation_metrics
+from torch._guards import CompileContext, TracingContext
+from torch._logging import trace_structured
+from torch._logging._internal import trace_log
+
+_RESUMED = "torch_dynamo_resume_in_"
+
+
+def compiling() -> str:
+    """The function whose graph is being compiled, with the id that torch's own logs give it."""
+    context, compile_id = TracingContext.try_get(), CompileContext.current_compile_id()
+    name = context.traced_code[0].co_name if context and context.traced_code else "graph"
+    name = name.removeprefix(_RESUMED)
+    return name if compile_id is None else f"{name} [{compile_id}]"
+
+
+def tracing() -> bool:
+    """Whether `TORCH_TRACE`, or anything else, listens to the structured trace."""
+    return bool(trace_log.handlers)
+
+
+def trace_artifact(name: str, text: str) -> None:
+    metadata = {"name": name, "encoding": "string"}
+    trace_structured("artifact", metadata_fn=lambda: metadata, payload_fn=lambda: text)
+
+
+@dataclass(frozen=True)
+class LoopBreak:
+    """A graph break under a loop. Dynamo runs the function that has the loop uncompiled."""
+
+    function: str
+    file: str
+    line: int
+    """With `file`, the place of the break, which may be in something that `function` calls."""
+    cause: str
+
+
+class LoopBreaks:
+    """Follows Dynamo's metrics from now on. Dynamo keeps only the last 64, so ask often."""
+
+    def __init__(self) -> None:
+        self._last = next(reversed(get_compilation_metrics()), None)
+
+    def new(self) -> list[LoopBreak]:
+        newest_first = reversed(get_compilation_metrics())
+        frames = list(itertools.takewhile(lambda frame: frame is not self._last, newest_first))
+        self._last = frames[0] if frames else self._last
+        return [
+            LoopBreak(
+                (frame.co_name or "").removeprefix(_RESUMED),
+                frame.fail_user_frame_filename or frame.co_filename or "<unknown>",
+                frame.fail_user_frame_lineno or frame.co_firstlineno or 0,
+                frame.fail_reason.splitlines()[0],
+            )
+            for frame in reversed(frames)
+            if frame.fail_reason and "graph break in loop" in frame.fail_reason
+        ]

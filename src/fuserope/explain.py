@@ -1,0 +1,65 @@
+"""The two ways to get a `Report`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from fuserope.backend import Backend, fuserope, fuserope_eager
+from fuserope.compat.isolation import isolated, uncompiled
+from fuserope.report.recording import recording
+from fuserope.report.report import Report
+
+
+def explain(model: Callable[..., Any], /, **compile_kwargs: Any) -> Callable[..., Report]:
+    """Return a function that compiles `model`, runs it once, and says what fuserope did.
+
+        print(fuserope.explain(model)(input_ids))
+
+    `compile_kwargs` go to `torch.compile`; `backend` is "fuserope" (the default) or
+    "fuserope_eager". The compile starts afresh, and leaves other compiled functions as they are.
+    """
+    if not callable(model):
+        raise TypeError(f"explain needs a module or a function, not {type(model).__name__}")
+    backend = find_backend(compile_kwargs.pop("backend", "fuserope"))
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        return compile_and_run(model, args, kwargs, backend, compile_kwargs)[0]
+
+    return run
+
+
+def record() -> AbstractContextManager[Report]:
+    """Collect every graph that a fuserope backend compiles inside the block, on any thread.
+
+        with fuserope.record() as report:
+            pipeline("a prompt")
+
+    A function that is compiled already does not compile again, and adds nothing.
+    """
+    return recording(this_thread_only=False)
+
+
+def find_backend(name: object) -> Backend:
+    for backend in (fuserope, fuserope_eager):
+        if name in (backend, backend.__name__):
+            return backend
+    raise ValueError(f"backend must be 'fuserope' or 'fuserope_eager', not {name!r}")
+
+
+def compile_and_run(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    backend: Backend,
+    compile_kwargs: Mapping[str, Any],
+) -> tuple[Report, Any]:
+    """Returns the report and the model's result."""
+    fresh = copy.copy(backend)  # Dynamo reuses compiled code only for an equal backend.
+    with isolated(fresh), recording(this_thread_only=True) as report:
+        result = torch.compile(uncompiled(model), backend=fresh, **compile_kwargs)(*args, **kwargs)
+    return report, result

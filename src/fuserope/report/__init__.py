@@ -1,0 +1,1 @@
+"""What the passes did, for people: as text, as plain data, and as a page."""

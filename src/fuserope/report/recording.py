@@ -1,0 +1,84 @@
+"""Carries each compiled graph to the open reports, the log and torch's structured trace."""
+
+from __future__ import annotations
+
+import linecache
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from fuserope.compat.logs import LoopBreak, LoopBreaks, trace_artifact, tracing
+from fuserope.ir.remarks import Fused, Location, Missed, Reason, Remark
+from fuserope.report import text
+from fuserope.report.graphs import Graph, Listing
+from fuserope.report.report import Report
+
+log = logging.getLogger("fuserope")
+
+
+class _Recorder:
+    def __init__(self, thread: int | None) -> None:
+        self.report, self.thread, self.breaks = Report(), thread, LoopBreaks()
+
+    def take_breaks(self) -> None:
+        for miss in map(_graph_break, self.breaks.new()):
+            if miss not in self.report.missed:
+                self.report.missed.append(miss)
+
+
+_recorders: list[_Recorder] = []
+_LOCK = threading.Lock()
+
+
+@contextmanager
+def recording(*, this_thread_only: bool) -> Iterator[Report]:
+    recorder = _Recorder(threading.get_ident() if this_thread_only else None)
+    with _LOCK:
+        _recorders.append(recorder)
+    try:
+        yield recorder.report
+    finally:
+        with _LOCK:
+            _recorders.remove(recorder)
+            recorder.take_breaks()
+
+
+def wants_graphs() -> bool:
+    """Listing a graph takes time, which a compile that nobody watches should not spend."""
+    return bool(_recorders) or tracing()
+
+
+def publish(name: str, remarks: Sequence[Remark], before: Listing, after: Listing) -> None:
+    """The listings are empty unless `wants_graphs` held when the compile began."""
+    if log.isEnabledFor(logging.INFO):
+        misses = text.grouped(remark for remark in remarks if isinstance(remark, Missed))
+        places = "".join(f"; {g.first.reason} at {text.place(g.first.location)}" for g in misses)
+        log.info("%s: %s%s", name, text.counts(remarks), places)
+    if not before:
+        return
+    graph = Graph(name, tuple(remarks), before, after)
+    with _LOCK:
+        for recorder in _recorders:
+            if recorder.thread in (None, threading.get_ident()):
+                recorder.take_breaks()
+                recorder.report._add(graph)
+    if tracing():
+        trace_artifact("fuserope_report", text.summary(remarks, 1))
+        trace_artifact("fuserope_graph_before", graph.before)
+        trace_artifact("fuserope_graph_after", graph.after)
+        kernels = {r.op: r.kernel_source for r in remarks if isinstance(r, Fused)}
+        for op, source in kernels.items():
+            trace_artifact(f"fuserope_kernel_{op}", source)
+
+
+def _graph_break(found: LoopBreak) -> Missed:
+    code = linecache.getline(found.file, found.line).strip()
+    detail = (
+        f"Dynamo breaks the graph here ({found.cause}), inside a loop of `{found.function}`. "
+        "That loop runs uncompiled, so its layers are compiled in pieces and share no work."
+    )
+    advice = "Move this out of the loop, or express it in tensor operations."
+    return Missed(
+        Location(found.file, found.line, code), "", Reason.GRAPH_BREAK, "", detail, advice
+    )

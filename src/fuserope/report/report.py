@@ -1,0 +1,62 @@
+"""The result of `explain` and `record`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from fuserope.ir.remarks import Fused, Hoisted, Missed, Remark
+from fuserope.report import text
+from fuserope.report.graphs import Graph
+
+FORMAT_VERSION = 1
+
+
+class Report:
+    """What fuserope did to each graph, and what it left alone and why. Print it."""
+
+    def __init__(self) -> None:
+        self.graphs: list[Graph] = []
+        self.fused: list[Fused] = []
+        self.missed: list[Missed] = []
+        self.hoisted: list[Hoisted] = []
+
+    def __str__(self) -> str:
+        return text.summary(self._remarks(), len(self.graphs))
+
+    __repr__ = __str__
+
+    def diff(self) -> str:
+        """A unified diff of every graph before and after; empty if nothing changed."""
+        return "".join(graph.diff() for graph in self.graphs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as the types that JSON has. A record's `graph` is an index in `graphs`."""
+        owners = {id(remark): i for i, graph in enumerate(self.graphs) for remark in graph.remarks}
+
+        def plain(record: Remark) -> dict[str, Any]:
+            fields = {name: _plain(value) for name, value in asdict(record).items()}
+            return {**fields, "graph": owners.get(id(record))}
+
+        return {
+            "version": FORMAT_VERSION,
+            "fused": [plain(record) for record in self.fused],
+            "missed": [plain(record) for record in self.missed],
+            "hoisted": [plain(record) for record in self.hoisted],
+            "graphs": [{"name": g.name, "before": g.before, "after": g.after} for g in self.graphs],
+        }
+
+    def _add(self, graph: Graph) -> None:
+        self.graphs.append(graph)
+        self.fused += [remark for remark in graph.remarks if isinstance(remark, Fused)]
+        self.missed += [remark for remark in graph.remarks if isinstance(remark, Missed)]
+        self.hoisted += [remark for remark in graph.remarks if isinstance(remark, Hoisted)]
+
+    def _remarks(self) -> list[Remark]:
+        return [*self.fused, *self.missed, *self.hoisted]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(value)
+    return str(value) if isinstance(value, str) else value

@@ -1,0 +1,172 @@
+"""The printed report. Equal layers are grouped, so that its length does not grow with depth."""
+
+from __future__ import annotations
+
+import os
+import re
+import textwrap
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from fuserope.ir.remarks import Fused, Hoisted, Location, Missed, Remark
+
+R = TypeVar("R", bound=Remark)
+
+WIDTH = 100
+FORMULA_LINES = 4
+NO_GRAPH = (
+    "No graph reached fuserope. A function compiles on its first call only, and Dynamo skips one "
+    "that has no tensor operation or that it has given up on (torch.compiler.reset() clears that)."
+)
+NO_ROPE = "Nothing in these graphs looks like RoPE."
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+@dataclass(frozen=True)
+class Group(Generic[R]):
+    """Records that differ only in their layer."""
+
+    records: tuple[R, ...]
+
+    @property
+    def first(self) -> R:
+        return self.records[0]
+
+    @property
+    def times(self) -> str:
+        return f" ×{len(self.records)}" if len(self.records) > 1 else ""
+
+    @property
+    def modules(self) -> str:
+        """Such as `blocks.{0-18}.attn, last.attn`."""
+        families: dict[str, list[str]] = {}
+        for path in dict.fromkeys(record.module for record in self.records):
+            families.setdefault(_INDEX.sub("{}", path), []).append(path)
+        names = [_merge(paths) for paths in families.values() if paths != [""]]
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return ", ".join(names[:3]) + more
+
+
+def grouped(records: Iterable[R]) -> list[Group[R]]:
+    groups: dict[Hashable, list[R]] = {}
+    for record in records:
+        groups.setdefault(_key(record), []).append(record)
+    return [Group(tuple(members)) for members in groups.values()]
+
+
+def _key(record: Remark) -> Hashable:
+    if isinstance(record, Fused):
+        return record.location, record.layout, record.norm, record.formula, record.exact
+    if isinstance(record, Missed):
+        # A detail may name nodes, and Dynamo numbers those through the layers.
+        return record.location, record.reason, re.sub(r"_\d+\b", "", record.detail)
+    return record.location, record.what
+
+
+def _merge(paths: list[str]) -> str:
+    columns = zip(*(path.split(".") for path in paths))
+    return ".".join(
+        column[0] if len(set(column)) == 1 else f"{{{_ranges(map(int, column))}}}"
+        for column in columns
+    )
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ",".join(parts if len(parts) <= 4 else [*parts[:2], "…", parts[-1]])
+
+
+def place(location: Location) -> str:
+    """`file:line`, from the package's name or the working directory where that is shorter."""
+    file = re.split(r"[/\\](?:site|dist)-packages[/\\]", location.file)[-1]
+    if Path(file).is_relative_to(os.getcwd()):
+        file = os.path.relpath(file)
+    return f"{file}:{location.line}"
+
+
+def counts(remarks: Sequence[Remark]) -> str:
+    kinds = {"fused": Fused, "missed": Missed, "hoisted": Hoisted}
+    return ", ".join(
+        f"{sum(isinstance(remark, kind) for remark in remarks)} {name}"
+        for name, kind in kinds.items()
+    )
+
+
+def headline(remarks: Sequence[Remark], graphs: int) -> str:
+    return f"{counts(remarks)} in {graphs} graph{'s' * (graphs != 1)}"
+
+
+def absence(remarks: Sequence[Remark], graphs: int) -> str:
+    """Says why a report is empty."""
+    return "" if remarks else NO_ROPE if graphs else NO_GRAPH
+
+
+def title(record: Remark) -> str:
+    if isinstance(record, Fused):
+        parts = (record.layout, record.norm, "exact" if record.exact else "not exact")
+        return "; ".join(part for part in parts if part)
+    return str(record.reason) if isinstance(record, Missed) else record.what
+
+
+def facts(group: Group[R]) -> list[tuple[str, str]]:
+    """What there is to say of a group besides its title and place, with labels."""
+    record: Remark = group.first
+    rows = [("in", group.modules)]
+    if isinstance(record, Fused):
+        rows.append(("runs", record.formula))
+    elif isinstance(record, Missed):
+        node = f" (node {record.node})" if record.node else ""
+        rows += [("why", record.detail + node), ("fix", record.advice)]
+    else:
+        removed = sum(r.removed for r in group.records if isinstance(r, Hoisted))
+        rows.append(("saves", f"{removed} {'copy' if removed == 1 else 'copies'}"))
+    return [(label, text) for label, text in rows if text]
+
+
+def ordered(remarks: Sequence[Remark]) -> list[Group[Remark]]:
+    """Misses come last, where a terminal leaves them in view."""
+    order = [Fused, Hoisted, Missed]
+    return sorted(grouped(remarks), key=lambda group: order.index(type(group.first)))
+
+
+def paragraph(group: Group[R]) -> str:
+    record = group.first
+    lines = _wrap(f"{type(record).__name__.lower()}{group.times}: ", title(record), "  ")
+    lines.append(f"  at    {place(record.location)}")
+    if record.location.code:
+        lines.append(f"        {record.location.code}")
+    for label, text in facts(group):
+        wrapped = _wrap(f"  {label:<6}", text, " " * 8)
+        if label == "runs" and len(wrapped) > FORMULA_LINES:
+            wrapped[FORMULA_LINES - 1 :] = [" " * 8 + "… (in full: report.fused[i].formula)"]
+        lines += wrapped
+    return "\n".join(lines)
+
+
+def summary(remarks: Sequence[Remark], graphs: int) -> str:
+    body = [paragraph(group) for group in ordered(remarks)]
+    body = body or [textwrap.fill(absence(remarks, graphs), WIDTH)]
+    return "\n\n".join([f"fuserope: {headline(remarks, graphs)}", *body])
+
+
+def _wrap(prefix: str, text: str, indent: str) -> list[str]:
+    lines: list[str] = []
+    for line in text.splitlines() or [""]:
+        lines += textwrap.wrap(
+            line,
+            WIDTH,
+            initial_indent=indent if lines else prefix,
+            subsequent_indent=indent,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    return lines or [prefix]

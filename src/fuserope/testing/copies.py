@@ -1,0 +1,76 @@
+"""Independent copies of a call, with its strides, aliasing and `requires_grad` intact."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+class Call(NamedTuple):
+    fn: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+def copy_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    memo: dict[int, Any] = {}
+    try:
+        with _CopyingNonLeaves():
+            return Call(_copy_function(fn, memo), *copy.deepcopy((args, dict(kwargs)), memo))
+    except Exception as error:
+        raise TypeError(
+            f"the function and its arguments are run as copies, but copy.deepcopy failed: {error}"
+        ) from error
+
+
+def captured(fn: Callable[..., Any]) -> dict[str, Any]:
+    """The tensors and modules in a function's closure, by name."""
+    if not isinstance(fn, FunctionType):
+        return {}
+    cells = zip(fn.__code__.co_freevars, fn.__closure__ or ())
+    values = {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+    return {name: x for name, x in values.items() if isinstance(x, (Tensor, nn.Module))}
+
+
+def _copy_function(fn: Callable[..., Any], memo: dict[int, Any]) -> Callable[..., Any]:
+    """`deepcopy` copies modules and bound methods, but returns a function as it is."""
+    state = copy.deepcopy(captured(fn), memo)
+    if not state:
+        return copy.deepcopy(fn, memo)
+    assert isinstance(fn, FunctionType)
+    cells = zip(fn.__code__.co_freevars, fn.__closure__ or ())
+    closure = tuple(CellType(state[name]) if name in state else cell for name, cell in cells)
+    twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, closure)
+    twin.__kwdefaults__ = fn.__kwdefaults__
+    return functools.update_wrapper(twin, fn) if hasattr(fn, "__wrapped__") else twin
+
+
+class _CopyingNonLeaves(TorchFunctionMode):
+    """`deepcopy` refuses a tensor that autograd computed, such as a projection's output."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__deepcopy__ or args[0].is_leaf:
+            return func(*args, **(kwargs or {}))
+        tensor, memo = args
+        with torch.enable_grad():
+            anchor = torch.zeros((), requires_grad=True)
+            return _Computed.apply(anchor, [copy.deepcopy(tensor.detach(), memo)])
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a tensor a history. The list keeps autograd from returning a view of it instead."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, held: list[Tensor]) -> Tensor:
+        return held[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None]:
+        return None, None

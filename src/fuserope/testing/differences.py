@@ -1,0 +1,148 @@
+"""Compares everything that a caller can see after two runs of one call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fuserope.testing.copies import Call, captured
+
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+"""Relative to |element| plus the RMS of its row: a rotation cancels, so its error follows the row."""
+
+Seen = dict[str, Any]
+"""Tensors and plain values, by the expression that reaches each, such as `output[0]`."""
+
+_PLAIN = (bool, int, float, complex, str, type(None))
+
+
+def observe(call: Call, result: Any) -> Seen:
+    fn = call.fn
+    roots = {"args": call.args, "kwargs": call.kwargs, **captured(fn)}
+    if isinstance(fn, functools.partial):
+        roots["partial"], fn = (fn.args, fn.keywords), fn.func
+    roots["self"] = getattr(fn, "__self__", fn)
+    inputs = {name: x for label, root in roots.items() for name, x in _leaves(label, root, set())}
+    return inputs | dict(_leaves("output", result, set()))
+
+
+def _leaves(name: str, value: Any, entered: set[int]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (Tensor, *_PLAIN)):
+        yield name, value
+    elif id(value) not in entered:
+        entered = entered | {id(value)}
+        for suffix, item in _parts(value):
+            yield from _leaves(name + suffix, item, entered)
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", item) for key, item in value.items() if isinstance(key, _PLAIN)]
+    if isinstance(value, (tuple, list)):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    if isinstance(value, nn.Module):
+        public = [(name, x) for name, x in vars(value).items() if not name.startswith("_")]
+        named = [*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)]
+        return [(f".{name}", x) for name, x in (*named, *public, *value.named_children())]
+    if isinstance(value, (type, ModuleType)) or hasattr(value, "__code__"):
+        return []
+    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+    return [(f".{name}", getattr(value, name, None)) for name in names if name[:2] != "__"]
+
+
+def first_difference(got: Seen, want: Seen, bitwise: bool, tolerance: float | None) -> str | None:
+    """Results come first, then the arguments and state. None if the two runs agree."""
+    if tolerance is None:
+        tolerance = _tolerance(want)
+    if extra := [name for name in got if name not in want and isinstance(got[name], Tensor)]:
+        return f"{extra[0]} exists only in the compiled run"
+    got_owners, want_owners = _owners(got), _owners(want)
+    for name in sorted(want, key=lambda name: not name.startswith("output")):
+        if name not in got:
+            return f"{name} is missing from the compiled run"
+        actual, expected = got[name], want[name]
+        if type(actual) is float and type(expected) is float:
+            actual, expected = torch.tensor([actual, expected], dtype=torch.float64)
+        traits = _traits(actual) | {"the memory of": got_owners.get(name)}
+        for trait, value in (_traits(expected) | {"the memory of": want_owners.get(name)}).items():
+            if traits[trait] != value:
+                return f"{name} has {trait} {traits[trait]}, but in eager {value}"
+        if isinstance(expected, Tensor) and (
+            problem := _compare(_numbers(actual), _numbers(expected), bitwise, tolerance)
+        ):
+            return f"{name} {problem}"
+    return None
+
+
+def _tolerance(seen: Seen) -> float:
+    """That of the coarsest dtype in the call, whose roundings reach the finer results too."""
+    dtypes = {x.dtype.to_real() for x in seen.values() if isinstance(x, Tensor)}
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    return max((TOLERANCES.get(dtype, torch.finfo(dtype).eps) for dtype in floats), default=0.0)
+
+
+def _traits(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Tensor):
+        return {"type": type(value).__name__, "value": repr(value)}
+    traits = {
+        "type": "Tensor",
+        "dtype": value.dtype,
+        "shape": tuple(value.shape),
+        "device": value.device,
+        "requires_grad": value.requires_grad,
+        "layout": value.layout,
+    }
+    if value.layout == torch.strided and value.numel():
+        # No element is reached through the stride of an axis of size 1.
+        traits["strides"] = tuple(s if n > 1 else None for n, s in zip(value.shape, value.stride()))
+    return traits
+
+
+def _owners(seen: Seen) -> dict[str, str]:
+    """The first name for each tensor's memory. Two results may be separate parts of one buffer."""
+    inputs: dict[int, str] = {}
+    results: dict[int, str] = {}
+    owners = {}
+    for name, x in seen.items():
+        if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and x.numel():
+            storage = x.untyped_storage().data_ptr()
+            if storage in inputs or not name.startswith("output"):
+                owners[name] = inputs.setdefault(storage, name)
+            else:
+                owners[name] = results.setdefault(x.data_ptr(), name)
+    return owners
+
+
+def _numbers(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().to_dense().resolve_conj().cpu()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _compare(got: Tensor, want: Tensor, bitwise: bool, tolerance: float) -> str | None:
+    if not want.is_floating_point():
+        wrong, standard = got != want, ""
+    else:
+        info = torch.finfo(want.dtype)
+        got, want = got.double(), want.double()
+        same = (got == want) | (got.isnan() & want.isnan())
+        if bitwise:
+            wrong = ~same | ((got.signbit() != want.signbit()) & ~want.isnan())
+            standard = " (bit for bit)"
+        else:
+            size = want.nan_to_num(0, 0, 0).abs()
+            row = size.square().mean(-1, keepdim=True).sqrt()
+            allowed = tolerance * (size + row) + 2 * info.smallest_normal * info.eps
+            wrong = ~same & ~((got - want).abs() <= allowed)
+            standard = f" (tolerance {tolerance:g})"
+    if not wrong.any():
+        return None
+    index = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"differs from eager{standard} in {int(wrong.sum())} of {wrong.numel()} elements, first at "
+        f"{list(index)}: {got[index].item()!r}, but in eager {want[index].item()!r}"
+    )
