@@ -19,6 +19,7 @@ from fuserope.passes.pipeline import abandon, rewrite
 from fuserope.passes.snapshot import Snapshot
 from fuserope.report.graphs import listing
 from fuserope.report.recording import publish, wants_graphs
+from fuserope.report.strict import enforce, violations
 
 
 class Backend:
@@ -44,7 +45,7 @@ class Backend:
         rewrite(module, context, original)
         after = listing(module) if before else {}
         compiled = module.forward
-        if self.inductor and inductor:
+        if self.inductor and inductor and not (ours.strict and violations(context.remarks)):
             try:
                 compiled = inductor.compile(module, inputs, _source_digest())
             except DYNAMO_SIGNALS:
@@ -55,6 +56,8 @@ class Backend:
                 abandon(module, context, original, error)
                 compiled, after = inductor.compile(module, inputs, _source_digest()), before
         publish(compiling(), context.remarks, before, after)
+        if ours.strict:
+            enforce(context.remarks)
         return compiled
 
     def reset(self) -> None:

@@ -13,6 +13,8 @@ PREFIX = "fuserope."
 class Options:
     exact: bool
     """Where a kernel cannot reproduce ATen's order of summation, let ATen do that step."""
+    strict: bool = False
+    """Make a missed fusion a compile error."""
 
 
 def split_options(given: Mapping[str, Any], defaults: Options) -> tuple[Options, dict[str, Any]]:

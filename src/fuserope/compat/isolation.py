@@ -93,7 +93,7 @@ def _forget_code(code: CodeType, backend: object) -> None:
 
 
 def _tombstone() -> DeletedGuardManagerWrapper:
-    """A single entry cannot be removed. One tied to an object that no frame holds is not counted."""
+    """An entry cannot be removed. But one tied to an object that no frame holds does not count."""
     guards = DeletedGuardManagerWrapper("compiled by fuserope.explain")
     guards.id_matched_objs = {"<fuserope>": weakref.ref(_tombstone)}
     return guards

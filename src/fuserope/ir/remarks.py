@@ -30,11 +30,17 @@ class Reason(str, Enum):
     TOO_LARGE = "too_large"
     KERNEL_FAILED = "kernel_failed"
     MISMATCH = "mismatch"
+    SEPARATE_BUFFERS = "separate_buffers"
+    HOST_SYNC = "host_sync"
     INTERNAL_ERROR = "internal_error"
     GRAPH_BREAK = "graph_break"
 
     def __str__(self) -> str:
         return self.value
+
+
+ADVISORY = frozenset({Reason.GRAPH_BREAK, Reason.SEPARATE_BUFFERS, Reason.HOST_SYNC})
+"""The reasons that cost speed but no fusion, which `fuserope.strict` lets pass."""
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
+import os
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from fuserope.ir.remarks import Fused, Hoisted, Missed, Remark
-from fuserope.report import text
+from fuserope.report import page, text
+from fuserope.report.folder import PAGE, STAMP, write
 from fuserope.report.graphs import Graph
 
 FORMAT_VERSION = 1
@@ -25,6 +29,9 @@ class Report:
         return text.summary(self._remarks(), len(self.graphs))
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._remarks(), self.graphs)
 
     def diff(self) -> str:
         """A unified diff of every graph before and after; empty if nothing changed."""
@@ -45,6 +52,22 @@ class Report:
             "hoisted": [plain(record) for record in self.hoisted],
             "graphs": [{"name": g.name, "before": g.before, "after": g.after} for g in self.graphs],
         }
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write `index.html`, `report.json`, the graphs and the kernels. Returns the page's path.
+
+        An earlier report in `folder` is replaced. Any other file in the way is an error.
+        """
+        files = {
+            PAGE: page.document(self._remarks(), self.graphs),
+            "report.json": json.dumps(self.to_dict(), indent=2) + "\n",
+        }
+        for index, graph in enumerate(self.graphs):
+            files[f"graph_{index}_before.txt"] = STAMP + graph.before
+            files[f"graph_{index}_after.txt"] = STAMP + graph.after
+        for record in self.fused:
+            files[f"kernel_{record.op}.py"] = STAMP + record.kernel_source
+        return write(Path(folder), files)
 
     def _add(self, graph: Graph) -> None:
         self.graphs.append(graph)

@@ -132,10 +132,8 @@ def facts(group: Group[R]) -> list[tuple[str, str]]:
     return [(label, text) for label, text in rows if text]
 
 
-def ordered(remarks: Sequence[Remark]) -> list[Group[Remark]]:
-    """Misses come last, where a terminal leaves them in view."""
-    order = [Fused, Hoisted, Missed]
-    return sorted(grouped(remarks), key=lambda group: order.index(type(group.first)))
+def ordered(remarks: Sequence[Remark], *kinds: type) -> list[Group[Remark]]:
+    return sorted(grouped(remarks), key=lambda group: kinds.index(type(group.first)))
 
 
 def paragraph(group: Group[R]) -> str:
@@ -153,7 +151,8 @@ def paragraph(group: Group[R]) -> str:
 
 
 def summary(remarks: Sequence[Remark], graphs: int) -> str:
-    body = [paragraph(group) for group in ordered(remarks)]
+    """Misses come last, where a terminal leaves them in view."""
+    body = [paragraph(group) for group in ordered(remarks, Fused, Hoisted, Missed)]
     body = body or [textwrap.fill(absence(remarks, graphs), WIDTH)]
     return "\n\n".join([f"fuserope: {headline(remarks, graphs)}", *body])
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fuserope.testing.copies import Call, captured
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-"""Relative to |element| plus the RMS of its row: a rotation cancels, so its error follows the row."""
+"""Relative to |element| plus the RMS of its row, because a rotation's two terms can cancel."""
 
 Seen = dict[str, Any]
 """Tensors and plain values, by the expression that reaches each, such as `output[0]`."""
