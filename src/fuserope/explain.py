@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fuserope.backend import Backend, fuserope, fuserope_eager
-from fuserope.compat.isolation import isolated, uncompiled
+from fuserope.compat.isolation import isolated, uncompiled, without_inplace_compiles
 from fuserope.report.recording import recording
 from fuserope.report.report import Report
 
@@ -60,6 +60,11 @@ def compile_and_run(
 ) -> tuple[Report, Any]:
     """Returns the report and the model's result."""
     fresh = copy.copy(backend)  # Dynamo reuses compiled code only for an equal backend.
-    with isolated(fresh), recording(this_thread_only=True) as report:
-        result = torch.compile(uncompiled(model), backend=fresh, **compile_kwargs)(*args, **kwargs)
+    model = uncompiled(model)
+    with (
+        isolated(fresh),
+        without_inplace_compiles(model),
+        recording(this_thread_only=True) as report,
+    ):
+        result = torch.compile(model, backend=fresh, **compile_kwargs)(*args, **kwargs)
     return report, result

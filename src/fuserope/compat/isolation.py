@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType
 from typing import Any
 
+from torch import nn
 from torch._C._dynamo import eval_frame as frames
 from torch._dynamo import config, convert_frame, pgo
 from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
@@ -26,6 +27,16 @@ def uncompiled(model: Any) -> Any:
     while isinstance(model, OptimizedModule):
         model = model._orig_mod
     return model
+
+
+@contextmanager
+def without_inplace_compiles(model: Any) -> Iterator[None]:
+    """Suspend `Module.compile`, which would send calls to the user's backend and its cache."""
+    with ExitStack() as stack:
+        for module in model.modules() if isinstance(model, nn.Module) else ():
+            if module._compiled_call_impl is not None:
+                stack.enter_context(_replaced(module, "_compiled_call_impl", None))
+        yield
 
 
 @contextmanager
@@ -56,13 +67,13 @@ def comparable_with_eager(inductor: bool) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(module, name)
-    setattr(module, name, value)
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(module, name, original)
+        setattr(owner, name, original)
 
 
 def _forget(touched: convert_frame.Tracker, backend: object) -> None:
