@@ -28,6 +28,7 @@ class Reason(str, Enum):
     MUTATION = "mutation"
     INTERMEDIATE_USED = "intermediate_used"
     TOO_LARGE = "too_large"
+    NEEDS_GRADIENT = "needs_gradient"
     KERNEL_FAILED = "kernel_failed"
     MISMATCH = "mismatch"
     SEPARATE_BUFFERS = "separate_buffers"

@@ -95,6 +95,7 @@ class Kernel:
         hints = {(names.index(name),): [["tt.divisibility", 16]] for name in sorted(self.aligned)}
         source = ASTSource(self.function, signature, dict(self.constants), hints)
         options = {"num_warps": self.warps, "enable_fp_fusion": self.contract}
+        options["enable_reflect_ftz"] = False  # or libdevice flushes denormals, which ATen keeps
         lanes = 64 if target and str(target.arch).startswith("gfx9") else 32
         gpu = target and GPUTarget(target.backend, target.arch, lanes)
         return triton.compile(source, target=gpu, options=options)
