@@ -80,7 +80,7 @@ class Kernel:
     """The arguments known to be multiples of 16; for a pointer, of 16 bytes."""
     warps: int
     constants: Mapping[str, Any] = field(default_factory=dict)
-    """The `tl.constexpr` arguments, which must come last."""
+    """Arguments that are compiled in. A launch omits those that follow all of `signature`."""
     contract: bool = False
     """Whether the compiler may turn a product and a sum into one FMA."""
 
@@ -112,7 +112,7 @@ class Kernel:
         run, handle, metadata = compiled.run, compiled.function, compiled.packed_metadata
         current_device, current_stream = cuda_accessors()
         index = current_device() if device.index is None else device.index
-        constants = tuple(self.constants.values())
+        constants = tuple(self._trailing().values())
 
         def launch(programs: int, *args: Any) -> None:
             if current_device() != index:
@@ -123,6 +123,11 @@ class Kernel:
 
         launch.keeps_loaded = compiled  # type: ignore[attr-defined]
         return launch
+
+    def _trailing(self) -> dict[str, Any]:
+        names = self.function.arg_names
+        last = max(map(names.index, self.signature), default=-1)
+        return {name: self.constants[name] for name in names[last + 1 :]}
 
     def _compile_and_load(self) -> Any:
         import triton
@@ -144,7 +149,7 @@ class Kernel:
         import numpy  # Triton's interpreter is written in it
 
         with _TRITON_LOCK, numpy.errstate(all="ignore"):
-            self.function[(programs,)](*args, **self.constants)
+            self.function[(programs,)](*args, **self._trailing())
 
 
 def function_from_source(source: str, name: str) -> Any:
