@@ -10,16 +10,18 @@ from typing import Any
 
 from torch import fx
 
+from fuserope.compat import dynamo_patch
 from fuserope.compat.backends import DYNAMO_SIGNALS, Inductor, register_backend, reset_cuda_graphs
 from fuserope.compat.logs import compiling
 from fuserope.ir.remarks import Missed
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
+from fuserope.passes.hoist_capture import Capture, forget, why_stock
 from fuserope.passes.pipeline import abandon, rewrite
 from fuserope.passes.snapshot import Snapshot
 from fuserope.report.graphs import listing
 from fuserope.report.recording import publish, wants_graphs
-from fuserope.report.strict import enforce, violations
+from fuserope.report.strict import MissedFusionError, enforce, violations
 
 
 class Backend:
@@ -62,6 +64,7 @@ class Backend:
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
+        forget(self)
         if self.inductor:
             reset_cuda_graphs()
 
@@ -79,7 +82,19 @@ fuserope = Backend("fuserope", inductor=True)
 fuserope_eager = Backend("fuserope_eager", inductor=False)
 
 
+def _observe(backend: Any, options: Mapping[str, Any]) -> Capture | None:
+    """Called before Dynamo traces a frame, whichever backend it is for."""
+    if not isinstance(backend, Backend):
+        return None
+    try:
+        ours, _ = split_options(options, backend.defaults)
+    except (TypeError, ValueError):  # The backend raises this again, where the user expects it.
+        return None
+    return None if why_stock(ours) else Capture(backend, ours, final=(MissedFusionError,))
+
+
 def register() -> None:
     """Make the names known where the entry points are not installed, as in a source tree."""
     for backend in (fuserope, fuserope_eager):
         register_backend(backend.__name__, backend)
+    dynamo_patch.install(_observe)

@@ -15,6 +15,8 @@ class Options:
     """Where a kernel cannot reproduce ATen's order of summation, let ATen do that step."""
     strict: bool = False
     """Make a missed fusion a compile error."""
+    capture: bool = True
+    """Keep `.item()` and `.tolist()` of sequence lengths in the graph, to hoist them."""
 
 
 def split_options(given: Mapping[str, Any], defaults: Options) -> tuple[Options, dict[str, Any]]:

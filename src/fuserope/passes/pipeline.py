@@ -9,6 +9,9 @@ from torch import fx
 
 from fuserope.ir.remarks import Reason
 from fuserope.passes.context import Context
+from fuserope.passes.hoist_capture import report_captures
+from fuserope.passes.hoist_read_backs import hoist_read_backs
+from fuserope.passes.hoist_tables import hoist_tables
 from fuserope.passes.snapshot import Snapshot
 from fuserope.patterns.flow import Flow
 from fuserope.patterns.source import missed
@@ -17,7 +20,11 @@ from fuserope.patterns.trace import Mode, Tracer
 log = logging.getLogger("fuserope")
 
 # Each edits one graph in place, keeps its flow current, and adds remarks to the context.
-PASSES: list[Callable[[Flow, Context], None]] = []
+PASSES: list[Callable[[Flow, Context], None]] = [
+    report_captures,
+    hoist_read_backs,
+    hoist_tables,
+]
 
 
 def rewrite(module: fx.GraphModule, context: Context, original: Snapshot) -> None:

@@ -98,6 +98,18 @@ class Flow:
         for storage in writes:
             self.writers[storage].append(node)
 
+    def refresh(self, node: fx.Node) -> None:
+        """Take in a node again, after its arguments have changed."""
+        for storage in self.facts[node].writes:
+            self.writers[storage].remove(node)
+        self.add(node, self.facts[node].mode)
+
+    def declare_read_only(self, node: fx.Node) -> None:
+        """Record that a call which could not be traced writes nothing."""
+        for storage in self.facts[node].writes:
+            self.writers[storage].remove(node)
+        self.facts[node] = replace(self.facts[node], writes=frozenset())
+
     def erase(self, node: fx.Node) -> None:
         """Remove a node that has no users, from the graph too."""
         for storage in self.facts.pop(node).writes:

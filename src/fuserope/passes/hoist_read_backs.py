@@ -1,0 +1,154 @@
+"""Reads each integer back from the device once, before the layers that need it.
+
+Before::
+
+    x = attend(x, cu_seqlens, (cu_seqlens[1:] - cu_seqlens[:-1]).max().item())
+    x = attend(x, cu_seqlens, (cu_seqlens[1:] - cu_seqlens[:-1]).max().item())
+
+After::
+
+    longest = (cu_seqlens[1:] - cu_seqlens[:-1]).max().item()
+    x = attend(x, cu_seqlens, longest)
+    x = attend(x, cu_seqlens, longest)
+
+Where the graph itself copies `cu_seqlens` from the CPU, the first line runs on that source.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx
+
+from fuserope.compat.lengths import unknown_symbols
+from fuserope.ir.remarks import Hoisted, Location
+from fuserope.passes.context import Context
+from fuserope.passes.hoist_common import can_reorder, equal_groups, erase_idle, insert
+from fuserope.patterns.equal_values import EqualValues
+from fuserope.patterns.flow import Flow, storages
+from fuserope.patterns.read_backs import target_name
+from fuserope.patterns.source import location, module_path
+from fuserope.patterns.tables import is_integral, op_names, upstream
+from fuserope.patterns.trace import example, tensor_arguments, tensors_in
+
+ON_HOST = "fuserope_on_host"
+"""Marks, in a node's `meta`, a copy to the host that only our own ops read."""
+
+
+def hoist_read_backs(flow: Flow, context: Context) -> None:
+    if not any(map(_is_read_back, flow.graph.nodes)) or not can_reorder(flow):
+        return
+    context.remarks += _merge(flow)
+    values = EqualValues(flow)
+    for node in [node for node in flow.graph.nodes if _is_read_back(node)]:
+        if _compute_on_host(values, node):
+            what = "read-back (computed on the host instead)"
+            context.remarks.append(Hoisted(location(node), module_path(node), what, 1))
+    _move_up(flow)
+
+
+def _is_read_back(node: fx.Node) -> bool:
+    item = node.op == "call_method" and node.target == "item" and bool(node.users)
+    return ON_HOST in node.meta or (item and is_integral(node.all_input_nodes[0]))
+
+
+def _merge(flow: Flow) -> Iterator[Hoisted]:
+    values = EqualValues(flow)
+    # Dynamo's fake shapes would go on naming a symbol whose node is gone.
+    in_shapes = unknown_symbols([tensors_in(example(node)) for node in flow.graph.nodes])
+    copies: dict[Location, list[fx.Node]] = defaultdict(list)
+    kept: dict[Location, fx.Node] = {}
+    for group in equal_groups(values):
+        for node in group[1:] if group[0].target == "item" else ():
+            if _is_read_back(node) and not unknown_symbols(example(node)) & in_shapes:
+                for user in node.replace_all_uses_with(group[0]):
+                    flow.refresh(user)
+                copies[location(node)].append(node)
+                kept.setdefault(location(node), group[0])
+    for line, nodes in copies.items():
+        yield Hoisted(line, module_path(kept[line]), "read-back (item)", len(nodes))
+        erase_idle(values, nodes)
+
+
+def _compute_on_host(values: EqualValues, read: fx.Node) -> bool:
+    """Repeat the integer work behind `read` on the CPU tensors that it started from, if any."""
+    flow, source = values.flow, read.all_input_nodes[0]
+    on_device = {node for node in flow.facts if _is_on_device(node)}
+    if source not in on_device:
+        return False
+    chain = sorted(upstream(values, [source], on_device))
+    if not all(_can_repeat(values, node, read) for node in chain):
+        return False
+    twins: dict[fx.Node, fx.Node] = {}
+    for node in chain:
+        args: Any
+        if _is_upload(values, node):
+            args = values.sources[node][0], example(node).dtype
+            twins[node] = insert(flow, read, "call_method", "to", args)
+            continue
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: twins.get(x, x))
+        kwargs = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
+        twins[node] = insert(flow, read, node.op, node.target, args, kwargs)
+    done = not any(map(_is_on_device, twins.values()))
+    if done:
+        read.replace_input_with(source, twins[source])
+        flow.refresh(read)
+    erase_idle(values, [source if done else twins[source]])
+    return done
+
+
+def _is_on_device(node: fx.Node) -> bool:
+    return any(not tensor.is_cpu for tensor in tensors_in(example(node)))
+
+
+def _is_upload(values: EqualValues, node: fx.Node) -> bool:
+    sources = values.sources[node]
+    return op_names(values.flow, node) == {"_to_copy"} and not any(map(_is_on_device, sources))
+
+
+def _can_repeat(values: EqualValues, node: fx.Node, at: fx.Node) -> bool:
+    """Integer arithmetic gives the same result anywhere, provided its inputs have not changed."""
+    flow = values.flow
+    facts = flow.facts[node]
+    if not (node.op.startswith("call") and facts.pure and is_integral(node)):
+        return False
+    tensors = [source for source in values.sources[node] if tensors_in(example(source))]
+    if not _is_upload(values, node) and not set(tensor_arguments(node)) <= set(tensors):
+        return False
+    return all(map(is_integral, tensors)) and not any(
+        flow.writes_between(storage, node, at) for storage in facts.reads | storages(node)
+    )
+
+
+def _move_up(flow: Flow) -> None:
+    """Start each read-back as early as its inputs allow, while the device has little queued."""
+    values = EqualValues(flow)
+    reads = [node for node in flow.graph.nodes if _is_read_back(node)]
+    movable = {
+        node
+        for node, facts in flow.facts.items()
+        if node.op.startswith("call") and facts.pure and not _has_floats(node)
+    }
+    barriers = [node for node in flow.graph.nodes if _is_barrier(flow, node)]
+    for node in sorted(upstream(values, reads, movable) & movable):
+        first = next(iter(flow.graph.nodes))
+        writes = [w for s in flow.facts[node].reads for w in flow.writes_between(s, first, node)]
+        earlier = [barrier for barrier in barriers if barrier < node]
+        anchor = max([*node.all_input_nodes, *writes, *earlier], default=node.prev)
+        if anchor is not node.prev:
+            anchor.append(node)
+
+
+def _has_floats(node: fx.Node) -> bool:
+    tensors = tensors_in([example(x) for x in (node, *node.all_input_nodes)])
+    return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+
+
+def _is_barrier(flow: Flow, node: fx.Node) -> bool:
+    """Inputs, assertions and changes of state. Grad mode and autocast leave integers alone."""
+    if node.op == "placeholder":
+        return True
+    harmless = target_name(node) in ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
+    return not (flow.facts[node].pure or tensors_in(example(node)) or harmless)

@@ -1,0 +1,112 @@
+"""Which nodes work on positions rather than on activations."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch import Tensor, fx
+
+from fuserope.patterns.equal_values import EqualValues
+from fuserope.patterns.flow import Flow, storages
+from fuserope.patterns.trace import example, fingerprint, tensor_arguments, tensors_in
+
+TRIGONOMETRY = {"cos", "sin", "polar"}
+_PRODUCTS = {"mul", "addcmul"}
+_SUMS = {"add", "sub", "sum", "addcmul"}
+
+
+def op_names(flow: Flow, node: fx.Node) -> set[str]:
+    """The ATen ops of `node`, without overloads and in-place marks."""
+    trace = flow.facts[node].trace
+    return {step.op.overloadpacket.__name__.rstrip("_") for step in trace.steps} if trace else set()
+
+
+def is_integral(node: fx.Node) -> bool:
+    """Whether `node` returns tensors, all of integers or booleans."""
+    tensors = tensors_in(example(node))
+    return bool(tensors) and not any(x.is_floating_point() or x.is_complex() for x in tensors)
+
+
+def allocates(flow: Flow, node: fx.Node) -> bool:
+    """False for views, and for casts with nothing to do."""
+    return bool(storages(node) - flow.facts[node].reads)
+
+
+def is_trigonometry(flow: Flow, node: fx.Node) -> bool:
+    names = op_names(flow, node)
+    return bool(names & TRIGONOMETRY) or ("exp" in names and _is_complex(node))
+
+
+def table_work(values: EqualValues, repeated: set[fx.Node]) -> set[fx.Node]:
+    """Those of the `repeated` nodes that are rotary tables, or steps towards one."""
+    flow = values.flow
+    tables: set[fx.Node] = set()
+    for node in flow.graph.nodes:
+        sources = [x for x in values.sources.get(node, ()) if tensors_in(example(x))]
+        derived = any(x in tables for x in sources) and all(
+            x in tables or is_integral(x) for x in sources
+        )
+        if derived or is_trigonometry(flow, node):
+            tables.add(node)
+    tables |= {x for x in repeated if any(_is_factor(flow, x, user) for user in x.users)}
+    return upstream(values, tables & repeated, repeated)
+
+
+def upstream(values: EqualValues, nodes: Iterable[fx.Node], within: set[fx.Node]) -> set[fx.Node]:
+    """`nodes`, with all of `within` that they are computed from or filled in by."""
+    found, pending = set(), list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += [source for source in _contributors(values, node) if source in within]
+    return found
+
+
+def layer_buffer_name(node: fx.Node) -> Hashable:
+    """One name for `layers.0.inv_freq` and `layers.1.inv_freq`; any other input keeps its own."""
+    value = example(node)
+    if "_modules_" not in node.name or not isinstance(value, Tensor):
+        return node
+    if isinstance(value, torch.nn.Parameter):
+        return node
+    return re.sub(r"\d+", "", node.name), fingerprint(value)
+
+
+def _contributors(values: EqualValues, node: fx.Node) -> list[fx.Node]:
+    writers = [w for storage in storages(node) for w in values.flow.writers.get(storage, ())]
+    return values.sources.get(node, []) + [x for w in writers for x in values.sources[w]]
+
+
+def _is_complex(node: fx.Node) -> bool:
+    return any(x.is_complex() for x in tensors_in(example(node)))
+
+
+def _is_factor(flow: Flow, table: fx.Node, product: fx.Node) -> bool:
+    """Whether `product` is a term of a rotation, with `table` as the operand that is broadcast."""
+    value, result = example(table), example(product)
+    if not (isinstance(value, Tensor) and isinstance(result, Tensor)) or is_integral(table):
+        return False
+    names = op_names(flow, product)
+    if not names & _PRODUCTS or _spanned(value) >= _spanned(result) or not _has_channels(value):
+        return False
+    if _is_complex(product) or "addcmul" in names:
+        return True
+    return any(
+        op_names(flow, user) & _SUMS
+        and all(op_names(flow, term) & _PRODUCTS for term in tensor_arguments(user))
+        for user in product.users
+    )
+
+
+def _spanned(tensor: Tensor) -> int:
+    """How many axes the values vary along. It never guards on a symbolic size."""
+    layout = zip(fingerprint(tensor.shape)[1:], fingerprint(tensor.stride())[1:])  # type: ignore[index]
+    return sum(size != 1 and stride != 0 for size, stride in layout)
+
+
+def _has_channels(tensor: Tensor) -> bool:
+    """Masks and statistics have one value for a whole row, unlike tables."""
+    return tensor.ndim > 0 and (fingerprint(tensor.shape[-1]) != 1 or tensor.ndim > 4)

@@ -1,0 +1,186 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fuserope
+from fuserope.kernels.segment_attention import segment_attention
+
+from support import zoo
+from support.varlen import compile_and_compare, device_read_backs, hoists, outer_ops, packed, stalls
+
+OP = "fuserope::segment_attention"
+
+
+def attend(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, scale=0.3).transpose(1, 2).contiguous()
+
+
+def tower(attend=attend, layers=2):
+    def layer(x, cu_seqlens):
+        heads = x.transpose(0, 1)[None]
+        lengths = cu_seqlens[1:] - cu_seqlens[:-1]
+        splits = [torch.split(y, lengths.tolist(), dim=2) for y in (heads, heads.cos(), heads + 1)]
+        outputs = [attend(q, k, v) for q, k, v in zip(*splits)]
+        return torch.cat(outputs, dim=1).reshape(x.shape)
+
+    def model(x, cu_seqlens):
+        for _ in range(layers):
+            x = layer(x, cu_seqlens)
+        return x
+
+    return model
+
+
+@pytest.mark.parametrize("backend", ["fuserope_eager", "fuserope"])
+def test_any_number_of_segments_shares_one_dynamic_graph(backend, device):
+    sizes = [(5, 7), (3, 1, 4, 9), (2, 0, 6), (1, 1, 1, 1, 8, 2, 3)]
+    calls = [packed(*lengths, device=device) for lengths in sizes]
+    compiled, report = compile_and_compare(tower(), *calls, backend=backend, dynamic=True)
+    assert len(report.graphs) == 1
+    assert hoists(report) == {"read-back (tolist)": 5}
+    assert outer_ops(compiled, *calls[0])[OP] == 2
+
+
+def test_another_spelling(device):
+    def model(x, lengths):
+        sizes = lengths.tolist()
+        qs, ks, vs = (y.split(sizes) for y in (x, x[:, :1].sin(), x[:, :1]))
+        outputs = [
+            F.scaled_dot_product_attention(
+                q.transpose(0, 1),
+                k.permute(1, 0, 2),
+                v.movedim(0, 1),
+                is_causal=q.size(0) > 1,
+                enable_gqa=True,
+            )
+            for q, k, v in zip(qs, ks, vs)
+        ]
+        return torch.cat(outputs, 1)
+
+    args = packed(12, device=device)[0], torch.tensor([4, 1, 7])
+    compiled, _ = compile_and_compare(model, args)
+    assert outer_ops(compiled, *args)[OP] == 1
+
+
+def test_autocast(device):
+    with torch.autocast(device, torch.bfloat16):
+        compiled, _ = compile_and_compare(tower(), args := packed(5, 7, device=device))
+        assert outer_ops(compiled, *args)[OP] == 2
+
+
+def test_lengths_that_do_not_add_up_are_an_error():
+    compiled = torch.compile(tower(), backend="fuserope_eager")
+    x, cu_seqlens = packed(5, 7)
+    compiled(x, cu_seqlens)
+    with pytest.raises(RuntimeError, match="sum exactly to 12"):
+        compiled(x, cu_seqlens * 2)
+
+
+def with_math_kernel(q, k, v):
+    with sdpa_kernel(SDPBackend.MATH):
+        return attend(q, k, v)
+
+
+OTHER_BODIES = {
+    "more work": lambda q, k, v: attend(q, k, v) * 2,
+    "long ones differ": lambda q, k, v: attend(q, k, v if q.shape[2] < 5 else k),
+    "short ones differ": lambda q, k, v: attend(q, k, v if q.shape[2] > 1 else k),
+    "length as a number": lambda q, k, v: F.scaled_dot_product_attention(
+        q, k, v, scale=1 / q.shape[2]
+    ).transpose(1, 2),
+    "dropout": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, None, 0.5).transpose(1, 2),
+    "draws numbers": lambda q, k, v: (torch.rand(1), attend(q, k, v))[1],
+    "across heads": lambda q, k, v: F.scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    ),
+    "chosen kernel": with_math_kernel,
+}
+
+
+@pytest.mark.parametrize("body", OTHER_BODIES)
+def test_other_loops_are_left_alone_and_reported(body):
+    args = packed(1, 4, 7)
+    compiled, report = compile_and_compare(tower(OTHER_BODIES[body], layers=1), args)
+    assert not outer_ops(compiled, *args)[OP]
+    (remark,) = stalls(report)
+    assert "lengths.tolist()" in remark.location.code
+
+
+def test_side_effects_happen_once_per_segment():
+    seen = []
+
+    def counting(q, k, v):
+        seen.append(None)
+        return attend(q, k, v)
+
+    torch.compile(tower(counting, layers=1), backend="fuserope_eager")(*packed(1, 4, 3, 2, 2))
+    assert len(seen) == 5
+
+
+def test_training_is_left_alone():
+    x, cu_seqlens = packed(5, 7)
+    model = tower(layers=1)
+    x.requires_grad_()
+    with fuserope.record() as report:
+        results = [
+            run(x, cu_seqlens) for run in (torch.compile(model, backend="fuserope_eager"), model)
+        ]
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
+    assert "backward" in stalls(report)[0].detail
+
+
+def test_the_op_keeps_its_contract(device):
+    q = torch.randn(1, 2, 12, 16, device=device)
+    args = q, q + 1, q * 2, torch.tensor([5, 7]), None, False, None, False, [0, 2, 1, 3]
+    torch.library.opcheck(segment_attention, args, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl_vision", "qwen2_5_vl_vision", "kimi_k25_vision"])
+@torch.no_grad()
+def test_library_towers(name, device):
+    model, kwargs = zoo.CASES[name].build(torch.bfloat16, device)
+    compiled = torch.compile(model, backend="fuserope_eager")
+    with fuserope.record() as report:
+        assert all(map(torch.equal, zoo.flatten(compiled(**kwargs)), zoo.flatten(model(**kwargs))))
+    assert not stalls(report)
+    assert outer_ops(compiled, **kwargs)[OP] == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("is_causal", "kv_heads"), [(False, 4), (True, 4), (False, 2)])
+def test_the_packed_kernel_is_as_accurate_as_the_loop(is_causal, kv_heads):
+    lengths = torch.tensor([64, 1, 200, 16, 64])
+    offsets = F.pad(lengths.cumsum(0), (1, 0)).to("cuda", torch.int32)
+    qkv = [torch.randn(1, heads, 345, 80, device="cuda") for heads in (4, kv_heads, kv_heads)]
+
+    def run(dtype, offsets):
+        operands = [x.bfloat16().to(dtype) for x in qkv]
+        return segment_attention(*operands, lengths, offsets, is_causal, 0.2, True, [0, 2, 1, 3])
+
+    assert not any("scaled_dot" in name for name in every_op(lambda: run(torch.bfloat16, offsets)))
+    errors = [(run(torch.bfloat16, x) - run(torch.float64, None)).norm() for x in (offsets, None)]
+    assert errors[0] <= 1.25 * errors[1]
+
+
+def every_op(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        function()
+    return {event.name for event in profiler.events()}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@pytest.mark.parametrize("on_host", [False, True])
+def test_read_backs_on_the_gpu(mode, on_host):
+    layers = tower()
+
+    def model(x, cu_seqlens):
+        return layers(x, cu_seqlens.to(x.device))
+
+    compiled = torch.compile(model, backend="fuserope", mode=mode)
+    for lengths in [(5, 70)] * 3 + [(60, 15)] * 3:
+        x, ends = packed(*lengths, device="cuda", dtype=torch.float16)
+        args = x, ends.cpu() if on_host else ends
+        torch.testing.assert_close(compiled(*args), model(*args), atol=1e-2, rtol=1e-2)
+    assert device_read_backs(compiled, *args) == (0 if on_host else 1)
