@@ -4,11 +4,11 @@ model = torch.compile(model, backend="fuserope")
 """
 
 from fuserope import backend as _backend
-from fuserope import testing
+from fuserope import ops, testing
 from fuserope.explain import explain, record
 from fuserope.ir.remarks import Reason
 from fuserope.report.report import Report
 
 _backend.register()
 
-__all__ = ["Reason", "Report", "explain", "record", "testing"]
+__all__ = ["Reason", "Report", "explain", "ops", "record", "testing"]

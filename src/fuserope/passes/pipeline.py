@@ -9,6 +9,7 @@ from torch import fx
 
 from fuserope.ir.remarks import Reason
 from fuserope.passes.context import Context
+from fuserope.passes.fuse_decode import fuse_decode
 from fuserope.passes.hoist_capture import report_captures
 from fuserope.passes.hoist_read_backs import hoist_read_backs
 from fuserope.passes.hoist_tables import hoist_tables
@@ -24,6 +25,7 @@ PASSES: list[Callable[[Flow, Context], None]] = [
     report_captures,
     hoist_read_backs,
     hoist_tables,
+    fuse_decode,
 ]
 
 

@@ -1,0 +1,1 @@
+"""Kernels for the decode steps: two handwritten ones, and those generated from plans."""

@@ -1,0 +1,304 @@
+"""Prints a plan as a Triton kernel. One program handles one head's keys for a block of values."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fuserope.ir.decode import (
+    BATCH,
+    HEAD,
+    KEY,
+    VALUE,
+    Apply,
+    Call,
+    Constant,
+    Digit,
+    Index,
+    Load,
+    Plan,
+    Position,
+    Result,
+    Store,
+    axes_of,
+)
+from fuserope.ir.sizes import next_power_of_two
+from fuserope.kernels.decode.orders import Choice, SumOrder
+from fuserope.kernels.decode.tiles import Tile
+
+_TYPES = {torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
+_AXIS_NAMES = {BATCH: "row", HEAD: "head", KEY: "key", VALUE: "channel"}
+_OPS = {
+    "cast": "{}",
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "neg": "{} * -1.0",
+    "div": "tl.div_rn({}, {})",
+    "fma": "tl.fma({}, {}, {})",
+    "addcmul": "{0} + {3} * {1} * {2}",
+    "where": "tl.where({} != 0, {}, {})",
+    "clamp_min": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+    "sqrt": "tl.sqrt_rn({})",
+    "softplus": "aten.softplus({}, {}, {})",
+    **{op: f"aten.{op}({{}})" for op in ("exp", "log1p", "rsqrt", "sigmoid", "silu")},
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One kernel of a plan. Its tensors are numbered, and the plan's inputs come first."""
+
+    stores: tuple[tuple[int, Store], ...]
+    results: Mapping[Call, int]
+    """The tensors in which ATen has left the results of some calls."""
+
+
+class Source(NamedTuple):
+    text: str
+    tensors: list[int]
+    """The kernel's first arguments."""
+    strides: dict[str, int]
+    """Its other arguments: strides that may change with a batch size or a cache's length."""
+
+
+class _Name(NamedTuple):
+    text: str
+    axes: frozenset[int]
+    """Those of `KEY` and `VALUE` that it varies along."""
+
+
+class Emitter:
+    def __init__(
+        self,
+        plan: Plan,
+        choices: Mapping[Call, Choice],
+        strides: Sequence[Sequence[int]],
+        tile: Tile,
+        cuda: bool,
+    ) -> None:
+        self.plan, self.choices, self.strides, self.tile, self.cuda = (
+            plan,
+            choices,
+            strides,
+            tile,
+            cuda,
+        )
+        self.keys = next_power_of_two(plan.extents[KEY])
+        self.loads: list[str] = []
+        self.lines: list[str] = []
+        self.names: dict[int, _Name] = {}
+        self.tensors: set[int] = set()
+        self.variable_strides: dict[str, int] = {}
+        self.results: Mapping[Call, int] = {}
+
+    def emit(self, stage: Stage) -> Source:
+        self.results = stage.results
+        rows: dict[tuple[int, Position], dict[int, _Name]] = defaultdict(dict)
+        for tensor, (position, value) in stage.stores:
+            start, column = self._row(tensor, position)
+            rows[tensor, start][column] = self._value(value)
+        if self.tile.warps > 1 and any(tensor < self.plan.inputs for tensor, _ in stage.stores):
+            self.lines.append("tl.debug_barrier()  # every warp has read the old state")
+        for (tensor, start), columns in rows.items():
+            self._store(tensor, start, columns)
+        tensors = sorted(self.tensors)
+        parameters = ", ".join([*(f"t{tensor}" for tensor in tensors), *self.variable_strides])
+        header = [
+            "import triton",
+            "import triton.language as tl",
+            "from fuserope.kernels.decode import intrinsics as aten",
+            "",
+            "@triton.jit",
+            f"def {self.plan.kind}({parameters}):",
+        ]
+        body = [f"    {line}" for line in self._coordinates() + self.loads + self.lines]
+        return Source("\n".join(header + body) + "\n", tensors, self.variable_strides)
+
+    def _coordinates(self) -> list[str]:
+        heads, block = self.plan.extents[HEAD], self.tile.values
+        blocks = -(-self.plan.extents[VALUE] // block)
+        return [
+            "program = tl.program_id(0)",
+            f"row = (program // {heads * blocks}).to(tl.int64)",
+            f"head = (program // {blocks} % {heads}).to(tl.int64)",
+            f"key = tl.arange(0, {self.keys})",
+            f"first = program % {blocks} * {block}",
+            f"channel = first + tl.arange(0, {block})",
+        ]
+
+    def _value(self, number: int, order: Choice | None = None) -> _Name:
+        if number not in self.names:
+            value = self.plan.values[number]
+            if isinstance(value, Constant):
+                name = self._define(f"v{number}", _literal(float(value.text)), frozenset())
+            elif isinstance(value, Load):
+                name = self._load(f"v{number}", value.source, value.position)
+            elif isinstance(value, Result) and value.call in self.results:
+                name = self._load(f"v{number}", self.results[value.call], value.position)
+            elif isinstance(value, Result):
+                name = self._value(value.formula, self.choices.get(value.call))
+            else:
+                name = self._apply(f"v{number}", value, order)
+            self.names[number] = name
+        return self.names[number]
+
+    def _define(self, name: str, text: str, axes: frozenset[int]) -> _Name:
+        self.lines.append(f"{name} = {text}")
+        return _Name(name, axes)
+
+    def _apply(self, name: str, value: Apply, order: Choice | None) -> _Name:
+        operands = [self._value(number) for number in value.operands]
+        axes = frozenset[int]().union(*(operand.axes for operand in operands))
+        if value.op == "sum":
+            return self._define(name, self._sum(operands[0], order), axes - {KEY})
+        texts = [_spread(operand, axes) for operand in operands]
+        divisor = self.plan.values[value.operands[-1]]
+        if (
+            value.op == "div"
+            and self.cuda
+            and isinstance(divisor, Constant)
+            and float(divisor.text)
+        ):
+            text = f"{texts[0]} * {_literal(1 / float(divisor.text))}"  # as ATen does on a GPU
+        else:
+            text = _OPS[value.op].format(*texts)
+        if value.dtype in _TYPES:
+            text = f"aten.rounded({text}, {_TYPES[value.dtype]})"
+        return self._define(name, text, axes)
+
+    def _sum(self, terms: _Name, order: Choice | None) -> str:
+        axes = terms.axes | {KEY}
+        text = _spread(terms, axes)
+        if self.keys != self.plan.extents[KEY] or KEY not in terms.axes:
+            inside = _spread(_Name(f"(key < {self.plan.extents[KEY]})", frozenset([KEY])), axes)
+            text = f"tl.where({inside}, {text}, 0.0)"
+        if not isinstance(order, SumOrder):
+            return f"tl.sum({text}, 0)"
+        if VALUE in axes:
+            return f"aten.ordered_sum({text}, {order.threads}, {order.vectors})"
+        return f"tl.sum(aten.ordered_sum({text}[:, None], {order.threads}, {order.vectors}), 0)"
+
+    def _row(self, tensor: int, position: Position) -> tuple[Position, int]:
+        """Splits off the column, if `position` is in a short row that one access can move whole."""
+        width = self._row_width(tensor, position)
+        if not width:
+            return position, 0
+        return (*position[:-1], Index()), position[-1].offset
+
+    def _row_width(self, tensor: int, position: Position) -> int:
+        """The distance between channels, if the last dimension is a dense row of that many."""
+        strides = self.strides[tensor]
+        if self.plan.extents[KEY] > 1 or not position or position[-1].terms or strides[-1] != 1:
+            return 0
+        steps = [
+            n * step for at, step in zip(position, strides) for d, n in at.terms if d.axis == VALUE
+        ]
+        return steps[0] if steps and steps[0] in (2, 4, 8) and position[-1].offset < steps[0] else 0
+
+    def _load(self, name: str, tensor: int, position: Position) -> _Name:
+        """Loads come first in the kernel, so that they are all in flight together."""
+        axes = axes_of(position) & {KEY, VALUE}
+        width = self._row_width(tensor, position)
+        start, column = self._row(tensor, position)
+        if not (width and self._reads_last_column(tensor, start, width)):
+            self.loads.append(f"{name} = tl.load({self._access(tensor, position)}).to(tl.float32)")
+            return _Name(name, axes)
+        row = f"row{tensor}_{sum(at.offset * n for at, n in zip(start, self.strides[tensor]))}"
+        flat = f"tl.load({self._row_access(tensor, start, width)}).to(tl.float32)"
+        line = f"{row} = tl.reshape({flat}, ({self.tile.values}, {width}))"
+        if line not in self.loads:
+            self.loads.append(line)
+        return self._define(name, f"aten.column({row}, {column})", axes)
+
+    def _reads_last_column(self, tensor: int, start: Position, width: int) -> bool:
+        """If so, the whole row lies inside the tensor."""
+        loads = [x for x in self.plan.values if isinstance(x, Load) and x.source == tensor]
+        return any(x.position == (*start[:-1], Index(width - 1)) for x in loads)
+
+    def _store(self, tensor: int, start: Position, columns: dict[int, _Name]) -> None:
+        axes = axes_of(start) & {KEY, VALUE}
+        width = self._row_width(tensor, start)
+        if len(columns) == width and all(name.axes == axes for name in columns.values()):
+            row = _joined([columns[column].text for column in range(width)])
+            flat = f"tl.reshape({row}, ({self.tile.values * width},))"
+            self.lines.append(f"aten.store({self._row_access(tensor, start, width, flat)})")
+            return
+        for column, name in columns.items():
+            position = (*start[:-1], Index(column)) if width else start
+            self.lines.append(f"aten.store({self._access(tensor, position, _spread(name, axes))})")
+
+    def _row_access(self, tensor: int, start: Position, width: int, value: str = "") -> str:
+        """Like `_access`, for the rows of all the program's channels as one run of memory."""
+        first = tuple(
+            at._replace(terms=tuple(t for t in at.terms if t[0].axis != VALUE)) for at in start
+        )
+        run = f"first * {width} + tl.arange(0, {self.tile.values * width})"
+        channels = self.plan.extents[VALUE]
+        mask = f"{run} < {channels * width}" if channels % self.tile.values else ""
+        return ", ".join(filter(None, [f"{self._access(tensor, first)} + ({run})", value, mask]))
+
+    def _access(self, tensor: int, position: Position, value: str = "") -> str:
+        """The arguments of a load or a store: pointer, value and mask."""
+        self.tensors.add(tensor)
+        strides, axes = self.strides[tensor], axes_of(position) & {KEY, VALUE}
+        offset = sum(index.offset * stride for index, stride in zip(position, strides))
+        parts = [f"t{tensor}", *([str(offset)] if offset else [])]
+        terms = [(digit, n * step) for at, step in zip(position, strides) for digit, n in at.terms]
+        for digit, stride in sorted(terms):
+            coordinate = self._digit(digit)
+            if digit.axis in axes:
+                large = stride * digit.extent >= 2**31
+                name = _Name(
+                    f"{coordinate}.to(tl.int64)" if large else coordinate, frozenset([digit.axis])
+                )
+                parts.append(f"{_spread(name, axes)} * {stride}")
+            else:
+                parts.append(f"{coordinate} * {self._variable(tensor, digit, stride)}")
+        blocks = {KEY: self.keys, VALUE: self.tile.values}
+        masks = [
+            _spread(
+                _Name(f"({_AXIS_NAMES[axis]} < {self.plan.extents[axis]})", frozenset([axis])), axes
+            )
+            for axis in sorted(axes)
+            if self.plan.extents[axis] % blocks[axis]
+        ]
+        return ", ".join(filter(None, [" + ".join(parts), value, " & ".join(masks)]))
+
+    def _digit(self, digit: Digit) -> str:
+        text = _AXIS_NAMES[digit.axis]
+        if digit.divisor > 1:
+            text += f" // {digit.divisor}"
+        if digit.divisor * digit.extent < self.plan.extents[digit.axis]:
+            text += f" % {digit.extent}"
+        return text
+
+    def _variable(self, tensor: int, digit: Digit, stride: int) -> str:
+        name = f"t{tensor}_{_AXIS_NAMES[digit.axis]}"
+        while self.variable_strides.setdefault(name, stride) != stride:
+            name += "_"
+        return name
+
+
+def _spread(name: _Name, axes: frozenset[int]) -> str:
+    """`name`, ready to broadcast with a value over `axes`."""
+    if len(axes) == 2 and len(name.axes) == 1:
+        return name.text + ("[:, None]" if KEY in name.axes else "[None, :]")
+    return name.text
+
+
+def _joined(columns: list[str]) -> str:
+    if len(columns) == 1:
+        return columns[0]
+    return f"tl.join({_joined(columns[0::2])}, {_joined(columns[1::2])})"
+
+
+def _literal(number: float) -> str:
+    """By its bits: Triton gives a small Python number another type, and loses the sign of zero."""
+    bits = ctypes.c_int32.from_buffer(ctypes.c_float(number)).value
+    return f"aten.number({bits})"

@@ -1,0 +1,102 @@
+"""A plan's kernels, built for one layout of its inputs, and the ATen calls between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fuserope.compat.dispatch import allocator, autocast_off
+from fuserope.ir.decode import HEAD, VALUE, Buffer, Call, Plan
+from fuserope.kernels.cache import LruCache
+from fuserope.kernels.decode.emit import Emitter, Source, Stage
+from fuserope.kernels.decode.orders import Choice, Method
+from fuserope.kernels.decode.reference import run_aten
+from fuserope.kernels.decode.tiles import Tile, channel_tile, state_tile
+from fuserope.kernels.launch import (
+    TYPE_NAMES,
+    Kernel,
+    Launch,
+    function_from_source,
+    interpreting,
+)
+
+_LOADED: LruCache[Launch] = LruCache(256)
+
+
+def choose_tile(plan: Plan, batch: int) -> Tile:
+    _, heads, keys, values = plan.extents
+    return state_tile(batch * heads, keys, values) if keys > 1 else channel_tile(values)
+
+
+def make_kernel(plan: Plan, source: Source, tensors: Sequence[Tensor], tile: Tile) -> Kernel:
+    signature = {f"t{n}": "*" + TYPE_NAMES[tensors[n].dtype] for n in source.tensors}
+    signature |= dict.fromkeys(source.strides, "i64")
+    aligned = {f"t{n}" for n in source.tensors if tensors[n].data_ptr() % 16 == 0}
+    aligned |= {name for name, stride in source.strides.items() if stride % 16 == 0}
+    function = function_from_source(source.text, plan.kind)
+    return Kernel(function, signature, frozenset(aligned), tile.warps)
+
+
+class _Launch(NamedTuple):
+    run: Launch
+    tensors: list[int]
+    strides: tuple[int, ...]
+
+
+class Program:
+    """Valid for inputs with the strides, alignment and batch size of those it first runs on."""
+
+    def __init__(
+        self, plan: Plan, choices: Sequence[Choice], batch: int, device: torch.device
+    ) -> None:
+        self.plan, self.batch, self.device = plan, batch, device
+        self.choices: Mapping[Call, Choice] = dict(zip(plan.calls, choices))
+        self.tile = choose_tile(plan, batch)
+        self.programs = batch * plan.extents[HEAD] * -(-plan.extents[VALUE] // self.tile.values)
+        self.sources: list[str] = []
+        self._calls = [call for call, how in self.choices.items() if how is Method.ATEN]
+        self._buffers = [call.buffers for call in self._calls] + [list(plan.outputs)]
+        self._layouts = [
+            [(plan.shape(b.layout, batch), b.layout.strides, b.layout.dtype) for b in buffers]
+            for buffers in self._buffers
+        ]
+        self._launches: dict[int, _Launch] = {}
+        self._allocate = allocator(device)
+        self._pointer: Callable[[Tensor], object] = (
+            (lambda x: x) if interpreting() else Tensor.data_ptr
+        )
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """`device` must be current. The state is written by the last kernel only."""
+        tensors = list(inputs)
+        for number, call in enumerate(self._calls):
+            operands = self._run(number, tensors)
+            with autocast_off():
+                tensors.append(run_aten(call, operands))
+        return self._run(len(self._calls), tensors)
+
+    def _run(self, number: int, known: list[Tensor]) -> list[Tensor]:
+        fresh = [self._allocate(*layout) for layout in self._layouts[number]]
+        tensors = known + fresh
+        run, used, strides = self._launches.get(number) or self._build(number, tensors)
+        run(self.programs, *[self._pointer(tensors[n]) for n in used], *strides)
+        return fresh
+
+    def _build(self, number: int, tensors: list[Tensor]) -> _Launch:
+        plan, first = self.plan, self.plan.inputs + number
+        buffers: list[Buffer] = self._buffers[number]
+        stores = [(n, store) for n, buffer in enumerate(buffers, first) for store in buffer.stores]
+        stores += plan.updates if number == len(self._calls) else ()
+        results = {call: n for n, call in enumerate(self._calls[:number], plan.inputs)}
+        strides, on_gpu = [x.stride() for x in tensors], self.device.type == "cuda"
+        emitter = Emitter(plan, self.choices, strides, self.tile, on_gpu)
+        source = emitter.emit(Stage(tuple(stores), results))
+        kernel = make_kernel(plan, source, tensors, self.tile)
+        key = source.text, tuple(kernel.signature.values()), kernel.aligned, self.tile, self.device
+        run = _LOADED.get_or_make(key, lambda: kernel.load(self.device))
+        self.sources.append(source.text)
+        self._launches[number] = _Launch(run, source.tensors, tuple(source.strides.values()))
+        return self._launches[number]

@@ -1,0 +1,158 @@
+"""Runs a plan as PyTorch ops. Every value is a tensor that broadcasts over the four axes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fuserope.ir.decode import (
+    AXES,
+    BATCH,
+    KEY,
+    Apply,
+    Buffer,
+    Call,
+    Constant,
+    Digit,
+    Load,
+    Plan,
+    Position,
+)
+
+_OPS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+    **{name: getattr(torch, name) for name in ("exp", "log1p", "rsqrt", "sigmoid", "sqrt")},
+    "div": operator.truediv,
+    "where": torch.where,
+    "clamp_min": torch.clamp_min,
+    "silu": F.silu,
+    "softplus": F.softplus,
+    "addcmul": lambda x, a, b, factor: x + factor * a * b,
+    "fma": lambda a, b, c: a * b + c,
+    "sum": lambda x: x.sum(KEY, keepdim=True),
+}
+
+
+def run_aten(call: Call, buffers: Sequence[Tensor]) -> Tensor:
+    """Run `call` on the tensors that hold `call.buffers`."""
+    name, _, overload = call.op.partition(".")
+    op, tensors = getattr(getattr(torch.ops.aten, name), overload or "default"), iter(buffers)
+    arguments = {n: next(tensors) if isinstance(x, Buffer) else x for n, x in call.arguments}
+    return op(**arguments)  # type: ignore[no-any-return]
+
+
+def run_reference(plan: Plan, inputs: Sequence[Tensor], exact: bool) -> list[Tensor]:
+    """With `exact`, every call runs through ATen in eager's layout. Otherwise its formula runs."""
+    return _Run(plan, inputs, exact).finish()
+
+
+class _Run:
+    def __init__(self, plan: Plan, inputs: Sequence[Tensor], exact: bool) -> None:
+        self.plan, self.inputs, self.exact = plan, inputs, exact
+        self.extents = (plan.batch(inputs), *plan.extents[1:])
+        self.device = inputs[0].device
+        self._values: dict[int, Any] = {}
+        self._results: dict[Call, Tensor] = {}
+
+    def finish(self) -> list[Tensor]:
+        outputs = [self.fill(output) for output in self.plan.outputs]
+        updates = []
+        for source, (position, number) in self.plan.updates:
+            value = self.value(number)
+            is_view = isinstance(self.plan.values[number], Load)
+            updates.append((self.inputs[source], position, value.clone() if is_view else value))
+        for update in updates:
+            self.write(*update)
+        return outputs
+
+    def value(self, number: int) -> Any:
+        if number not in self._values:
+            self._values[number] = self._compute(number)
+        return self._values[number]
+
+    def fill(self, buffer: Buffer) -> Tensor:
+        layout = buffer.layout
+        shape = self.plan.shape(layout, self.extents[BATCH])
+        tensor = torch.empty_strided(shape, layout.strides, dtype=layout.dtype, device=self.device)
+        for position, number in buffer.stores:
+            self.write(tensor, position, self.value(number))
+        return tensor
+
+    def read(self, tensor: Tensor, position: Position) -> Tensor:
+        view, sizes = self._select(tensor, position)
+        lengths = [functools.reduce(operator.mul, digits, 1) for digits in sizes]
+        return view.expand([n for digits in sizes for n in digits]).reshape(lengths)
+
+    def write(self, tensor: Tensor, position: Position, value: Tensor) -> None:
+        view, sizes = self._select(tensor, position)
+        for axis in reversed(AXES):
+            value = value.unflatten(
+                axis, sizes[axis] if value.shape[axis] > 1 else [1] * len(sizes[axis])
+            )
+        for dim in range(view.ndim):
+            if view.shape[dim] == 1 or view.stride(dim) == 0:  # the value repeats there
+                view, value = view.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
+        view.copy_(value)
+
+    def _compute(self, number: int) -> Any:
+        value = self.plan.values[number]
+        if isinstance(value, Constant):
+            return float(value.text)
+        if isinstance(value, Load):
+            return self.read(self.inputs[value.source], value.position)
+        if isinstance(value, Apply):
+            return self._apply(value)
+        if not self.exact:
+            return self.value(value.formula)
+        if value.call not in self._results:
+            buffers = [self.fill(buffer) for buffer in value.call.buffers]
+            self._results[value.call] = run_aten(value.call, buffers)
+        return self.read(self._results[value.call], value.position)
+
+    def _apply(self, value: Apply) -> Tensor:
+        operands = [self.value(number) for number in value.operands]
+        if value.op == "cast" and not isinstance(operands[0], Tensor):
+            return torch.full([1] * len(AXES), operands[0], dtype=value.dtype, device=self.device)
+        typed = [x.to(value.dtype) if isinstance(x, Tensor) else x for x in operands]
+        if value.op == "where":
+            typed[0] = operands[0]
+        if value.op == "sum":
+            typed[0] = typed[0].expand(-1, -1, self.extents[KEY], -1)
+        return typed[0] if value.op == "cast" else _OPS[value.op](*typed)  # type: ignore[no-any-return]
+
+    def _select(self, tensor: Tensor, position: Position) -> tuple[Tensor, list[list[Any]]]:
+        """A view with one dimension for each digit of each axis, and the digits' full extents.
+
+        A digit on which the position does not depend has a dimension of size 1.
+        """
+        digits: list[Digit] = []
+        for index in position:
+            offset = index.offset
+            for digit, factor in index.terms:
+                dim, extent = len(digits), self._extent(digit)
+                start = min(offset, tensor.shape[dim] - extent * factor) if offset else 0
+                tensor = tensor.narrow(dim, start, extent * factor).unflatten(dim, (extent, factor))
+                offset -= start
+                digits.append(digit)
+            tensor = tensor.select(len(digits), offset)
+        ranked = sorted(digits, key=lambda digit: (digit.axis, -digit.divisor))
+        tensor = tensor.permute([digits.index(digit) for digit in ranked])
+        sizes: list[list[Any]] = [[] for _ in AXES]
+        for axis, mine in enumerate(sizes):
+            above = self.plan.extents[axis]
+            for digit in (digit for digit in ranked if digit.axis == axis):
+                tensor = tensor.unsqueeze(sum(map(len, sizes)))
+                mine += [above // (digit.divisor * digit.extent), self._extent(digit)]
+                above = digit.divisor
+            tensor = tensor.unsqueeze(sum(map(len, sizes)))
+            mine.append(above if mine else 1)
+        return tensor, sizes
+
+    def _extent(self, digit: Digit) -> Any:
+        return self.extents[BATCH] if digit.axis == BATCH else digit.extent

@@ -1,0 +1,26 @@
+"""How much of a state one program takes. Chosen by rule, so that no start pays for tuning."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fuserope.ir.sizes import next_power_of_two
+
+
+class Tile(NamedTuple):
+    values: int
+    """Columns of a state, or channels of a convolution. A tile always spans all keys."""
+    warps: int
+
+
+def state_tile(heads: int, keys: int, values: int) -> Tile:
+    """Narrow while the batch has too few `heads` to fill a GPU, and then long rows of memory."""
+    keys, values = next_power_of_two(keys), next_power_of_two(values)
+    width = min(values, 16 if heads * values < 32768 else 64, max(8192 // keys, 4))
+    return Tile(width, min(max(keys * width // 2048, 1), 8))
+
+
+def channel_tile(channels: int) -> Tile:
+    """Two channels for each thread: their windows of four 16-bit columns are one 16-byte access."""
+    width = min(next_power_of_two(channels), 256)
+    return Tile(width, max(width // 64, 1))

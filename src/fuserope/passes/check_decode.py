@@ -1,0 +1,104 @@
+"""Compares a decode step with the nodes that it replaces, on the device, while compiling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fuserope.compat.decode import hint
+from fuserope.compat.tracing import pytree
+from fuserope.ir.decode import BATCH
+from fuserope.kernels.decode.reference import run_reference
+from fuserope.kernels.decode.step import Lowering, Step
+from fuserope.patterns.decode.addresses import Strided
+from fuserope.patterns.decode.region import Region
+from fuserope.patterns.flow import Flow
+from fuserope.patterns.trace import call, example
+
+# ATen chooses its order of summation by the number of rows, rounded down to a power of two.
+_BATCH_SIZES = [2**n for n in range(1, 10)]
+
+
+def matches_eager(step: Step, region: Region, flow: Flow) -> bool:
+    """At the batch size being compiled, and at one of each that makes ATen sum in another order."""
+    plan, exact = step.plan, step.lowering not in (Lowering.FAST, Lowering.INLINE)
+    for batch in _regimes(step):
+        ours, theirs = (_random_inputs(region, batch, step.device) for _ in range(2))
+        if batch == plan.extents[BATCH]:
+            want = _run_nodes(region, flow, theirs)
+        else:
+            want = run_reference(plan, theirs, exact=True)
+        got = step(*ours) + [ours[source] for source in plan.mutated]
+        want += [theirs[source] for source in plan.mutated]
+        tolerance = 0.0 if exact else _tolerance(step)
+        if not all(_agree(a, b, tolerance) for a, b in zip(got, want, strict=True)):
+            return False
+    return True
+
+
+def _regimes(step: Step) -> Iterator[int]:
+    compiled = step.plan.extents[BATCH]
+    yield compiled
+    if step.plan.batch_source and step.lowering is Lowering.EXACT:
+        seen = {step.choices(compiled)}
+        for batch in _BATCH_SIZES:
+            if (choices := step.choices(batch)) not in seen:
+                seen.add(choices)
+                yield batch
+
+
+def _random_inputs(region: Region, batch: int, device: torch.device) -> list[Tensor]:
+    """The same numbers every time, drawn without touching the user's generator."""
+    generator, plan = torch.Generator(device).manual_seed(0), region.plan
+    inputs = []
+    for node in region.inputs:
+        fake = example(node)
+        shape, strides, _ = Strided.of(fake)
+        if batch != plan.extents[BATCH] and (dim := region.sizes.batch_dims.get(node)) is not None:
+            shape = (*shape[:dim], shape[dim] // plan.extents[BATCH] * batch, *shape[dim + 1 :])
+        size = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides))
+        numbers = torch.randn(size, generator=generator, device=device, dtype=torch.float32)
+        numbers = numbers > 0 if fake.dtype == torch.bool else numbers.mul_(0.5).to(fake.dtype)
+        inputs.append(numbers.as_strided(shape, strides))
+    return inputs
+
+
+def _run_nodes(region: Region, flow: Flow, inputs: Sequence[Tensor]) -> list[Tensor]:
+    values: dict[fx.Node, Any] = dict(zip(region.inputs, inputs))
+    values |= {twin: values[first] for twin, first in region.twins.items()}
+
+    def value(node: fx.Node) -> Any:
+        if node in values:
+            return values[node]
+        if isinstance(fake := example(node), Tensor):  # only its type matters, as in `x.to(y)`
+            return torch.empty_strided(*Strided.of(fake)[:2], dtype=fake.dtype, device=fake.device)
+        return (
+            tuple(map(hint, fake)) if isinstance(fake, torch.Size) else pytree.tree_map(hint, fake)
+        )
+
+    for node in region.nodes:
+        with flow.facts[node].mode.without_autograd():
+            values[node] = call(node, *fx.map_arg((node.args, node.kwargs), value))
+    return [values[node] for node in region.outputs]
+
+
+def _tolerance(step: Step) -> float:
+    """Eager may run a matrix product or a convolution in TF32, which has float16's precision."""
+    dtypes = {
+        value.dtype for value in step.plan.values if value.dtype and value.dtype != torch.bool
+    }
+    if any(call.op in ("bmm", "convolution") for call in step.plan.calls):
+        dtypes.add(torch.float16)
+    return max(1e-4, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
+
+
+def _agree(got: Tensor, want: Tensor, tolerance: float) -> bool:
+    if got.shape != want.shape or got.dtype != want.dtype or not got.isnan().equal(want.isnan()):
+        return False
+    if not tolerance:
+        return bool((((got == want) & (got.signbit() == want.signbit())) | want.isnan()).all())
+    got, want = (x.float().nan_to_num(0, 0, 0) for x in (got, want))
+    return bool((got - want).abs().max() <= tolerance * want.abs().max())

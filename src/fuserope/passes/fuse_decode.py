@@ -1,0 +1,178 @@
+"""Replaces each decode step of a linear-attention layer by one op that updates its state in place.
+
+window = cat([state, x], -1)
+state.copy_(window[..., 1:])                    ->  y = causal_conv_step(state, x, w, bias)
+y = silu(conv1d(window, w, bias, groups=C))
+
+new = state * g.exp()
+new = new + k * (v - (new * k).sum(-2)) * beta  ->  y = gated_delta_step(state, g, k, v, ...)
+state.copy_(new)
+y = (new * q).sum(-2)
+"""
+
+from __future__ import annotations
+
+import logging
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuserope.compat.decode import expression, specialise
+from fuserope.compat.tracing import size_node, unset_fake_temporarily
+from fuserope.ir.decode import CAUSAL_CONV, GATED_DELTA
+from fuserope.ir.decode_text import describe
+from fuserope.ir.remarks import Fused, Reason
+from fuserope.kernels.cache import LruCache
+from fuserope.kernels.decode.step import Lowering, Step
+from fuserope.kernels.launch import runs_kernels
+from fuserope.passes.check_decode import matches_eager
+from fuserope.passes.context import Context
+from fuserope.patterns.decode.memory import Memories, reads_only_sizes
+from fuserope.patterns.decode.placement import Refused
+from fuserope.patterns.decode.region import Region, find_region
+from fuserope.patterns.decode.seeds import find_seed
+from fuserope.patterns.flow import Flow
+from fuserope.patterns.source import location, missed, module_path
+from fuserope.patterns.trace import example, tensor_arguments
+
+log = logging.getLogger("fuserope")
+
+# By the name of the step that was tried first: the one that passed, or why none did.
+_VERDICTS: LruCache[Step | tuple[Reason, str]] = LruCache(1024)
+
+
+def fuse_decode(flow: Flow, context: Context) -> None:
+    memories = Memories(flow)
+    for kind in (CAUSAL_CONV, GATED_DELTA):
+        for node in list(flow.graph.nodes):
+            if node not in flow.facts or not (seed := find_seed(memories, node, kind)):
+                continue
+            try:
+                if not (region := find_region(seed)):
+                    continue
+                step = _checked_step(node, region, flow, context)
+            except Refused as refused:
+                remark = missed(refused.node, refused.reason, refused.detail, refused.advice)
+                context.remarks.append(remark)
+                continue
+            context.remarks.append(_replace(node, region, step, flow))
+            memories = Memories(flow)
+
+
+def _lowerings(device: torch.device, context: Context) -> list[Lowering]:
+    """From the fastest to the safest."""
+    if runs_kernels(device):
+        return [Lowering.EXACT, Lowering.CAUTIOUS] if context.options.exact else [Lowering.FAST]
+    inline = context.inductor and not context.options.exact
+    return [Lowering.INLINE if inline else Lowering.REFERENCE]
+
+
+def _checked_step(seed: fx.Node, region: Region, flow: Flow, context: Context) -> Step:
+    device = example(seed).device
+    if device.type not in ("cpu", "cuda"):
+        detail = f"the step runs on {device.type}"
+        raise Refused(seed, Reason.UNSUPPORTED_TENSOR, detail, "Use a CPU or a CUDA device.")
+    steps = [Step(region.plan, lowering, device) for lowering in _lowerings(device, context)]
+    verdict = _VERDICTS.get_or_make(steps[0].name, lambda: _first_sound(steps, region, flow))
+    if isinstance(verdict, Step):
+        return verdict
+    advice = "Report this as a fuserope bug. Set the `fuserope` logger to DEBUG for details."
+    raise Refused(seed, *verdict, advice)
+
+
+def _first_sound(steps: Sequence[Step], region: Region, flow: Flow) -> Step | tuple[Reason, str]:
+    for step in steps:
+        try:
+            with unset_fake_temporarily(), torch.inference_mode(False), torch.no_grad():
+                if matches_eager(step, region, flow):
+                    return step
+            reason, detail = Reason.MISMATCH, "its kernel's results are not eager's"
+        except Exception as error:
+            log.debug("%s failed", step.name, exc_info=True)
+            reason, detail = (
+                Reason.KERNEL_FAILED,
+                f"its kernel failed: {type(error).__name__}: {error}",
+            )
+        log.debug("%s, as %s: %s", step.name, step.lowering.value, detail)
+    log.warning("a %s step is not fused, because %s", region.plan.kind, detail)
+    return reason, detail
+
+
+def _replace(seed: fx.Node, region: Region, step: Step, flow: Flow) -> Fused:
+    graph, mode = flow.graph, flow.facts[region.before].mode
+    for symbol in region.sizes.fixed:
+        specialise(example(seed), symbol)
+    origin = {key: seed.meta[key] for key in ("stack_trace", "nn_module_stack") if key in seed.meta}
+    fakes = [example(node) for node in region.outputs]
+    with graph.inserting_before(region.before):
+        fused = graph.call_function(step.op(), tuple(region.inputs))
+        results = [fused]
+        if len(fakes) > 1:
+            results = [graph.call_function(operator.getitem, (fused, n)) for n in range(len(fakes))]
+    fused.meta |= origin | {"example_value": tuple(fakes) or None}
+    for result, fake in zip(results, fakes):
+        result.meta |= origin | {"example_value": fake}
+    remark = Fused(
+        location(seed),
+        module_path(seed),
+        step.name,
+        *describe(region.plan),
+        exact=step.lowering not in (Lowering.FAST, Lowering.INLINE),
+        kernel_source=step.source,
+        nodes=tuple(node.name for node in region.nodes),
+        call=fused.name,
+    )
+    _erase(region, dict(zip(region.outputs, results)), flow)
+    for node in dict.fromkeys([fused, *results]):
+        flow.add(node, mode)
+    return remark
+
+
+def _erase(region: Region, results: dict[fx.Node, fx.Node], flow: Flow) -> None:
+    for node in region.nodes:
+        for user in [user for user in node.users if reads_only_sizes(user)]:
+            _replace_by_sizes(user, flow)
+    for node in reversed(region.absorbed):
+        trace = flow.facts[node].trace
+        if trace and trace.writes:  # an in-place op returns the argument that it wrote
+            node.replace_all_uses_with(tensor_arguments(node)[min(trace.writes)])
+    for node, result in results.items():
+        node.replace_all_uses_with(result)
+    memories, absorbed = Memories(flow), set(region.absorbed)
+    doomed = [*region.nodes, *region.twins]
+    for node in doomed:  # views that nothing uses keep their parents alive
+        doomed += [
+            u for u in node.users if u in flow.facts and u not in doomed and memories.is_view(u)
+        ]
+    for node in sorted(doomed, reverse=True):
+        if node in absorbed or not node.users:
+            flow.erase(node)
+
+
+def _replace_by_sizes(reader: fx.Node, flow: Flow) -> None:
+    """Compute what `x.size()` returns from the graph's own size inputs, so that `x` can go."""
+    graph, mode, last = flow.graph, flow.facts[reader].mode, reader.prev
+    inputs = [(example(node), node) for node in graph.find_nodes(op="placeholder")]
+    symbols = {expression(x): node for x, node in inputs if isinstance(x, torch.SymInt)}
+
+    def rebuild(size: Any) -> Any:
+        found = expression(size)
+        if not found.free_symbols:
+            return int(found)
+        node = size_node(graph, found, symbols)
+        node.meta.setdefault("example_value", size)
+        return node
+
+    with graph.inserting_before(reader):
+        sizes = example(reader)
+        value = tuple(map(rebuild, sizes)) if isinstance(sizes, tuple) else rebuild(sizes)
+    for user in list(reader.users):
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda n: value if n is reader else n
+        )
+    while (last := last.next) is not reader:
+        flow.add(last, mode)
+    flow.erase(reader)

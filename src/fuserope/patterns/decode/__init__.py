@@ -1,0 +1,1 @@
+"""Recognises the decode steps of linear-attention layers: gated delta rule and convolution."""

@@ -1,0 +1,249 @@
+"""From a seed to a plan, with the nodes that it replaces and the place of its call."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+
+from fuserope.ir.decode import (
+    BATCH,
+    GATED_DELTA,
+    KEY,
+    MAX_KEYS,
+    Load,
+    Plan,
+    Store,
+    Value,
+    map_buffer,
+    map_value,
+    reachable,
+)
+from fuserope.ir.remarks import Reason
+from fuserope.patterns.decode.evaluate import Blocked, Evaluator
+from fuserope.patterns.decode.growth import Growth, terms
+from fuserope.patterns.decode.memory import Memory, View
+from fuserope.patterns.decode.placement import Placement, Refused
+from fuserope.patterns.decode.rules import FACTORIES, buffer_of
+from fuserope.patterns.decode.seeds import Seed
+from fuserope.patterns.decode.sizes import Sizes, find_sizes
+from fuserope.patterns.flow import storages
+from fuserope.patterns.trace import example, tensors_in
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool, None)
+
+
+@dataclass(frozen=True)
+class Region:
+    plan: Plan
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+    absorbed: list[fx.Node]
+    """The nodes that compute or write, all of which the call replaces."""
+    nodes: list[fx.Node]
+    """The same, and the views between them, in order."""
+    twins: dict[fx.Node, fx.Node]
+    """Views that equal an input, such as a second `cache[layer]`."""
+    before: fx.Node
+    sizes: Sizes
+
+
+def find_region(seed: Seed) -> Region | None:
+    """The largest legal region, or None for a look-alike. Raises `Refused` if none is legal."""
+    growth = Growth(seed)
+    goals = growth.goals()
+    if seed.kind == GATED_DELTA and not growth.updates_state(goals):
+        return None
+    # Without its write-back a step is still worth fusing, so that is given up first.
+    goals[1:] = sorted(goals[1:], key=lambda node: bool(growth.memories.flow.facts[node].writes))
+    refusals = []
+    for count in range(len(goals), 0, -1):
+        if refusals and seed.kind == GATED_DELTA and not growth.updates_state(goals[:count]):
+            break
+        try:
+            return _settle(growth, goals[:count])
+        except Refused as refused:
+            refusals.append(refused)
+    raise refusals[0]
+
+
+def _settle(growth: Growth, goals: list[fx.Node]) -> Region:
+    """Load the results of more and more upstream nodes, until what is left can be fused."""
+    barriers = set(growth.evaluator.barriers)
+    while True:
+        try:
+            return _Draft(growth, goals, barriers).region()
+        except Blocked as blocked:
+            if blocked.node in barriers or blocked.node in goals:
+                detail = "its result cannot be laid over the batch, head and channel axes"
+                advice = "Keep the batch outermost in every tensor of the step."
+                raise Refused(blocked.node, Reason.UNSUPPORTED_INDEXING, detail, advice) from None
+            barriers.add(blocked.node)
+
+
+class _Draft:
+    """One attempt. It raises `Blocked` to ask for another, in which that node stays."""
+
+    def __init__(self, growth: Growth, goals: list[fx.Node], barriers: set[fx.Node]) -> None:
+        self.growth, self.memories, self.seed = growth, growth.memories, growth.seed
+        trials = growth.evaluator
+        self.evaluator = Evaluator(self.memories, trials.mode, trials.extents, barriers)
+        self.absorbed = self.evaluator.absorbed
+        self.outputs: dict[Memory, list[Store]] = {}
+        self.updates: dict[Memory, list[Store]] = {}
+        for goal in goals:
+            self._stores(goal, self._target(goal), goal)
+        count = 0
+        while count != len(self.absorbed):
+            count = len(self.absorbed)
+            self._keep_what_others_see()
+
+    def region(self) -> Region:
+        self._check_overlaps()
+        before = self._position()
+        stores = [*self.outputs.values(), *self.updates.values()]
+        used = reachable(self.evaluator.values, (s.value for group in stores for s in group))
+        # Inputs that only a dead node reads are kept, so that the nodes can be run for comparison.
+        inputs = [memory.root for memory in self.evaluator.sources]
+        inputs += [memory.root for memory in self.updates if memory.root not in inputs]
+        nodes, twins = self._with_views(inputs)
+        self._check_tensors(inputs, [self.evaluator.values[number] for number in used])
+        sizes = find_sizes(self.memories, nodes, inputs, self.evaluator.extents[BATCH])
+        plan = replace(self._plan(used, inputs), batch_source=sizes.batch_source)
+        outputs = [memory.root for memory in self.outputs]
+        absorbed = sorted(self.absorbed)
+        return Region(plan, inputs, outputs, absorbed, nodes, twins, before, sizes)
+
+    def _target(self, node: fx.Node) -> View:
+        target = self.memories.filled_by(node)
+        if target is None:
+            raise Blocked(node)
+        return target
+
+    def _writers(self) -> dict[Memory, list[fx.Node]]:
+        writers = defaultdict(list)
+        for node in sorted(self.absorbed):
+            writers[self._target(node).memory].append(node)
+        return writers
+
+    def _stores(self, node: fx.Node, view: View, last: fx.Node) -> list[Store]:
+        """What `view` holds after `last`, by positions in its whole memory."""
+        positions = (
+            self.seed.positions if node is self.seed.node else self.growth.cover(node, view)[0]
+        )
+        whole = self.memories.view(view.memory.root).place
+        places = [whole.locate(view.place.address(position)) for position in positions]
+        if not places or None in places:
+            raise Blocked(node)
+        values = self.evaluator.written(last, view, positions)
+        return [Store(at, value) for at, value in zip(places, values) if at is not None]
+
+    def _keep_what_others_see(self) -> None:
+        """Every memory that nodes outside can see is stored, or is left to its own nodes."""
+        for memory, writers in self._writers().items():
+            fresh = memory.root in self.absorbed or self._is_overwritten_factory(memory, writers[0])
+            if fresh:
+                self.absorbed.setdefault(memory.root, set())
+        for memory, writers in self._writers().items():
+            fresh = memory.root in self.absorbed
+            if fresh and all(node in self.absorbed for node in self.memories.accessors(memory)):
+                continue
+            if memory != self.growth.state and self.growth.stateful.isdisjoint(writers):
+                raise Blocked(writers[-1])
+            if fresh:
+                whole = self.memories.view(memory.root)
+                self.outputs[memory] = self._stores(writers[-1], whole, writers[-1])
+            else:
+                parts = (self._stores(node, self._target(node), writers[-1]) for node in writers)
+                self.updates[memory] = list(dict.fromkeys(s for part in parts for s in part))
+
+    def _is_overwritten_factory(self, memory: Memory, writer: fx.Node) -> bool:
+        """As in `out = zeros_like(v); out[:, :, 0] = ...` with one token."""
+        first, whole = self.memories.fills(memory)[0], self.memories.view(memory.root).place
+        if not first.step or first.step.op not in FACTORIES:
+            return False
+        alone = self.memories.accessors(memory)[0] is writer
+        return alone and math.prod(self._target(writer).place.shape) == math.prod(whole.shape)
+
+    def _check_overlaps(self) -> None:
+        """No thread may read what another one writes."""
+        sources, written = self.evaluator.sources, [*self.outputs, *self.updates]
+        loads = [value for value in self.evaluator.values if isinstance(value, Load)]
+        for memory in written:
+            others = {m for m in (*sources, *written) if storages(m.root) & storages(memory.root)}
+            places = [load.position for load in loads if sources[load.source] == memory]
+            safe = others == {memory} and not (memory in self.outputs and places)
+            places += [store.position for store in self.updates.get(memory, ())]
+            if not safe or any(terms(place) != terms(places[0]) for place in places):
+                detail = "it overwrites memory that other elements of the step still read"
+                advice = "Write each element of the state back to where it was read."
+                raise Refused(self._writers()[memory][-1], Reason.MUTATION, detail, advice)
+
+    def _position(self) -> fx.Node:
+        placement, writers = Placement(self.memories, self.absorbed), self._writers()
+        for memory, time in self.evaluator.loads:
+            placement.load(memory, time)
+        for memory in self.updates:
+            placement.update(memory, writers[memory])
+        for memory in self.outputs:
+            placement.output(memory, writers[memory])
+        if position := placement.position():
+            return position
+        node, reason, reader = placement.obstacle()
+        if reader and reader < self.seed.node:
+            raise Blocked(reader)
+        if reason == Reason.MUTATION:
+            detail = "it touches the step's memory while the step is under way"
+        else:
+            detail = "it uses a result of the step before all the step's inputs are ready"
+        raise Refused(node, reason, detail, "Move this line before or after the whole step.")
+
+    def _with_views(self, inputs: list[fx.Node]) -> tuple[list[fx.Node], dict[fx.Node, fx.Node]]:
+        """The absorbed nodes, and the views by which they reach each other and the inputs."""
+        found, twins, pending = set(self.absorbed), {}, list(self.absorbed)
+        while pending:
+            for node in pending.pop().all_input_nodes:
+                if node in found or node in inputs or not tensors_in(example(node)):
+                    continue
+                trace = self.memories.flow.facts[node].trace
+                root = (
+                    self.memories.view(node).memory.root if torch.is_tensor(example(node)) else node
+                )
+                if root in inputs and (root.target, root.args) == (node.target, node.args):
+                    twins[node] = root
+                elif self.memories.is_view(node) or (trace and trace.writes):
+                    found.add(node)
+                    pending.append(node)
+        return sorted(found), twins
+
+    def _check_tensors(self, inputs: list[fx.Node], values: list[Value]) -> None:
+        for node in inputs:
+            if self.evaluator.mode.grad and example(node).requires_grad:
+                detail = "the decode step needs a gradient, and its kernel has no backward pass"
+                advice = "Decode under `torch.no_grad()` or `torch.inference_mode()`."
+                raise Refused(self.seed.node, Reason.NEEDS_GRADIENT, detail, advice)
+        if other := next((value.dtype for value in values if value.dtype not in DTYPES), None):
+            advice = "Use float32, bfloat16 or float16."
+            raise Refused(
+                self.seed.node, Reason.UNSUPPORTED_TENSOR, f"the step uses {other}", advice
+            )
+        if self.evaluator.extents[KEY] > MAX_KEYS:
+            detail = f"keys have {self.evaluator.extents[KEY]} channels, and at most {MAX_KEYS} fit"
+            raise Refused(self.seed.node, Reason.TOO_LARGE, detail, "Use smaller heads.")
+
+    def _plan(self, used: list[int], inputs: list[fx.Node]) -> Plan:
+        new = {old: number for number, old in enumerate(used)}.__getitem__
+        values = tuple(map_value(self.evaluator.values[number], new) for number in used)
+        outputs = tuple(
+            map_buffer(buffer_of(self.memories.view(memory.root), stores), new)
+            for memory, stores in self.outputs.items()
+        )
+        updates = tuple(
+            (inputs.index(memory.root), Store(position, new(value)))
+            for memory, stores in self.updates.items()
+            for position, value in stores
+        )
+        return Plan(self.seed.kind, self.evaluator.extents, values, len(inputs), outputs, updates)
