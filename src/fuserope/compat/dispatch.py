@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch._C._dynamo import guards
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
@@ -28,3 +30,15 @@ def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 def autocast_off() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast()  # type: ignore[return-value]
+
+
+@contextmanager
+def real_execution() -> Iterator[None]:
+    """Run real kernels in the middle of a compilation, unseen by any mode or by autograd."""
+    with (
+        unset_fake_temporarily(),
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch.no_grad(),
+    ):
+        yield

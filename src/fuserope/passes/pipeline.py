@@ -10,6 +10,7 @@ from torch import fx
 from fuserope.ir.remarks import Reason
 from fuserope.passes.context import Context
 from fuserope.passes.fuse_decode import fuse_decode
+from fuserope.passes.fuse_rope import fuse_rope
 from fuserope.passes.hoist_capture import report_captures
 from fuserope.passes.hoist_read_backs import hoist_read_backs
 from fuserope.passes.hoist_tables import hoist_tables
@@ -26,6 +27,7 @@ PASSES: list[Callable[[Flow, Context], None]] = [
     hoist_read_backs,
     hoist_tables,
     fuse_decode,
+    fuse_rope,
 ]
 
 

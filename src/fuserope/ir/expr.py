@@ -1,0 +1,114 @@
+"""Scalar expressions: what one element of a value is.
+
+The only simplifications are those that keep every bit, signed zeros included.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from fuserope.ir.index import Index, Var
+from fuserope.ir.values import intern
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr:
+    """Arithmetic rounds to `dtype`, which its operands have too."""
+
+    op: str
+    args: tuple[Expr, ...]
+    attrs: tuple[Any, ...]
+    dtype: torch.dtype
+    binds: frozenset[Var]
+    """The variables that this node sums over."""
+
+    def __repr__(self) -> str:
+        return f"{self.op}{list(self.attrs) or ''}"
+
+    @cached_property
+    def vars(self) -> frozenset[Var]:
+        parts = self.attrs[1] if self.op == "load" else self.args
+        return frozenset[Var]().union(*(part.vars for part in parts)) - self.binds
+
+
+def node(
+    op: str,
+    args: Sequence[Expr],
+    dtype: torch.dtype,
+    attrs: Sequence[Any] = (),
+    binds: Sequence[Var] = (),
+) -> Expr:
+    return intern(Expr, op, tuple(args), tuple(attrs), dtype, frozenset(binds))
+
+
+def load(slot: int, index: Index, dtype: torch.dtype) -> Expr:
+    return node("load", (), dtype, (slot, index))
+
+
+def number(value: float, dtype: torch.dtype) -> Expr:
+    return node("number", (), dtype, (torch.tensor(value, dtype=dtype, device="cpu").item(),))
+
+
+def cast(x: Expr, dtype: torch.dtype) -> Expr:
+    if x.dtype == dtype:
+        return x
+    if x.op == "nothing":
+        return node("nothing", (), dtype)
+    if x.op == "number":
+        return number(x.attrs[0], dtype)
+    if x.op == "neg":
+        return neg(cast(x.args[0], dtype))
+    if x.op == "cast" and _is_lossless(x.args[0].dtype, x.dtype):
+        return cast(x.args[0], dtype)
+    if dtype.itemsize == 2 and x.dtype != torch.float32:
+        x = cast(x, torch.float32)  # ATen converts to and between 16-bit types through float
+    return node("cast", (x,), dtype)
+
+
+def neg(x: Expr) -> Expr:
+    if x.op == "number":
+        return number(-x.attrs[0], x.dtype)
+    return x if x.op == "nothing" else x.args[0] if x.op == "neg" else node("neg", (x,), x.dtype)
+
+
+def add(a: Expr, b: Expr) -> Expr:
+    if a.op == "nothing" or b.op == "nothing":
+        return b if a.op == "nothing" else a
+    if b.op == "neg":
+        return node("sub", (a, b.args[0]), a.dtype)
+    return node("sub", (b, a.args[0]), a.dtype) if a.op == "neg" else node("add", (a, b), a.dtype)
+
+
+def sub(a: Expr, b: Expr) -> Expr:
+    return add(a, neg(b))
+
+
+def mul(a: Expr, b: Expr) -> Expr:
+    for x, other in ((a, b), (b, a)):
+        if x.op == "nothing":
+            return x
+        if x.op == "neg":
+            return neg(mul(x.args[0], other))
+        if x.op == "number" and abs(x.attrs[0]) == 1:
+            return other if x.attrs[0] == 1 else neg(other)
+    return node("mul", (a, b), a.dtype)
+
+
+def div(a: Expr, b: Expr) -> Expr:
+    if a.op == b.op == "number" and b.attrs[0]:
+        return number(a.attrs[0] / b.attrs[0], a.dtype)
+    return a if a.op == "nothing" else node("div", (a, b), a.dtype)
+
+
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    return node("fma", (a, b, c), a.dtype)
+
+
+def _is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
+    floats = source.is_floating_point and target.is_floating_point
+    return floats and source.itemsize < target.itemsize

@@ -1,0 +1,93 @@
+"""A plan: everything that one fused call computes, as frozen data."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from fuserope.ir import values
+from fuserope.ir.sizes import Shape
+from fuserope.ir.values import Value
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor in memory. For a complex one, shape, strides and dtype are its real view's."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    complex: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    """A new tensor that the call returns, with eager's strides."""
+
+    value: Value
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Write:
+    """A copy of `value` into `target`: views of an input, then at most one `take`."""
+
+    target: Value
+    value: Value
+
+    @property
+    def slot(self) -> int:
+        view = self.target
+        while view.op != "input":
+            view = view.args[0]
+        return int(view.attrs[0])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The call's arguments are its tensors, then its Python numbers, then its size symbols.
+
+    Values see the inputs as they were before any write.
+    """
+
+    device: str
+    inputs: tuple[Layout, ...]
+    numbers: int
+    symbols: int
+    outputs: tuple[Output, ...]
+    writes: tuple[Write, ...] = ()
+
+    def input(self, slot: int) -> Value:
+        return values.tensor_input(slot, self.inputs[slot].shape, self.inputs[slot].dtype)
+
+    @cached_property
+    def results(self) -> list[Value]:
+        return [store.value for store in self.outputs] + [store.value for store in self.writes]
+
+    @cached_property
+    def values(self) -> list[Value]:
+        """Every value, each after its arguments."""
+        return values.in_order(self.results + [write.target for write in self.writes])
+
+    @cached_property
+    def digest(self) -> str:
+        """Names the plan by content, equally in every process."""
+        names = {value: number for number, value in enumerate(self.values)}
+        lines = [(value, [names[arg] for arg in value.args]) for value in self.values]
+        outputs = [(names[output.value], output.layout) for output in self.outputs]
+        writes = [(names[write.target], names[write.value]) for write in self.writes]
+        text = repr((self.device, self.inputs, self.numbers, self.symbols, lines, outputs, writes))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def rewritten(self, rule: Callable[[Value, Value], Value]) -> Plan:
+        """The plan with `values.rewrite` applied to its results."""
+        new = values.rewrite(self.results, rule)
+        return replace(
+            self,
+            outputs=tuple(replace(store, value=new[store.value]) for store in self.outputs),
+            writes=tuple(replace(store, value=new[store.value]) for store in self.writes),
+        )

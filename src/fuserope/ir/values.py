@@ -1,0 +1,234 @@
+"""The tensor-level language of a plan: a few primitives that every spelling is reduced to.
+
+Values are immutable and interned, so equal computations are the same object. They are always real:
+a complex tensor is its `view_as_real`.
+
+leaves     input, argument (a run-time Python number), number, table (constant ints), full, nothing
+movement   permute, slice, reshape, expand, flip, take, cat, put, choose
+pointwise  cast, neg, add, sub, mul, div, fma, sqrt, rsqrt, clamp_min,
+           keep_if_at_least (a if b >= c, else 0; gradients only)
+sums       reduce (along the channels), total (over any dimensions; gradients only)
+library    ops whose bits depend on how ATen runs them; see `formulas`
+
+A pointwise op rounds its result to its dtype. Its tensor operands have its shape and dtype.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from fuserope.ir.sizes import Shape, Size, normal
+
+T = TypeVar("T")
+SCALARS = ("number", "argument")
+
+_interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def intern(kind: Callable[..., T], op: str, args: tuple, attrs: tuple, *rest: Any) -> T:
+    """The one live `kind(op, args, attrs, *rest)`."""
+    # 0.0 == -0.0 and 1 == 1.0, but they give different bits.
+    key = kind, op, args, repr(attrs) if op in ("number", "full") else attrs, *rest
+    with _interning:
+        if (found := _interned.get(key)) is None:
+            found = _interned[key] = kind(op, args, attrs, *rest)
+    return found
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    op: str
+    args: tuple[Value, ...]
+    attrs: tuple[Any, ...]
+    shape: Shape
+    dtype: torch.dtype
+
+    def __repr__(self) -> str:
+        return f"{self.op}{list(self.attrs) or ''}: {self.dtype}{list(self.shape)}"
+
+    def with_args(self, args: Sequence[Value]) -> Value:
+        return make(self.op, args, self.attrs, self.shape, self.dtype)
+
+
+class Unsupported(Exception):
+    """The plan cannot be expressed or lowered. `value` is where it fails, if that is known."""
+
+    def __init__(self, why: str, value: Value | None = None) -> None:
+        super().__init__(why)
+        self.value = value
+
+
+def make(
+    op: str, args: Sequence[Value], attrs: Sequence[Any], shape: Sequence[Size], dtype: torch.dtype
+) -> Value:
+    return intern(Value, op, tuple(args), tuple(attrs), tuple(shape), dtype)
+
+
+def in_order(roots: Iterable[Any]) -> list[Any]:
+    """The nodes that `roots` depend on, each after its arguments. Works on expressions too."""
+    seen: dict[Any, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            seen[node] = None
+        elif node not in seen:
+            stack += [(node, True), *((arg, False) for arg in reversed(node.args))]
+    return list(seen)
+
+
+def rewrite(roots: Iterable[Value], rule: Callable[[Value, Value], Value]) -> dict[Value, Value]:
+    """Rebuild bottom-up. `rule` gets each value, and that value on its rebuilt arguments."""
+    new: dict[Value, Value] = {}
+    for value in in_order(roots):
+        new[value] = rule(value, value.with_args([new[arg] for arg in value.args]))
+    return new
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that ATen does arithmetic in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def resized(shape: Shape, dim: int, size: Size) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+# Leaves
+
+
+def tensor_input(slot: int, shape: Shape, dtype: torch.dtype) -> Value:
+    return make("input", (), (slot,), shape, dtype)
+
+
+def number(value: float) -> Value:
+    return make("number", (), (value,), (), torch.float64)
+
+
+def argument(slot: int) -> Value:
+    return make("argument", (), (slot,), (), torch.float64)
+
+
+def table(entries: Sequence[int], shape: Shape) -> Value:
+    return reshape(make("table", (), entries, (len(entries),), torch.int64), shape)
+
+
+def full(value: float, shape: Shape, dtype: torch.dtype) -> Value:
+    return make("full", (), (value,), shape, dtype)
+
+
+def nothing(shape: Shape, dtype: torch.dtype) -> Value:
+    """Uninitialised memory, or an absent gradient: zeros that arithmetic may drop."""
+    return make("nothing", (), (), shape, dtype)
+
+
+# Movement
+
+
+def permute(x: Value, dims: Sequence[int]) -> Value:
+    if list(dims) == sorted(dims):
+        return x
+    return make("permute", (x,), dims, [x.shape[dim] for dim in dims], x.dtype)
+
+
+def narrow(x: Value, dim: int, start: Size, length: Size, step: int = 1) -> Value:
+    if start == 0 and length == x.shape[dim]:
+        return x
+    shape = resized(x.shape, dim, normal(length))
+    return make("slice", (x,), (dim, normal(start), step), shape, x.dtype)
+
+
+def reshape(x: Value, shape: Sequence[Size]) -> Value:
+    return x if x.shape == tuple(shape) else make("reshape", (x,), (), shape, x.dtype)
+
+
+def expand(x: Value, shape: Sequence[Size]) -> Value:
+    x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+    return x if x.shape == tuple(shape) else make("expand", (x,), (), shape, x.dtype)
+
+
+def flip(x: Value, dim: int) -> Value:
+    return make("flip", (x,), (dim,), x.shape, x.dtype)
+
+
+def take(x: Value, dim: int, index: Value, *, wraps: bool) -> Value:
+    """Like `torch.gather`. With `wraps`, a negative index counts from the end."""
+    return make("take", (x, index), (dim, wraps), index.shape, x.dtype)
+
+
+def cat(parts: Sequence[Value], dim: int) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    shape = resized(parts[0].shape, dim, normal(sum(part.shape[dim] for part in parts)))
+    return make("cat", parts, (dim,), shape, parts[0].dtype)
+
+
+def put(base: Value, part: Value, dim: int, start: Size, step: int) -> Value:
+    """`base` with a slice replaced by `part`."""
+    return make("put", (base, part), (dim, start, step), base.shape, base.dtype)
+
+
+def choose(mask: Value, chosen: Value, otherwise: Value) -> Value:
+    """Like `torch.where`, with a mask that is a `table`."""
+    return make("choose", (mask, chosen, otherwise), (), chosen.shape, chosen.dtype)
+
+
+def components(x: Value, dim: int = -1) -> list[Value]:
+    """The slices of length 1 along `dim`."""
+    dim %= len(x.shape)
+    return [narrow(x, dim, i, 1) for i in range(x.shape[dim])]
+
+
+def written(view: Value, base: Value, new: Value) -> Value:
+    """What `base` holds after `new` is copied into `view`, a chain of views of it."""
+    while view is not base:
+        parent = view.args[0]
+        if view.op == "slice":
+            new = put(parent, new, *view.attrs)
+        elif view.op == "permute":
+            new = permute(new, [view.attrs.index(dim) for dim in range(len(view.attrs))])
+        elif view.op == "reshape":
+            new = reshape(new, parent.shape)
+        else:
+            raise Unsupported(f"a write through {view.op}", view)
+        view = parent
+    return new
+
+
+# Arithmetic
+
+
+def cast(x: Value, dtype: torch.dtype) -> Value:
+    return x if x.dtype == dtype or x.op in SCALARS else make("cast", (x,), (), x.shape, dtype)
+
+
+def pointwise(op: str, *operands: Value | float) -> Value:
+    """Broadcasts tensor operands, which must share a dtype."""
+    args = [x if isinstance(x, Value) else number(x) for x in operands]
+    tensors = [x for x in args if x.op not in SCALARS]
+    rank = max(len(x.shape) for x in tensors)
+    columns = zip(*((1,) * (rank - len(x.shape)) + x.shape for x in tensors))
+    shape = tuple(next((size for size in column if size != 1), 1) for column in columns)
+    args = [x if x.op in SCALARS else expand(x, shape) for x in args]
+    return make(op, args, (), shape, tensors[0].dtype)
+
+
+def reduce(x: Value, kind: str = "sum", order: Any = None) -> Value:
+    """A statistic of the last dimension. Without an `order`, any order of summation will do.
+
+    The kinds are `sum`, and with an order also `squares`, `mean` and `deviations` (their sum of
+    squares), each accumulated as ATen does.
+    """
+    return make("reduce", (x,), (kind, order), (*x.shape[:-1], 1), x.dtype)
+
+
+def total(x: Value, dims: Sequence[int]) -> Value:
+    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    return make("total", (x,), dims, shape, x.dtype)

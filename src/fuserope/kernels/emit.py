@@ -1,0 +1,217 @@
+"""Prints sections as one Triton kernel."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from fuserope.ir import sizes
+from fuserope.ir.expr import Expr
+from fuserope.ir.index import Affine, Var
+from fuserope.ir.plan import Layout
+from fuserope.ir.sizes import Hints, Size, product, span
+from fuserope.kernels import tiling
+from fuserope.kernels.code import Code
+from fuserope.kernels.dialect import Dialect, type_name
+from fuserope.kernels.lanes import lanes_of
+from fuserope.kernels.launch import TYPE_NAMES, Kernel, Target, function_from_source
+from fuserope.kernels.memory import Memory
+from fuserope.kernels.schedule import Assignment, Section
+from fuserope.kernels.tiling import Tile
+
+# Leaves room for the padding of the last tile.
+_INT32_LIMIT = 2**31 - 2**22
+
+
+@dataclass(frozen=True)
+class Program:
+    """A kernel's text. Its arguments are `buffers`, `numbers` and `sizes`, in that order."""
+
+    name: str
+    source: str
+    buffers: tuple[tuple[int, torch.dtype], ...]
+    numbers: tuple[int, ...]
+    sizes: tuple[str, ...]
+    """Host code over the symbols `s`, like `programs`."""
+    programs: str
+    warps: int
+    wide: bool
+
+    def kernel(self, misaligned: frozenset[int] = frozenset(), contract: bool = False) -> Kernel:
+        signature = {f"buffer{slot}": f"*{TYPE_NAMES[dtype]}" for slot, dtype in self.buffers}
+        aligned = frozenset(f"buffer{slot}" for slot, _ in self.buffers if slot not in misaligned)
+        signature |= {f"number{slot}": "fp64" for slot in self.numbers}
+        signature |= {f"size{i}": "i64" if self.wide else "i32" for i in range(len(self.sizes))}
+        function = function_from_source(self.source, self.name)
+        return Kernel(function, signature, aligned, self.warps, contract=contract)
+
+
+def emit(
+    sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints, target: Target
+) -> tuple[Program, dict[int, int]]:
+    """Also returns how many partial rows each summed buffer gets."""
+    warps, tiles = tiling.choose(sections, layouts, hints)
+    extents = [span(layout.shape, layout.strides) for layout in layouts]
+    wide = not all(hints.less(n, _INT32_LIMIT) for n in extents + [s.row_count for s in sections])
+    printer = _Printer(layouts, hints, target, wide)
+    code = printer.code
+    code.line("program = tl.program_id(0)" + (".to(tl.int64)" if wide else ""))
+    counts: list[int | str] = []
+    start = "0"
+    for number, (section, tile) in enumerate(zip(sections, tiles)):
+        counts.append(tile.programs or _tile_count(section.row_count, tile.rows))
+        static = sum(count for count in counts if isinstance(count, int))
+        total = " + ".join([str(static), *(count for count in counts if isinstance(count, str))])
+        last = number == len(sections) - 1
+        end = total if total.isdigit() or last else code.host_value(total)
+        header = "else:" if last else f"{'elif' if number else 'if'} program < {end}:"
+        with code.block(header) if len(sections) > 1 else nullcontext():
+            printer.section(section, tile, "program" if start == "0" else f"(program - {start})")
+        start = end
+
+    buffers, numbers = sorted(code.buffers), sorted(code.numbers)
+    parameters = [*map(code.buffer, buffers), *map(code.number, numbers), *code.sizes.values()]
+    body = "\n".join(code.lines)
+    name = f"rope_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
+    head = f"@triton.jit\ndef {name}({', '.join(parameters)}):"
+    source = f"{printer.dialect.preamble}\n\n{head}\n{body}\n"
+    typed = tuple((slot, layouts[slot].dtype) for slot in buffers)
+    program = Program(name, source, typed, tuple(numbers), tuple(code.sizes), start, warps, wide)
+    return program, printer.partial_rows
+
+
+def _tile_count(rows: Size, height: int) -> int | str:
+    if isinstance(rows, int):
+        return -(-rows // height)
+    return f"({sizes.source(rows)} + {height - 1}) // {height}"
+
+
+class _Printer:
+    def __init__(self, layouts: Sequence[Layout], hints: Hints, target: Target, wide: bool) -> None:
+        self.code, self.dialect, self.layouts, self.wide = Code(), Dialect(target), layouts, wide
+        self.memory = Memory(self.code, layouts, hints, wide, self.term)
+        self.partial_rows: dict[int, int] = {}
+        self.depth = 1
+
+    def section(self, section: Section, tile: Tile, program: str) -> None:
+        code, memory = self.code, self.memory
+        memory.height, memory.row_masks, self.depth = tile.rows, [], tile.depth
+        if not tile.programs:
+            self._walk(section.rows, f"{program} * {tile.rows}", tile.rows)
+            self._body(section, {})
+            return
+        sums = {
+            a: self._zeros(a.lanes.width, a.value.dtype) for a in section.assignments if a.summed
+        }
+        start, count = code.name("start"), code.size(section.row_count)
+        bounds = f"{program} * {tile.rows}, {count}, {tile.programs * tile.rows}"
+        with code.block(f"for {start} in range({bounds}):"):
+            self._walk(section.rows, start, tile.rows)
+            self._body(section, sums)
+        self._store_partial_rows(sums, program, tile.programs)
+
+    def _body(self, section: Section, sums: dict[Assignment, str]) -> None:
+        # All loads come first: the compiler cannot move one above a store that might alias it.
+        bound = {var for term in section.terms if term.op == "total" for var in term.attrs}
+        loads = [term for term in section.terms if term.op == "load" and not term.vars & bound]
+        for load in loads:
+            self.term(load)
+        stores = [
+            (a.place, a.lanes, self.term(a.value)) for a in section.assignments if not a.summed
+        ]
+        if {load.attrs[0] for load in loads} & {place.attrs[0] for place, _, _ in stores}:
+            self.code.line("tl.debug_barrier()")  # another thread may yet read what this one writes
+        self.memory.store(stores)
+        for assignment, name in sums.items():
+            self.code.line(f"{name} += {self._live_rows(self.term(assignment.value))}")
+
+    def _store_partial_rows(self, sums: dict[Assignment, str], program: str, programs: int) -> None:
+        memory, copy = self.memory, Var("copy", programs)
+        memory.height, memory.row_masks = 1, []
+        memory.coordinates[copy] = program
+        for assignment, name in sums.items():
+            slot = assignment.place.attrs[0]
+            first, length = self.partial_rows.get(slot, 0), product(self.layouts[slot].shape)
+            total = self.code.let("y", f"tl.sum({name}, 0, keep_dims=True)")
+            memory.store(
+                [(assignment.place, assignment.lanes, total)], (Affine.of(copy) + first) * length
+            )
+        for slot in {assignment.place.attrs[0] for assignment in sums}:
+            self.partial_rows[slot] = self.partial_rows.get(slot, 0) + programs
+
+    def _walk(self, variables: Sequence[Var], first: str, height: int) -> None:
+        """Give the variables the values that the rows from `first` on stand for."""
+        code, count = self.code, product(var.extent for var in variables)
+        steps = f"tl.arange(0, {height})[:, None]" + (".to(tl.int64)" if self.wide else "")
+        rest = code.let("row", f"{first} + {steps}")
+        if sizes.quotient(count, height) is None:
+            self.memory.row_masks = [
+                *self.memory.row_masks,
+                code.let("live", f"{rest} < {code.size(count)}"),
+            ]
+        for var in reversed(variables[1:]):
+            self.memory.coordinates[var] = code.let("i", f"{rest} % {code.size(var.extent)}")
+            rest = code.let("i", f"{rest} // {code.size(var.extent)}")
+        self.memory.coordinates |= dict.fromkeys(variables[:1], rest)
+
+    def _zeros(self, width: int, dtype: torch.dtype) -> str:
+        name = self.code.name("sum")
+        self.code.line(f"{name} = tl.zeros(({self.memory.height}, {width}), {type_name(dtype)})")
+        return name
+
+    def _live_rows(self, tile: str) -> str:
+        masks = self.memory.row_masks
+        return f"tl.where({' & '.join(masks)}, {tile}, 0.0)" if masks else tile
+
+    def term(self, term: Expr) -> str:
+        """The variable that holds `term`, a tile or something that broadcasts to one."""
+        if term not in self.code.known:
+            self.code.known[term] = self.code.let("v", self._text(term))
+        return self.code.known[term]
+
+    def _text(self, term: Expr) -> str:
+        op, dtype, dialect = term.op, term.dtype, self.dialect
+        if op == "load":
+            return self.memory.load(term)
+        if op == "total":
+            return self._total(term)
+        if op in ("number", "nothing"):
+            return dialect.number(term.attrs[0] if term.attrs else 0.0, dtype)
+        if op == "argument":
+            return f"tl.full((1, 1), {self.code.number(term.attrs[0])}, tl.float64)"
+        args = [self.term(arg) for arg in term.args]
+        if op == "cast":
+            return dialect.cast(args[0], term.args[0].dtype, dtype)
+        if op == "live_lanes":
+            return f"tl.where({' & '.join(self.memory.live(term.attrs[0]))}, {args[0]}, 0.0)"
+        if op == "lane_sum":
+            return f"tl.sum({self.memory.whole(args[0], term.attrs[0])}, 1, keep_dims=True)"
+        if op == "fold":
+            return self._fold(args[0], *term.attrs)
+        return dialect.operation(op, args, dtype)
+
+    def _fold(self, tile: str, distance: int, width: int, sign: int) -> str:
+        """Add to each lane the one `distance` further on, leaving half as many lanes."""
+        height = self.memory.height
+        shape = (height, width // (2 * distance), 2, distance)
+        pairs = f"tl.reshape({self.memory.whole(tile, width)}, {shape})"
+        if sign < 0:
+            pairs += " * (1 - 2 * tl.arange(0, 2))[None, None, :, None]"
+        return f"tl.reshape(tl.sum({pairs}, 2), ({height}, {width // 2}))"
+
+    def _total(self, term: Expr) -> str:
+        code, memory, depth = self.code, self.memory, self.depth
+        height, masks = memory.height, memory.row_masks
+        width = max((lanes.width for lanes in map(lanes_of, term.vars) if lanes), default=1)
+        memory.height = max(height, depth)
+        total, start = self._zeros(width, term.dtype), code.name("start")
+        count = code.size(product(var.extent for var in term.attrs))
+        with code.block(f"for {start} in range(0, {count}, {depth}):"):
+            self._walk(term.attrs, start, depth)
+            code.line(f"{total} += {self._live_rows(self.term(term.args[0]))}")
+        memory.height, memory.row_masks = height, masks
+        return f"tl.sum({total}, 0, keep_dims=True)" if depth > 1 else total

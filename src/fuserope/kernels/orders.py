@@ -1,0 +1,76 @@
+"""The order in which ATen's CUDA kernels add up a row. A probe checks it before it is trusted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fuserope.ir.formulas import NORMS
+from fuserope.ir.sizes import next_power_of_two
+from fuserope.ir.values import Value
+
+WARP = 32
+MANY_ROWS = 16
+"""From this many rows on, the order no longer depends on their number."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """Thread `t` reads `vector` neighbours at a time, the threads taking turns along the row."""
+
+    threads: int
+    vector: int
+    chained: bool
+    """Whether a thread has one running sum. Otherwise it has one for each place in the vector."""
+    folds: tuple[int, ...]
+    """Then thread `t` adds the sum of thread `t + distance`, for each distance in turn."""
+
+
+def aten_order(value: Value, rows: int) -> Order | None:
+    """For a library reduction of `rows` rows. None where ATen takes a path not modelled here."""
+    width, dtype = value.args[0].shape[-1], value.args[0].dtype
+    if value.op in NORMS:
+        return _norm_order(value.op, width, dtype)
+    if value.attrs[0][-1] != 1:
+        return None
+    # A mean multiplies by float(rows) / float(rows * width), which is 1 / width only while exact.
+    odd = (rows * width) // ((rows * width) & -(rows * width))
+    if value.op == "mean" and odd >= 2**24 and width & (width - 1):
+        return None
+    return _reduction_order(width, rows, 8 if dtype.itemsize == 2 and value.op != "norm2" else 4)
+
+
+def _halving(threads: int) -> tuple[int, ...]:
+    return tuple(threads >> shift for shift in range(1, threads.bit_length()))
+
+
+def _norm_order(op: str, width: int, dtype: torch.dtype) -> Order | None:
+    """`layer_norm_kernel.cu`: four warps fold on their own, and then together."""
+    if width % 4 or dtype == torch.float64:
+        return None
+    threads = min(next_power_of_two(width // 4), 4 * WARP)
+    if op == "layer_norm" and width % (4 * threads):
+        return None  # Welford's merge would have unequal counts
+    folds = _halving(min(threads, WARP)) + tuple(d for d in _halving(threads) if d >= WARP)
+    return Order(threads, 4, True, folds)
+
+
+def _reduction_order(width: int, rows: int, vector: int) -> Order | None:
+    """`Reduce.cuh`: a block of 512 threads is shared between the row and its neighbours."""
+    if width < 128:
+        vector = 1
+    elif width % vector:
+        return None
+    across = min(_last_power_of_two(width // vector), 512)
+    height = min(_last_power_of_two(rows), 512 // min(across, WARP))
+    threads = min(across, 512 // height)
+    if height > 1 and -(-width // threads) >= min(16 * height, 256):
+        return None  # the row is split between warps as well
+    if vector == 1 and width == 2 * threads:
+        threads = width  # the same tree, and a layout that matches the rotation's
+    return Order(threads, vector, False, _halving(threads))
+
+
+def _last_power_of_two(number: int) -> int:
+    return 1 << (number.bit_length() - 1)

@@ -1,0 +1,97 @@
+"""A plan as a PyTorch operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fuserope.ir.plan import Plan
+from fuserope.ir.sizes import Hints
+from fuserope.kernels import reference
+from fuserope.kernels.executable import Executable
+from fuserope.kernels.library import LIBRARY, define
+
+
+class PlanOp:
+    """An op lives as long as the process, because compiled code refers to it by name."""
+
+    _defined: ClassVar[dict[str, PlanOp]] = {}
+
+    @classmethod
+    def named(cls, name: str, plan: Plan, *, inlined: bool) -> PlanOp:
+        """With `inlined`, tracers see the plan's PyTorch ops instead of the op."""
+        if name not in cls._defined:
+            cls._defined[name] = cls(name, plan, inlined)
+        return cls._defined[name]
+
+    def __init__(self, name: str, plan: Plan, inlined: bool) -> None:
+        self.name, self.plan = name, plan
+        self._kernels: dict[int, Executable] = {}
+        self._differentiable = False
+        self._count = len(plan.outputs)
+        if inlined:
+            LIBRARY.define(name + _schema(plan))
+            LIBRARY.impl(name, self._inline, "CompositeImplicitAutograd")
+            self.overload = getattr(torch.ops.fuserope, name).default
+        else:
+            self.overload = define(name, _schema(plan), self._run, self._fake)
+
+    def use(self, device: torch.device, kernels: Executable | None) -> None:
+        """Without kernels for a device, the plan runs there as PyTorch ops."""
+        if kernels:
+            self._kernels[-1 if device.type == "cpu" else device.index] = kernels
+
+    def differentiate(self, backward: PlanOp, needed: Sequence[bool], live: Sequence[bool]) -> None:
+        """`backward` takes the gradients of the `live` outputs to those of the `needed` inputs."""
+        count = len(self.plan.inputs)
+
+        def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            ctx.save_for_backward(*inputs[:count])
+            ctx.scalars = inputs[count:]
+            ctx.mark_non_differentiable(*(y for y, on in zip(unpacked(output), live) if not on))
+
+        def gradients(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+            args = *ctx.saved_tensors, *(g for g, on in zip(incoming, live) if on), *ctx.scalars
+            if torch.is_grad_enabled():  # for a gradient of the gradient
+                found = iter(reference.run(backward.plan, args, traced=True))
+            else:
+                found = iter(unpacked(backward.overload(*args)))
+            return *(next(found) if on else None for on in needed), *[None] * len(ctx.scalars)
+
+        if not self._differentiable:
+            self._differentiable = True
+            torch.library.register_autograd(
+                self.overload, gradients, setup_context=save, lib=LIBRARY
+            )
+
+    def _packed(self, outputs: list[Tensor]) -> Any:
+        return outputs[0] if self._count == 1 else tuple(outputs) or None
+
+    def _run(self, *args: Any) -> Any:
+        if kernels := self._kernels.get(args[0].get_device()):
+            return self._packed(kernels.run_or_fall_back(args))
+        return self._packed(reference.run(self.plan, args))
+
+    def _inline(self, *args: Any) -> Any:
+        return self._packed(reference.run(self.plan, args, traced=True))
+
+    def _fake(self, *args: Any) -> Any:
+        sizes = Hints(args[len(args) - self.plan.symbols :])
+        layouts = (reference.as_returned(output.layout, sizes) for output in self.plan.outputs)
+        return self._packed([args[0].new_empty_strided(n, s, dtype=t) for n, s, t in layouts])
+
+
+def unpacked(result: Any) -> Sequence[Tensor]:
+    return (result,) if isinstance(result, Tensor) else result
+
+
+def _schema(plan: Plan) -> str:
+    written = {write.slot for write in plan.writes}
+    tensors = [f"Tensor(a{i}!)" if i in written else "Tensor" for i in range(len(plan.inputs))]
+    kinds = [*tensors, *["Scalar"] * plan.numbers, *["SymInt"] * plan.symbols]
+    returns = ", ".join(["Tensor"] * len(plan.outputs))
+    parameters = ", ".join(f"{kind} arg{i}" for i, kind in enumerate(kinds))
+    return f"({parameters}) -> {returns if len(plan.outputs) == 1 else f'({returns})'}"

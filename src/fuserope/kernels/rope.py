@@ -1,0 +1,168 @@
+"""Turns a plan into a checked `torch.ops.fuserope.rope_*` op, with its backward."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuserope.compat.dispatch import real_execution
+from fuserope.ir.gradient import backward_plan, differentiable
+from fuserope.ir.plan import Plan
+from fuserope.ir.remarks import Reason
+from fuserope.ir.sizes import Hints
+from fuserope.ir.values import Unsupported
+from fuserope.kernels import probes, reference, samples
+from fuserope.kernels.cache import LruCache
+from fuserope.kernels.executable import Executable
+from fuserope.kernels.launch import Target, runs_kernels
+from fuserope.kernels.library import DEFINING
+from fuserope.kernels.plan_op import PlanOp
+from fuserope.kernels.recipe import Recipe
+
+log = logging.getLogger("fuserope.kernels")
+
+# Where no kernel runs, reports show the one that this target would get.
+_SHOWN = Target("cuda", 90)
+
+
+@dataclass(frozen=True)
+class Request:
+    plan: Plan
+    device: torch.device
+    sizes: tuple[int, ...]
+    numbers: tuple[float, ...]
+    """With `sizes`, the values at which the graph was traced."""
+    needs_grad: tuple[bool, ...]
+    exact: bool
+    inductor: bool
+
+    @property
+    def inlined(self) -> bool:
+        """Without kernels, Inductor does better to compile the plan than to call it."""
+        return self.inductor and not runs_kernels(self.device)
+
+    @property
+    def name(self) -> str:
+        traits = self.plan.digest, self.needs_grad, self.exact, self.inlined
+        return f"rope_{hashlib.sha256(repr(traits).encode()).hexdigest()[:12]}"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    op: Any
+    exact: bool
+    source: str
+
+
+class KernelFailure(Exception):
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+Eager = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+"""Runs the original nodes on the plan's tensors, and returns the plan's outputs."""
+
+_prepared: LruCache[Prepared] = LruCache(512)
+failures: LruCache[tuple[Reason, str]] = LruCache(128)
+
+
+def prepare(request: Request, eager: Eager) -> Prepared:
+    """Build and check the op, once for equal requests. Raises `Unsupported` or `KernelFailure`."""
+    key = request.name, request.device, runs_kernels(request.device)
+    with DEFINING:
+        if failure := failures.get(key):
+            raise KernelFailure(*failure)
+        try:
+            with real_execution():
+                return _prepared.get_or_make(key, lambda: _prepare(request, eager))
+        except Unsupported:
+            raise
+        except KernelFailure as mismatch:
+            failure = mismatch.reason, str(mismatch)
+        except Exception as error:
+            log.debug("%s failed", request.name, exc_info=True)
+            failure = Reason.KERNEL_FAILED, f"{type(error).__name__}: {error}"
+        failures.put(key, failure)
+    message = f"fuserope: a region keeps its PyTorch ops ({failure[0]}): {failure[1]}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    raise KernelFailure(*failure)
+
+
+def _prepare(request: Request, eager: Eager) -> Prepared:
+    plan, hints = request.plan, Hints(request.sizes)
+    backward = backward_plan(plan, request.needs_grad, hints) if any(request.needs_grad) else None
+    if runs_kernels(request.device):
+        forward_kernels, exact, source = _checked_kernels(request, eager)
+        backward_kernels = backward and _checked_backward(request, backward)
+    else:
+        source = Recipe(False, ()).fitted(plan, request.sizes, _SHOWN)[1].source
+        if problem := _difference(request, plan, lambda args: reference.run(plan, args), eager, 0):
+            raise KernelFailure(Reason.MISMATCH, problem)
+        forward_kernels, backward_kernels, exact = None, None, not request.inlined
+    op = PlanOp.named(request.name, plan, inlined=request.inlined)
+    op.use(request.device, forward_kernels)
+    if backward and not request.inlined:
+        gradient = PlanOp.named(f"{request.name}_backward", backward, inlined=False)
+        gradient.use(request.device, backward_kernels)
+        op.differentiate(gradient, request.needs_grad, differentiable(plan, request.needs_grad))
+    return Prepared(op.overload, exact, source)
+
+
+def _checked_kernels(request: Request, eager: Eager) -> tuple[Executable, bool, str]:
+    plan, hints, target = request.plan, Hints(request.sizes), Target.of(request.device)
+    # The formulas are those of ATen's CUDA kernels; on CPU the bits depend on the position.
+    known = probes.confirmed(plan, hints, request.device) if plan.device != "cpu" else set()
+    recipes = [Recipe(request.exact, known)]
+    if recipes[0].choices(plan, hints) != Recipe(True, ()).choices(plan, hints):
+        recipes.append(Recipe(True, ()))
+    problem = ""
+    for proposal in recipes:
+        recipe, lowered = proposal.fitted(plan, request.sizes, target)
+        exact = recipe.is_exact(plan, hints)
+        kernels = _executable(plan, recipe)
+        tolerance = 0 if exact else samples.tolerance(plan)
+        if not (problem := _difference(request, plan, kernels.run, eager, tolerance) or ""):
+            return kernels, exact, lowered.source
+        log.debug("%s differs from eager: %s", request.name, problem)
+    raise KernelFailure(Reason.MISMATCH, problem)
+
+
+def _checked_backward(request: Request, plan: Plan) -> Executable:
+    def in_pytorch(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return reference.run(plan, [*tensors, *request.numbers, *request.sizes])
+
+    kernels = _executable(plan, Recipe(False, ()), contract=True)
+    try:
+        problem = _difference(request, plan, kernels.run, in_pytorch, samples.tolerance(plan))
+    except Unsupported as error:
+        raise Unsupported(f"in the backward pass, {error}") from None
+    if problem:
+        raise KernelFailure(Reason.MISMATCH, f"in the backward pass, {problem}")
+    return kernels
+
+
+def _executable(plan: Plan, recipe: Recipe, contract: bool = False) -> Executable:
+    def regime(hints: Hints) -> tuple[Any, ...]:
+        return tuple(recipe.choices(plan, hints).values())
+
+    return Executable(plan, recipe.lower, regime, contract=contract)
+
+
+def _difference(
+    request: Request, plan: Plan, run: Callable[..., list[Tensor]], eager: Eager, tolerance: float
+) -> str | None:
+    """Compares the outputs, and the inputs that the plan writes."""
+    hints, written = Hints(request.sizes), sorted({write.slot for write in plan.writes})
+    theirs = samples.random_inputs(plan, hints, request.device)
+    ours = samples.random_inputs(plan, hints, request.device) if written else theirs
+    want = [*eager(theirs), *(theirs[slot] for slot in written)]
+    got = [*run([*ours, *request.numbers, *request.sizes]), *(ours[slot] for slot in written)]
+    return samples.difference(got, want, tolerance)

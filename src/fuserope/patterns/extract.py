@@ -1,0 +1,109 @@
+"""Turns a placed region into a plan, together with the nodes that supply its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from fuserope.compat.symbols import marked_dynamic
+from fuserope.ir.plan import Plan
+from fuserope.ir.remarks import Reason
+from fuserope.ir.values import Unsupported
+from fuserope.patterns.constants import constant
+from fuserope.patterns.flow import storages
+from fuserope.patterns.growth import Region
+from fuserope.patterns.meaning import Meanings
+from fuserope.patterns.operands import concrete, free_symbols
+from fuserope.patterns.placement import Illegal, Placement
+from fuserope.patterns.rules import Kind
+from fuserope.patterns.trace import call, example, tensors_in
+from fuserope.patterns.translate import Translator
+
+
+@dataclass(frozen=True)
+class Extraction:
+    region: Region
+    placement: Placement
+    plan: Plan
+    translator: Translator
+    """Knows the nodes and symbols behind the plan's arguments, and behind each of its values."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(example(self.region.rotations[0].source).device)
+
+    @property
+    def needs_grad(self) -> tuple[bool, ...]:
+        tracked = self.translator.flow.facts[self.placement.anchor].mode.grad and any(
+            example(node).requires_grad for node in self.placement.exports
+        )
+        return tuple(tracked and example(node).requires_grad for node in self.translator.inputs)
+
+    def run_original(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """What eager gives for the plan's outputs."""
+        flow, known = self.translator.flow, dict(zip(self.translator.inputs, tensors))
+
+        def argument(node: fx.Node) -> Any:
+            if node not in known and isinstance(fake := example(node), Tensor):
+                if found := constant(flow, node):
+                    return found[0].to(fake.device)
+                shape, strides = concrete((fake.shape, fake.stride()))  # only these are used
+                return torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
+            return known[node] if node in known else concrete(example(node))
+
+        last_use = {x: node for node in self.region.nodes for x in node.all_input_nodes}
+        for node in self.region.nodes:
+            with flow.facts[node].mode.without_autograd():
+                known[node] = call(node, *fx.map_arg((node.args, node.kwargs), argument))
+            for source in node.all_input_nodes:
+                if last_use[source] is node and source not in self.placement.exports:
+                    known.pop(source, None)
+        return [known[node] for node in self.placement.exports]
+
+
+def extract(meanings: Meanings, region: Region, placement: Placement) -> Extraction:
+    """Raises `Illegal`."""
+    flow, seed = meanings.flow, region.rotations[0].seeds[0]
+    pinned = _channel_symbols(meanings, region, placement)
+    if pinned and pinned & marked_dynamic(flow.graph):
+        why = "its head size is marked as dynamic, and a kernel needs it fixed"
+        raise Illegal(Reason.UNSUPPORTED_TENSOR, why, seed, seed)
+    translator, device = Translator(flow, pinned), example(region.rotations[0].source).device
+    node = seed
+    try:
+        for node in region.nodes:
+            translator.run(node)
+        plan = translator.plan(placement.exports, device.type)
+    except Unsupported as problem:
+        raise Illegal(Reason.UNSUPPORTED_OP, str(problem), node, node) from None
+    found = Extraction(region, placement, plan, translator)
+    for slot in {write.slot for write in plan.writes}:
+        target = translator.inputs[slot]
+        writer = max(n for n in region.nodes if flow.facts[n].writes & storages(target))
+        if any(x is not target and storages(x) & storages(target) for x in translator.inputs):
+            why = "it writes into a tensor that the rotation also reads through another view"
+            raise Illegal(Reason.MUTATION, why, writer, writer)
+        if flow.facts[writer].mode.grad and any(
+            example(x).requires_grad for x in translator.inputs
+        ):
+            why = "it updates a tensor from outside the rotation in place, and gradients are needed"
+            raise Illegal(Reason.MUTATION, why, writer, writer)
+    return found
+
+
+def _channel_symbols(meanings: Meanings, region: Region, placement: Placement) -> set[sympy.Symbol]:
+    """The sizes that a kernel needs as numbers. Tokens and batches stay symbolic."""
+    pinned = set().union(*(rotation.channel_symbols for rotation in region.rotations))
+    along_last = all(r.proof.dim >= example(r.source).dim() - 2 for r in region.rotations)
+    for node in region.nodes:
+        if meanings.of(node).kind & Kind.REDUCE:
+            rows = example(meanings.sources(node)[0])
+            pinned |= free_symbols(*rows.shape[-1:])
+        if along_last and (node in placement.exports or node in region.core):
+            pinned |= {s for x in tensors_in(example(node)) for s in free_symbols(*x.shape[-1:])}
+    return pinned

@@ -1,0 +1,123 @@
+"""What each node is to a region: which kind of op, and whose data it reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from torch import Tensor, fx
+
+from fuserope.compat.tracing import pytree
+from fuserope.ir.values import Unsupported
+from fuserope.patterns.flow import Flow, Storage, storages
+from fuserope.patterns.operands import concrete
+from fuserope.patterns.rules import Kind, op_name, rule_for
+from fuserope.patterns.trace import (
+    Slot,
+    Trace,
+    example,
+    is_unpacking,
+    tensor_arguments,
+    tensors_in,
+)
+from fuserope.patterns.translate import Translator
+
+
+@dataclass(frozen=True)
+class Meaning:
+    kind: Kind = Kind.NONE
+    """Of all its ATen ops together."""
+    ops: frozenset[str] = frozenset()
+    problem: str = ""
+    """Why no region can hold the node. Empty if one can."""
+    data: frozenset[int] | None = None
+    """The positions of the tensor arguments that matter for more than their shape and dtype."""
+
+
+def numel(node: fx.Node) -> int:
+    return sum(math.prod(concrete(tensor.shape)) for tensor in tensors_in(example(node)))
+
+
+def reads_metadata(node: fx.Node) -> bool:
+    """Whether `node` only asks a tensor for its sizes."""
+    return node.target in ("size", "stride", "numel", "dim") and node.op == "call_method"
+
+
+class Meanings:
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+        self._known: dict[object, Meaning] = {}
+
+    def of(self, node: fx.Node) -> Meaning:
+        facts = self.flow.facts[node]
+        if is_unpacking(node):
+            whole = self.of(node.all_input_nodes[0])
+            return Meaning(Kind.VIEW, problem=whole.problem)
+        if not facts.trace:
+            return Meaning(problem="it is not a call on plain tensors that can be traced")
+        # An index or a mask may be a constant for one node and not for its like.
+        indexed = any(not (x.is_floating_point() or x.is_complex()) for x in facts.trace.tensors)
+        key = node if indexed else (id(facts.trace), facts.mode.grad)
+        if key not in self._known:
+            self._known[key] = self._learn(node, facts.trace)
+        return self._known[key]
+
+    def supported(self, node: fx.Node) -> bool:
+        return not self.of(node).problem
+
+    def is_view(self, node: fx.Node) -> bool:
+        """Whether it returns memory of its arguments, without touching any."""
+        meaning = self.of(node)
+        return not meaning.problem and not meaning.kind & ~Kind.VIEW
+
+    def sources(self, node: fx.Node) -> list[fx.Node]:
+        """The arguments whose data `node` uses."""
+        if is_unpacking(node):
+            return node.all_input_nodes[:1]
+        data = self.of(node).data
+        return [x for i, x in enumerate(tensor_arguments(node)) if data is None or i in data]
+
+    def reads(self, node: fx.Node) -> set[Storage]:
+        return {storage for source in self.sources(node) for storage in storages(source)}
+
+    def holders(self, storage: Storage) -> Iterator[fx.Node]:
+        """The nodes that return this memory: its creator, then views and in-place ops."""
+        pending, seen = [self.flow.creators[storage]], set()
+        while pending:
+            yield (holder := pending.pop())
+            fresh = [u for u in holder.users if u not in seen and storage in storages(u)]
+            seen.update(fresh)
+            pending += fresh
+
+    def accessors(self, storage: Storage) -> Iterator[fx.Node]:
+        """The nodes that may read or write this memory, or that let it leave the graph."""
+        for holder in self.holders(storage):
+            for user in holder.users:
+                if not (reads_metadata(user) or self.is_view(user)):
+                    yield user
+
+    def _learn(self, node: fx.Node, trace: Trace) -> Meaning:
+        ops = frozenset(op_name(step.op) for step in trace.steps)
+        rules = [(step, rule_for(step.op)) for step in trace.steps]
+        try:
+            translator = Translator(self.flow, None)
+            translator.run(node)
+            if not trace.results and not trace.writes:
+                raise Unsupported("it returns no tensor")
+            if 0 in [
+                n for slot in trace.results for n in concrete(trace.tensors[slot.index].shape)
+            ]:
+                if isinstance(example(node), Tensor):
+                    raise Unsupported("its result is empty")
+            if isinstance(example(node), Tensor) and not trace.writes:
+                translator.value(node)
+        except (Unsupported, IndexError) as problem:
+            return Meaning(ops=ops, problem=str(problem))
+        kind = reduce(Kind.__or__, (rule.kind for _, rule in rules if rule), Kind.NONE)
+        used = [step.arguments for step, rule in rules if rule and rule.kind != Kind.BLANK]
+        slots = [
+            leaf for leaf in pytree.tree_leaves([used, trace.results]) if isinstance(leaf, Slot)
+        ]
+        return Meaning(kind, ops, "", frozenset(slot.index for slot in slots))

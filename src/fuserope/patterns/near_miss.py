@@ -1,0 +1,170 @@
+"""Explains the sums that look like RoPE and are not one. Other sums get no remark."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from torch import Tensor, fx
+
+from fuserope.compat.tracing import FakeTensor
+from fuserope.ir.remarks import Missed, Reason
+from fuserope.patterns.meaning import Meanings, numel
+from fuserope.patterns.operands import concrete
+from fuserope.patterns.rotation import LINEAR, MAX_CONE, Doubt, producers
+from fuserope.patterns.rules import Kind
+from fuserope.patterns.source import missed
+from fuserope.patterns.trace import example, tensors_in
+
+ADVICE = {
+    Reason.NOT_A_ROTATION: (
+        "Check the indexing on this line: both products must read one tensor, and each channel "
+        "needs exactly one partner, such as i and i + head_size // 2."
+    ),
+    Reason.UNSUPPORTED_OP: "Move this op to before the rotation or after it.",
+    Reason.UNSUPPORTED_TENSOR: "Rotate plain float tensors, with a head size that is fixed.",
+    Reason.UNSUPPORTED_INDEXING: "Spell this step with slices, cat, stack, flip or roll.",
+    Reason.MUTATION: "Do this write before the rotation or after it, or make it out of place.",
+    Reason.INTERMEDIATE_USED: "Use this value after the rotation, or compute it separately.",
+    Reason.TOO_LARGE: "Apply the long chain of ops once, before the tensor is split into halves.",
+    Reason.KERNEL_FAILED: "Check that Triton works on this device; if it does, report a bug.",
+    Reason.MISMATCH: "Report this as a fuserope bug, with the torch version and the device.",
+}
+_SEARCH = 4 * MAX_CONE
+_SUMS = ("add", "sub", "iadd", "isub", "add_", "sub_")
+
+
+def remark(node: fx.Node, reason: Reason, detail: str) -> Missed:
+    return missed(node, reason, detail, ADVICE[reason])
+
+
+def explain(meanings: Meanings, doubt: Doubt) -> Missed | None:
+    seed, refutation = doubt.seed, doubt.refutation
+    trigonometric = _has_cos_and_sin(meanings, seed)
+    moves = [node for node in sorted(doubt.cone) if _moves_channels(meanings, node)]
+    if refutation and doubt.source:
+        if not (trigonometric or (refutation.crosses_channels and _has_tables(meanings, seed))):
+            return None
+        irregular = "strided pieces" in refutation.why
+        reason = Reason.UNSUPPORTED_INDEXING if irregular else Reason.NOT_A_ROTATION
+        joined = [node for node in moves if not meanings.is_view(node)]
+        return remark((joined or [seed])[-1], reason, refutation.why)
+    if not trigonometric:
+        return None
+    operands = meanings.sources(seed)[:2]
+    paths = [_activations(meanings, operand) for operand in operands]
+    if not any(_moves_channels(meanings, node) for path in paths for node in path):
+        return None
+    common = [node for node in paths[0] if node in paths[1]]
+    if not common:
+        path = max(
+            paths, key=lambda p: sum(_moves_channels(meanings, n) for n in p if n in doubt.cone)
+        )
+        ends = [next((n for n in p if n not in doubt.cone), p[-1]) for p in paths]
+        names = " and ".join(f"`{_spelling(end)}`" for end in ends)
+        why = f"the two products read different tensors: {names}"
+        return remark(path[0], Reason.NOT_A_ROTATION, why)
+    between = sorted({node for path in paths for node in path if node > max(common)}, reverse=True)
+    for node in between:
+        meaning = meanings.of(node)
+        if meaning.problem or (meaning.kind & ~LINEAR and not meanings.flow.facts[node].writes):
+            why = meaning.problem or "only moves, casts and products can lie inside a rotation"
+            reason = Reason.MUTATION if meanings.flow.facts[node].writes else Reason.UNSUPPORTED_OP
+            return remark(node, reason, f"`{_spelling(node)}` is inside the rotation, and {why}")
+    if len(between) >= MAX_CONE:
+        why = f"over {MAX_CONE} nodes lie between the tensor and the sum that rotates it"
+        return remark(seed, Reason.TOO_LARGE, why)
+    return remark(seed, Reason.NOT_A_ROTATION, "the result is not of the form a * x[i] + b * x[j]")
+
+
+def on_unknown_tensors(meanings: Meanings) -> Iterator[Missed]:
+    """Sums of a cos and a sin product that could not even be traced."""
+    for node in meanings.flow.graph.nodes:
+        result = example(node)
+        if isinstance(result, Tensor) and _spelling(node) in _SUMS and meanings.of(node).problem:
+            if numel(node) and _has_cos_and_sin(meanings, node):
+                kind = type(result).__name__
+                why = (
+                    meanings.of(node).problem
+                    if isinstance(result, FakeTensor)
+                    else f"it is on a {kind}"
+                )
+                yield remark(node, Reason.UNSUPPORTED_TENSOR, why)
+
+
+def _spelling(node: fx.Node) -> str:
+    if node.op == "placeholder":
+        return node.name.removeprefix("l_").strip("_")
+    return (
+        node.target if isinstance(node.target, str) else getattr(node.target, "__name__", node.name)
+    )
+
+
+def _ancestors(meanings: Meanings, node: fx.Node, limit: int) -> list[fx.Node]:
+    found = [node]
+    for ancestor in found:
+        found += [p for p in meanings.sources(ancestor) if p not in found and len(found) < limit]
+    return found
+
+
+def _factors(meanings: Meanings, node: fx.Node) -> list[fx.Node]:
+    """The operands of the product that `node` is, casts and signs aside."""
+    for _ in range(4):
+        sources = meanings.sources(node)
+        if len(sources) == 2 and _spelling(node).strip("i_") == "mul":
+            return sources
+        if len(sources) != 1:
+            break
+        node = sources[0]
+    return []
+
+
+def _has_cos_and_sin(meanings: Meanings, seed: fx.Node) -> bool:
+    """Names count as evidence here, because tables often come in as arguments."""
+    found = []
+    for operand in meanings.sources(seed):
+        tables = sorted(_factors(meanings, operand), key=numel)
+        tables = [t for t in tables if concrete(example(t).shape[-1:]) not in ((), (1,))]
+        names = " ".join(node.name for table in tables for node in _ancestors(meanings, table, 6))
+        found.append(set(re.findall(r"(?<![a-z])(cos|sin)(?:e|ine)?(?![a-z])", names)))
+    return len(found) == 2 and all(found) and found[0] | found[1] == {"cos", "sin"}
+
+
+def _has_tables(meanings: Meanings, seed: fx.Node) -> bool:
+    """Whether both products broadcast a factor that varies along tokens and channels."""
+    products = [_factors(meanings, operand) for operand in meanings.sources(seed)]
+    tables = [min(factors, key=numel) for factors in products if factors]
+    varying = [sum(size > 1 for size in concrete(example(table).shape)) for table in tables]
+    return len(tables) == 2 and all(numel(t) < numel(seed) for t in tables) and min(varying) >= 2
+
+
+def _activations(meanings: Meanings, start: fx.Node) -> list[fx.Node]:
+    """The ancestors of `start` along its largest operands, nearest first."""
+    found = [start]
+    for node in found:
+        sources = producers(meanings, node)
+        largest = max(map(numel, sources), default=0)
+        fresh = [x for x in sources if x not in found and (2 * numel(x) > largest or not numel(x))]
+        heavy = meanings.of(node).ops & {"mm", "addmm", "bmm", "convolution", "cos", "sin"}
+        found += fresh if len(found) < _SEARCH and not heavy else ()
+    return found
+
+
+def _moves_channels(meanings: Meanings, node: fx.Node) -> bool:
+    meaning, sources = meanings.of(node), meanings.sources(node)
+    if meaning.kind & Kind.JOIN or meaning.ops & {
+        "roll",
+        "flip",
+        "index",
+        "index_select",
+        "gather",
+    }:
+        return True
+    results = tensors_in(example(node))
+    cuts = meaning.ops & {"slice", "split", "split_with_sizes", "unbind", "select"}
+    return bool(
+        cuts
+        and results
+        and sources
+        and concrete(results[0].shape[-1:]) != concrete(example(sources[0]).shape[-1:])
+    )

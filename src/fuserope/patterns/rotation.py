@@ -1,0 +1,178 @@
+"""Finds the rotations in a graph, in one sweep over the nodes that could end one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import sympy
+from torch import Tensor, fx
+
+from fuserope.ir.values import Unsupported
+from fuserope.patterns.flow import storages
+from fuserope.patterns.meaning import Meanings, numel
+from fuserope.patterns.operands import concrete, free_symbols
+from fuserope.patterns.proof import Proof, Refutation, prove
+from fuserope.patterns.rules import Kind
+from fuserope.patterns.trace import example
+from fuserope.patterns.translate import Translator
+
+MAX_CONE = 64
+"""How many nodes before a sum are searched for the tensor that it rotates."""
+MAX_CANDIDATES = 6
+LINEAR = Kind.VIEW | Kind.BLANK | Kind.COPY | Kind.JOIN | Kind.CAST | Kind.SCALE
+
+
+@dataclass(frozen=True)
+class Rotation:
+    seeds: tuple[fx.Node, ...]
+    """The sum, or the two sums of a two-line form."""
+    source: fx.Node
+    core: frozenset[fx.Node]
+    """The nodes from `source`, exclusive, to the seeds."""
+    proof: Proof
+
+    @property
+    def channel_symbols(self) -> set[sympy.Symbol]:
+        shape, dim = example(self.source).shape, self.proof.dim
+        halves = concrete(shape[dim]) == 2 and dim == len(shape) - 2
+        return free_symbols(*shape[dim : dim + 1 + halves])
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A sum that is no rotation. If `source` is set, both of its products read that."""
+
+    seed: fx.Node
+    cone: frozenset[fx.Node]
+    source: fx.Node | None = None
+    refutation: Refutation | None = None
+
+
+def find_rotations(meanings: Meanings) -> tuple[list[Rotation], list[Doubt]]:
+    rotations: list[Rotation] = []
+    doubts: list[Doubt] = []
+    halves: dict[object, Rotation] = {}
+    for node in meanings.flow.graph.nodes:
+        if not _is_seed(meanings, node):
+            continue
+        found = _examine(meanings, node)
+        if isinstance(found, Doubt):
+            doubts.append(found)
+        elif found.proof.whole:
+            rotations.append(found)
+        elif first := halves.pop(key := (found.source, found.proof.pairs), None):
+            rotations.append(
+                replace(first, seeds=(*first.seeds, node), core=first.core | found.core)
+            )
+        else:
+            halves[key] = found
+    alone = Refutation("it gives one result of each pair of channels, and no sum gives the other")
+    doubts += [Doubt(half.seeds[0], half.core, half.source, alone) for half in halves.values()]
+    return rotations, doubts
+
+
+def examine_again(meanings: Meanings, rotation: Rotation) -> Rotation | None:
+    """The rotation that ends in the same sums, in the graph as it is now."""
+    found = [_examine(meanings, seed) for seed in rotation.seeds if seed in meanings.flow.facts]
+    parts = [part for part in found if isinstance(part, Rotation)]
+    if len(parts) < len(rotation.seeds):
+        return None
+    return replace(parts[0], seeds=rotation.seeds, core=parts[0].core | parts[-1].core)
+
+
+def producers(meanings: Meanings, node: fx.Node) -> list[fx.Node]:
+    """The nodes whose work `node` reads: its arguments, and earlier writes to their memory."""
+    writers = meanings.flow.writers
+    earlier = [w for storage in meanings.reads(node) for w in writers.get(storage, ()) if w < node]
+    return meanings.sources(node) + ([] if meanings.is_view(node) else earlier)
+
+
+def _is_seed(meanings: Meanings, node: fx.Node) -> bool:
+    if not isinstance(result := example(node), Tensor) or not meanings.flow.facts[node].trace:
+        return False
+    meaning = meanings.of(node)
+    if result.is_complex():
+        return not meaning.problem and "mul" in meaning.ops and _returns_to_reals(meanings, node)
+    return bool(meaning.kind & Kind.COMBINE)
+
+
+def _returns_to_reals(meanings: Meanings, node: fx.Node) -> bool:
+    """A product that stays complex is a filter between two Fourier transforms, or the like."""
+    users = [
+        user
+        for storage in storages(node)
+        for holder in meanings.holders(storage)
+        for user in holder.users
+    ]
+    return any("view_as_real" in meanings.of(user).ops for user in users)
+
+
+def _upstream(meanings: Meanings, starts: Iterable[fx.Node]) -> dict[fx.Node, bool]:
+    """The nodes that reach `starts` by moving and scaling alone, and whether each does just that."""
+    found: dict[fx.Node, bool] = {}
+    pending = list(starts)
+    for node in pending:
+        if node not in found:
+            meaning = meanings.of(node)
+            linear = not meaning.kind & ~LINEAR or bool(meanings.flow.facts[node].writes)
+            found[node] = linear and not meaning.problem and len(found) < MAX_CONE
+            pending += producers(meanings, node) if found[node] else ()
+    return found
+
+
+def _examine(meanings: Meanings, seed: fx.Node) -> Rotation | Doubt:
+    reached = _upstream(meanings, producers(meanings, seed))
+    cone = frozenset(node for node, inside in reached.items() if inside)
+    least = numel(seed) * (2 if example(seed).is_complex() else 1)
+    candidates = [
+        node
+        for node in sorted(reached, reverse=True)
+        if isinstance(x := example(node), Tensor) and x.is_floating_point() and numel(node) >= least
+    ]
+    if meanings.of(seed).ops & {"add", "sub"}:
+        sides = [_reaching(meanings, operand, cone) for operand in meanings.sources(seed)]
+        candidates = [x for x in candidates if len(sides) == 2 and all(x in s for s in sides)]
+    doubt = Doubt(seed, cone)
+    for source in candidates[:MAX_CANDIDATES]:
+        core = _between(meanings, source, cone) | {seed}
+        verdict = _verdict(meanings, source, core, seed)
+        if isinstance(verdict, Proof):
+            return Rotation((seed,), source, core, verdict)
+        if verdict and not doubt.refutation:
+            doubt = Doubt(seed, core, source, verdict)
+    return doubt
+
+
+def _reaching(meanings: Meanings, end: fx.Node, cone: frozenset[fx.Node]) -> set[fx.Node]:
+    writers = [w for s in storages(end) for w in meanings.flow.writers.get(s, ()) if w in cone]
+    found, pending = set(), [end, *writers]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += producers(meanings, node) if node in cone else ()
+    return found
+
+
+def _between(meanings: Meanings, source: fx.Node, cone: frozenset[fx.Node]) -> frozenset[fx.Node]:
+    """The nodes of `cone` that depend on `source`, with the views that they write through."""
+    found: set[fx.Node] = set()
+    for node in sorted(cone):
+        if any(p is source or p in found for p in producers(meanings, node)) and node > source:
+            found.add(node)
+    written = {storage for node in found for storage in meanings.flow.facts[node].writes}
+    views = {n for n in cone if meanings.is_view(n) and storages(n) & (written - storages(source))}
+    return frozenset(found | views)
+
+
+def _verdict(
+    meanings: Meanings, source: fx.Node, core: frozenset[fx.Node], seed: fx.Node
+) -> Proof | Refutation | None:
+    translator = Translator(meanings.flow, None)
+    try:
+        x = translator.value(source)
+        for node in sorted(core):
+            translator.run(node)
+        return prove(translator.value(seed), x)
+    except Unsupported:
+        return None

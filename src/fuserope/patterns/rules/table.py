@@ -1,0 +1,59 @@
+"""The table that says what each ATen op computes, in the primitives of `ir.values`.
+
+A rule takes the `Site`, then the op's arguments under their schema names, and returns the result.
+It serves the op's in-place and `out=` forms too. It raises `Unsupported` for arguments that it
+does not handle; the node then stays outside every region, as does an op without a rule.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Any
+
+from fuserope.compat.tracing import OpOverload
+
+
+class Kind(Flag):
+    """What an op does, as far as the growth of a region cares."""
+
+    NONE = 0
+    VIEW = auto()
+    BLANK = auto()
+    """Makes a tensor without reading one."""
+    COPY = auto()
+    JOIN = auto()
+    CAST = auto()
+    SCALE = auto()
+    """Multiplies or negates."""
+    COMBINE = auto()
+    """Adds, so it may be the last step of a rotation."""
+    OTHER = auto()
+    """Other pointwise arithmetic."""
+    REDUCE = auto()
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: Kind
+    apply: Callable[..., Any]
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(kind: Kind, *names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names, Rule(kind, function)))
+        return function
+
+    return register
+
+
+def op_name(op: OpOverload) -> str:
+    return str(op.overloadpacket.__name__).removesuffix("_")
+
+
+def rule_for(op: OpOverload) -> Rule | None:
+    return RULES.get(op_name(op)) if op.namespace == "aten" else None
