@@ -140,6 +140,15 @@ def test_other_sizes_and_numbers_are_guarded():
         )
 
 
+def test_a_head_size_that_is_marked_dynamic_keeps_its_nodes():
+    args = delta_inputs("cpu")
+    for tensor in (args[2], args[5]):
+        torch._dynamo.mark_dynamic(tensor, tensor.ndim - 1)
+    with fuserope.record() as report:
+        torch.compile(plain, backend="fuserope_eager")(*args)
+    assert [miss.reason for miss in report.missed] == ["unsupported_tensor"]
+
+
 def test_the_last_token_of_a_growing_sequence_needs_no_new_graph():
     def last(text, *args):
         return concatenated(text[:, -1:].mT, *args)

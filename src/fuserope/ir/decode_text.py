@@ -47,7 +47,7 @@ def _formula(plan: Plan) -> str:
     operations = [x for n, x in enumerate(plan.values) if isinstance(x, Apply) and shown[n] == n]
     uses = Counter(shown[number] for value in operations for number in value.operands)
     uses.update(shown[store.value] for store in plan.stores)
-    lines = []
+    lines: list[str] = []
     for number, value in enumerate(plan.values):
         if shown[number] != number or isinstance(value, Result):
             text = texts[shown[number]]

@@ -11,8 +11,10 @@ from torch import Tensor, fx
 from fuserope.compat.decode import hint
 from fuserope.compat.tracing import pytree
 from fuserope.ir.decode import BATCH
+from fuserope.ir.sizes import span
 from fuserope.kernels.decode.reference import run_reference
 from fuserope.kernels.decode.step import Lowering, Step
+from fuserope.kernels.samples import difference
 from fuserope.patterns.decode.addresses import Strided
 from fuserope.patterns.decode.region import Region
 from fuserope.patterns.flow import Flow
@@ -22,8 +24,8 @@ from fuserope.patterns.trace import call, example
 _BATCH_SIZES = [2**n for n in range(1, 10)]
 
 
-def matches_eager(step: Step, region: Region, flow: Flow) -> bool:
-    """At the batch size being compiled, and at one of each that makes ATen sum in another order."""
+def mismatch(step: Step, region: Region, flow: Flow) -> str | None:
+    """How the step differs from eager, or None."""
     plan, exact = step.plan, step.lowering not in (Lowering.FAST, Lowering.INLINE)
     for batch in _regimes(step):
         ours, theirs = (_random_inputs(region, batch, step.device) for _ in range(2))
@@ -33,13 +35,13 @@ def matches_eager(step: Step, region: Region, flow: Flow) -> bool:
             want = run_reference(plan, theirs, exact=True)
         got = step(*ours) + [ours[source] for source in plan.mutated]
         want += [theirs[source] for source in plan.mutated]
-        tolerance = 0.0 if exact else _tolerance(step)
-        if not all(_agree(a, b, tolerance) for a, b in zip(got, want, strict=True)):
-            return False
-    return True
+        if found := difference(got, want, 0.0 if exact else _tolerance(step)):
+            return found
+    return None
 
 
 def _regimes(step: Step) -> Iterator[int]:
+    """The batch size being compiled, and one for each other order in which ATen may sum."""
     compiled = step.plan.extents[BATCH]
     yield compiled
     if step.plan.batch_source and step.lowering is Lowering.EXACT:
@@ -59,7 +61,7 @@ def _random_inputs(region: Region, batch: int, device: torch.device) -> list[Ten
         shape, strides, _ = Strided.of(fake)
         if batch != plan.extents[BATCH] and (dim := region.sizes.batch_dims.get(node)) is not None:
             shape = (*shape[:dim], shape[dim] // plan.extents[BATCH] * batch, *shape[dim + 1 :])
-        size = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides))
+        size = int(span(shape, strides))
         numbers = torch.randn(size, generator=generator, device=device, dtype=torch.float32)
         numbers = numbers > 0 if fake.dtype == torch.bool else numbers.mul_(0.5).to(fake.dtype)
         inputs.append(numbers.as_strided(shape, strides))
@@ -93,12 +95,3 @@ def _tolerance(step: Step) -> float:
     if any(call.op in ("bmm", "convolution") for call in step.plan.calls):
         dtypes.add(torch.float16)
     return max(1e-4, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
-
-
-def _agree(got: Tensor, want: Tensor, tolerance: float) -> bool:
-    if got.shape != want.shape or got.dtype != want.dtype or not got.isnan().equal(want.isnan()):
-        return False
-    if not tolerance:
-        return bool((((got == want) & (got.signbit() == want.signbit())) | want.isnan()).all())
-    got, want = (x.float().nan_to_num(0, 0, 0) for x in (got, want))
-    return bool((got - want).abs().max() <= tolerance * want.abs().max())

@@ -28,7 +28,7 @@ from fuserope.ir.remarks import Fused, Reason
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.decode.step import Lowering, Step
 from fuserope.kernels.launch import runs_kernels
-from fuserope.passes.check_decode import matches_eager
+from fuserope.passes.check_decode import mismatch
 from fuserope.passes.context import Context
 from fuserope.patterns.decode.memory import Memories, reads_only_sizes
 from fuserope.patterns.decode.placement import Refused
@@ -87,9 +87,9 @@ def _first_sound(steps: Sequence[Step], region: Region, flow: Flow) -> Step | tu
     for step in steps:
         try:
             with unset_fake_temporarily(), torch.inference_mode(False), torch.no_grad():
-                if matches_eager(step, region, flow):
+                if not (found := mismatch(step, region, flow)):
                     return step
-            reason, detail = Reason.MISMATCH, "its kernel's results are not eager's"
+            reason, detail = Reason.MISMATCH, f"it differs from eager: {found}"
         except Exception as error:
             log.debug("%s failed", step.name, exc_info=True)
             reason, detail = (

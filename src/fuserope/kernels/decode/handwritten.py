@@ -1,5 +1,8 @@
 """The Triton kernels of the two public ops. Every size and stride is a 64-bit integer."""
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+# Triton reads annotations as its own types, so only compile-time constants have them.
+
 import triton
 import triton.language as tl
 

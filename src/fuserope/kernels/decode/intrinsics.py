@@ -1,5 +1,8 @@
 """Triton functions that give ATen's bits on CUDA, and that also run in Triton's interpreter."""
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+# Triton reads annotations as its own types, so only compile-time constants have them.
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice

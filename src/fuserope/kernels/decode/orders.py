@@ -13,6 +13,7 @@ import torch
 
 from fuserope.compat.decode import uses_own_depthwise_kernel
 from fuserope.ir.decode import KEY, Buffer, Call, Layout, Plan
+from fuserope.ir.sizes import span
 from fuserope.kernels.launch import Target
 
 _MAX_THREADS, _WARP, _VECTOR = 512, 32, 4
@@ -67,8 +68,7 @@ def _choose(plan: Plan, call: Call, batch: int, device: torch.device) -> Choice:
 def sum_order(shape: tuple[int, ...], layout: Layout, dim: int) -> SumOrder | None:
     """None where ATen sums in a way that `SumOrder` does not describe."""
     terms, stride, size = shape[dim], layout.strides[dim], math.prod(shape)
-    span = 1 + sum((n - 1) * step for n, step in zip(shape, layout.strides))
-    if layout.dtype != torch.float32 or span != size:
+    if layout.dtype != torch.float32 or span(shape, layout.strides) != size:
         return None
     sums, vectors = size // terms, stride == 1 and terms >= 128
     if stride == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,9 @@ from torch import Tensor
 from fuserope.ir.decode import (
     AXES,
     BATCH,
+    HEAD,
     KEY,
+    VALUE,
     Apply,
     Buffer,
     Call,
@@ -85,18 +88,17 @@ class _Run:
         return tensor
 
     def read(self, tensor: Tensor, position: Position) -> Tensor:
-        view, sizes = self._select(tensor, position)
-        lengths = [functools.reduce(operator.mul, digits, 1) for digits in sizes]
-        return view.expand([n for digits in sizes for n in digits]).reshape(lengths)
+        view, heads = self._select(tensor, position)
+        if len(heads) == 1:
+            return view
+        return view.expand(-1, *heads, -1, -1).flatten(HEAD, len(heads))
 
     def write(self, tensor: Tensor, position: Position, value: Tensor) -> None:
-        view, sizes = self._select(tensor, position)
-        for axis in reversed(AXES):
-            value = value.unflatten(
-                axis, sizes[axis] if value.shape[axis] > 1 else [1] * len(sizes[axis])
-            )
-        for dim in range(view.ndim):
-            if view.shape[dim] == 1 or view.stride(dim) == 0:  # the value repeats there
+        view, heads = self._select(tensor, position)
+        if len(heads) > 1:
+            value = value.unflatten(HEAD, heads if value.shape[HEAD] > 1 else [1] * len(heads))
+        for dim, (size, stride, given) in enumerate(zip(view.shape, view.stride(), value.shape)):
+            if (stride == 0 and size > 1) or (size == 1 and given > 1):  # the value repeats there
                 view, value = view.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
         view.copy_(value)
 
@@ -126,33 +128,42 @@ class _Run:
             typed[0] = typed[0].expand(-1, -1, self.extents[KEY], -1)
         return typed[0] if value.op == "cast" else _OPS[value.op](*typed)  # type: ignore[no-any-return]
 
-    def _select(self, tensor: Tensor, position: Position) -> tuple[Tensor, list[list[Any]]]:
-        """A view with one dimension for each digit of each axis, and the digits' full extents.
+    def _select(self, tensor: Tensor, position: Position) -> tuple[Tensor, list[int]]:
+        if not self.exact:  # Inductor may trace this, and is then free to choose the strides
+            return _select(tensor, position, self.extents)
+        shape, strides, offset, heads = _geometry(
+            tensor.shape, tensor.stride(), position, self.extents
+        )
+        return tensor.as_strided(shape, strides, tensor.storage_offset() + offset), heads
 
-        A digit on which the position does not depend has a dimension of size 1.
-        """
-        digits: list[Digit] = []
-        for index in position:
-            offset = index.offset
-            for digit, factor in index.terms:
-                dim, extent = len(digits), self._extent(digit)
-                start = min(offset, tensor.shape[dim] - extent * factor) if offset else 0
-                tensor = tensor.narrow(dim, start, extent * factor).unflatten(dim, (extent, factor))
-                offset -= start
-                digits.append(digit)
-            tensor = tensor.select(len(digits), offset)
-        ranked = sorted(digits, key=lambda digit: (digit.axis, -digit.divisor))
-        tensor = tensor.permute([digits.index(digit) for digit in ranked])
-        sizes: list[list[Any]] = [[] for _ in AXES]
-        for axis, mine in enumerate(sizes):
-            above = self.plan.extents[axis]
-            for digit in (digit for digit in ranked if digit.axis == axis):
-                tensor = tensor.unsqueeze(sum(map(len, sizes)))
-                mine += [above // (digit.divisor * digit.extent), self._extent(digit)]
-                above = digit.divisor
-            tensor = tensor.unsqueeze(sum(map(len, sizes)))
-            mine.append(above if mine else 1)
-        return tensor, sizes
 
-    def _extent(self, digit: Digit) -> Any:
-        return self.extents[BATCH] if digit.axis == BATCH else digit.extent
+@functools.lru_cache(maxsize=4096)
+def _geometry(shape: torch.Size, strides: Any, position: Position, extents: Any) -> Any:
+    """Of the view that `_select` makes, which takes a dozen ops where `as_strided` takes one."""
+    view, heads = _select(torch.empty_strided(shape, strides, device="meta"), position, extents)
+    return view.shape, view.stride(), view.storage_offset(), heads
+
+
+def _select(tensor: Tensor, position: Position, extents: Sequence[Any]) -> tuple[Tensor, list[int]]:
+    """The elements at `position`, as a view of shape `[batch, *head digits, key, value]`.
+
+    Where the position does not vary, the view has size 1. The head digits' full sizes come second.
+    """
+    digits: list[Digit] = []
+    for index in position:
+        offset = index.offset
+        for digit, factor in index.terms:
+            dim, extent = len(digits), extents[BATCH] if digit.axis == BATCH else digit.extent
+            start = min(offset, tensor.shape[dim] - extent * factor) if offset else 0
+            tensor = tensor.narrow(dim, start, extent * factor).unflatten(dim, (extent, factor))
+            offset -= start
+            digits.append(digit)
+        tensor = tensor.select(len(digits), offset)
+    ranked = sorted(digits, key=lambda digit: (digit.axis, -digit.divisor))
+    bounds = {n for d in digits if d.axis == HEAD for n in (d.divisor, d.divisor * d.extent)}
+    cuts = sorted(bounds | {1, extents[HEAD]}, reverse=True)
+    places = [(BATCH, 1), *((HEAD, cut) for cut in cuts[1:] or [1]), (KEY, 1), (VALUE, 1)]
+    present = {(digit.axis, digit.divisor) for digit in digits}
+    tensor = tensor.permute([digits.index(digit) for digit in ranked])
+    heads = [high // low for high, low in itertools.pairwise(cuts)] or [1]
+    return tensor[tuple(slice(None) if place in present else None for place in places)], heads

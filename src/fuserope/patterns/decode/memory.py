@@ -60,7 +60,7 @@ def is_view_step(step: Step, trace: Trace) -> bool:
 
 def reads_only_sizes(node: fx.Node) -> bool:
     if node.target is getattr:
-        return node.args[1] == "shape"
+        return bool(node.args[1] == "shape")
     return node.target in ("size", "numel", aten.sym_size.int)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
+from fuserope.compat.symbols import marked_dynamic
 from fuserope.ir.decode import (
     BATCH,
     GATED_DELTA,
@@ -59,7 +60,7 @@ def find_region(seed: Seed) -> Region | None:
         return None
     # Without its write-back a step is still worth fusing, so that is given up first.
     goals[1:] = sorted(goals[1:], key=lambda node: bool(growth.memories.flow.facts[node].writes))
-    refusals = []
+    refusals: list[Refused] = []
     for count in range(len(goals), 0, -1):
         if refusals and seed.kind == GATED_DELTA and not growth.updates_state(goals[:count]):
             break
@@ -112,6 +113,10 @@ class _Draft:
         nodes, twins = self._with_views(inputs)
         self._check_tensors(inputs, [self.evaluator.values[number] for number in used])
         sizes = find_sizes(self.memories, nodes, inputs, self.evaluator.extents[BATCH])
+        if sizes.fixed and marked_dynamic(self.memories.flow.graph) & set(sizes.fixed):
+            detail = "a size that its kernel needs fixed is marked as dynamic"
+            advice = "Mark only the batch as dynamic, and keep it the outermost dimension."
+            raise Refused(self.seed.node, Reason.UNSUPPORTED_TENSOR, detail, advice)
         plan = replace(self._plan(used, inputs), batch_source=sizes.batch_source)
         outputs = [memory.root for memory in self.outputs]
         absorbed = sorted(self.absorbed)
