@@ -90,7 +90,7 @@ def test_a_copy_from_the_cpu_is_not_read_back():
         for layer in range(4):
             cu_seqlens = on_host.to("meta", torch.int64)
             if layer == 2:
-                cu_seqlens = cu_seqlens * 2
+                cu_seqlens = cu_seqlens.to("meta", torch.int32).to("meta") * 2
             x = stand_in(x, on_host, longest(cu_seqlens))
         return x
 
@@ -99,6 +99,16 @@ def test_a_copy_from_the_cpu_is_not_read_back():
     for maximum in (7, 7, 14, 7):
         expected = stand_in(expected, ends, maximum)
     assert torch.equal(torch.compile(model, backend="fuserope_eager")(x, ends), expected)
+
+
+def test_lengths_from_a_python_list():
+    def model(x, cu_seqlens):
+        for _ in range(2):
+            x = stand_in(x, cu_seqlens, longest(torch.tensor([0, 5, 12], device=x.device)))
+        return x
+
+    _, report = compile_and_compare(model, packed(5, 7))
+    assert hoists(report) == {"read-back (item)": 1}
 
 
 def test_a_source_that_changes_after_the_copy_is_not_used():

@@ -139,7 +139,7 @@ def test_returned_tables_do_not_become_aliases():
 
 def test_tables_that_need_a_gradient_keep_their_own_backward():
     def model(x, angle):
-        return [rope(y, angle.cos(), angle.sin()) for y in (x, 2 * x)]
+        return [y * angle.cos() for y in (x, 2 * x)]
 
     angle = torch.randn(S, D, requires_grad=True)
     for output in torch.compile(model, backend="fuserope_eager")(inputs()[0], angle):
@@ -182,6 +182,7 @@ def test_other_repeated_work_makes_no_noise():
         for _ in range(3):
             x = (x * mask[..., None].float() + x * mask[..., None].float()).tanh()
             x = x * (1 + scale) + scale.exp()
+            x = x + torch.cat((scale.sin(), scale.cos()))[None] @ x.new_ones(2 * D, D)
         return x
 
     _, report = compile_and_compare(model, (inputs()[0], torch.rand(S) > 0.5, torch.randn(D)))

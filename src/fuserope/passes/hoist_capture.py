@@ -220,10 +220,11 @@ class Capture:
         cause = getattr(error, "inner_exception", error)
         if not self.sites or isinstance(cause, self.final):
             return False
-        log.debug("tracing again with fewer captures", exc_info=error)
         summary = str(cause).strip().partition("\n")[0] or type(cause).__name__
         guess = list(self.sites)[-1], f"the frame does not compile as a whole ({summary})"
         site, detail = self.failure or guess
+        traceback = None if self.failure else error
+        log.debug("not capturing %s: %s", site.location, detail, exc_info=traceback)
         self._note(site, detail)
         self.banned.add(site)
         self.attempts += 1

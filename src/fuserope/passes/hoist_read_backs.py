@@ -20,7 +20,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.ir.remarks import Hoisted, Location
@@ -84,8 +84,9 @@ def _compute_on_host(values: EqualValues, read: fx.Node) -> bool:
     twins: dict[fx.Node, fx.Node] = {}
     for node in chain:
         args: Any
-        if _is_upload(values, node):
-            args = values.sources[node][0], example(node).dtype
+        if _is_conversion(values, node):
+            original = values.sources[node][0]
+            args = twins.get(original, original), example(node).dtype
             twins[node] = insert(flow, read, "call_method", "to", args)
             continue
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: twins.get(x, x))
@@ -103,9 +104,10 @@ def _is_on_device(node: fx.Node) -> bool:
     return any(not tensor.is_cpu for tensor in tensors_in(example(node)))
 
 
-def _is_upload(values: EqualValues, node: fx.Node) -> bool:
-    sources = values.sources[node]
-    return op_names(values.flow, node) == {"_to_copy"} and not any(map(_is_on_device, sources))
+def _is_conversion(values: EqualValues, node: fx.Node) -> bool:
+    """A change of device or dtype, which may have nothing to do."""
+    traced = values.flow.facts[node].trace and isinstance(example(node), Tensor)
+    return bool(traced and values.sources[node] and op_names(values.flow, node) <= {"_to_copy"})
 
 
 def _can_repeat(values: EqualValues, node: fx.Node, at: fx.Node) -> bool:
@@ -115,7 +117,7 @@ def _can_repeat(values: EqualValues, node: fx.Node, at: fx.Node) -> bool:
     if not (node.op.startswith("call") and facts.pure and is_integral(node)):
         return False
     tensors = [source for source in values.sources[node] if tensors_in(example(source))]
-    if not _is_upload(values, node) and not set(tensor_arguments(node)) <= set(tensors):
+    if not _is_conversion(values, node) and not set(tensor_arguments(node)) <= set(tensors):
         return False
     return all(map(is_integral, tensors)) and not any(
         flow.writes_between(storage, node, at) for storage in facts.reads | storages(node)

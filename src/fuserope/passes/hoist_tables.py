@@ -27,6 +27,7 @@ from fuserope.patterns.flow import Flow
 from fuserope.patterns.source import location, missed, module_path
 from fuserope.patterns.tables import (
     allocates,
+    is_embedding,
     is_integral,
     is_trigonometry,
     layer_buffer_name,
@@ -61,7 +62,8 @@ def _headlines(values: EqualValues, tables: set[fx.Node]) -> set[fx.Node]:
     for node in sorted(tables):
         if following.intersection(values.sources[node]):
             following.add(node)
-    return trigonometry | (work - implied - following)
+    rotary = {node for node in trigonometry if not is_embedding(flow, node, following)}
+    return rotary | (work - implied - following)
 
 
 def _hoisted(flow: Flow, groups: list[list[fx.Node]], headlines: set[fx.Node]) -> Iterator[Hoisted]:

@@ -14,6 +14,7 @@ from fuserope.patterns.trace import example, fingerprint, tensor_arguments, tens
 
 TRIGONOMETRY = {"cos", "sin", "polar"}
 _PRODUCTS = {"mul", "addcmul"}
+_LINEAR = {"addmm", "mm"}
 _SUMS = {"add", "sub", "sum", "addcmul"}
 
 
@@ -37,6 +38,14 @@ def allocates(flow: Flow, node: fx.Node) -> bool:
 def is_trigonometry(flow: Flow, node: fx.Node) -> bool:
     names = op_names(flow, node)
     return bool(names & TRIGONOMETRY) or ("exp" in names and _is_complex(node))
+
+
+def is_embedding(flow: Flow, node: fx.Node, tables: set[fx.Node]) -> bool:
+    """Whether `node` only goes, through other `tables`, into linear layers, as a time step does."""
+    return bool(node.users) and all(
+        is_embedding(flow, user, tables) if user in tables else op_names(flow, user) & _LINEAR
+        for user in node.users
+    )
 
 
 def table_work(values: EqualValues, repeated: set[fx.Node]) -> set[fx.Node]:
