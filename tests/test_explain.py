@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 
 import fuserope
 
+from support import zoo
 from support.stacks import Stack, inputs, lines_of, rolled_rope, rope
 
 explain = functools.partial(fuserope.explain, backend="fuserope_eager")
@@ -24,6 +25,37 @@ def test_records_name_the_line_and_the_module():
     assert miss.location.file == rolled_rope.__code__.co_filename
     assert miss.location.line in lines_of(rolled_rope)
     assert f"    {miss.node}:" in report.graphs[0].before
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        ("qwen3", ["layers.0.self_attn", "layers.1.self_attn"]),
+        ("glm4", ["layers.0.self_attn", "layers.1.self_attn"]),
+        ("flux", ["transformer_blocks.0.attn", "single_transformer_blocks.0.attn"]),
+    ],
+)
+def test_library_models_are_reported_by_their_own_module_names(name, modules):
+    model, kwargs = zoo.CASES[name].build()
+    with torch.no_grad():
+        report = explain(model)(**kwargs)
+    assert [record.module for record in report.fused] == modules and not report.missed
+    assert all("cos" in record.location.code for record in report.fused)
+    assert "site-packages" not in str(report)
+
+
+def test_a_graph_break_that_hides_a_rope_is_pointed_out():
+    def debugged(x, cos, sin):
+        straight = x * cos
+        print(end="")
+        return straight + x.flip(-1) * sin
+
+    report = explain(debugged)(*inputs())
+    assert not report.fused
+    first, second = (graph.broken_at for graph in report.graphs)
+    assert first.code == 'print(end="")' and second is None
+    assert f"test_explain.py:{first.line}" in str(report)
+    assert report.to_dict()["graphs"][0]["broken_at"]["line"] == first.line
 
 
 def test_the_default_backend_is_the_one_with_inductor(monkeypatch):
@@ -61,21 +93,39 @@ def test_code_without_rope_makes_no_noise():
     assert "Nothing in these graphs looks like RoPE" in str(report)
 
 
-@pytest.mark.parametrize("how", ["wrapped", "in place", "function"])
+@pytest.mark.parametrize("how", ["module", "in place", "forward", "class", "function", "layer"])
 def test_a_model_that_is_compiled_already(how):
-    model = rope if how == "function" else Stack(rope)
+    counter, model, args = CompileCounter(), Stack(rope), inputs()
     if how == "in place":
-        model.compile(backend="fuserope_eager")
+        model.compile(backend=counter)
+    elif how == "forward":
+        model.forward = torch.compile(model.forward, backend=counter)
+    elif how == "class":
+        forward = torch.compile(Stack.forward, backend=counter)
+        model = type("Decorated", (Stack,), {"forward": forward})(rope)
+    elif how == "layer":
+        model.layers[0] = torch.compile(model.layers[0], backend=counter)
     else:
-        model = torch.compile(model, backend="fuserope_eager")
-    model(*inputs())
-    assert len(explain(model)(*inputs()).fused) == 1
+        model = torch.compile(rope if how == "function" else model, backend=counter)
+    model(*args)
+    assert len(explain(model)(*args).fused) == 1
+    fuserope.testing.assert_fuses(model, *args, count=1)
+    model(*args)
+    assert counter.frame_count == 1
+    model(*inputs(7))
+    assert counter.frame_count == 2
+
+
+def test_a_forward_that_is_kept_from_the_compiler_stays_so():
+    model = Stack(rope, rope)
+    model.layers[0].forward = torch.compiler.disable(model.layers[0].forward)
+    assert [miss.reason for miss in explain(model)(*inputs()).missed] == ["graph_break"]
 
 
 def test_compile_arguments_reach_torch():
     static, dynamic = (explain(rope, dynamic=on)(*inputs()) for on in (False, True))
-    assert "f32[1, 2, 5, 8]" in static.graphs[0].before
-    assert "f32[1, 2, 5, 8]" not in dynamic.graphs[0].before
+    assert "fp32[1, 2, 5, 8]" in static.graphs[0].before
+    assert "fp32[1, 2, 5, 8]" not in dynamic.graphs[0].before
 
 
 def test_other_compiled_versions_keep_their_cache_and_their_recompile_budget():
@@ -95,8 +145,8 @@ def test_sizes_seen_by_explain_and_by_others_do_not_make_each_other_dynamic():
     explain(rope)(*inputs(3))
     with fuserope.record() as report:
         torch.compile(rope, backend="fuserope_eager")(*inputs(4))
-    assert "f32[1, 2, 4, 8]" in report.graphs[0].before
-    assert "f32[1, 2, 6, 8]" in explain(rope)(*inputs(6)).graphs[0].before
+    assert "fp32[1, 2, 4, 8]" in report.graphs[0].before
+    assert "fp32[1, 2, 6, 8]" in explain(rope)(*inputs(6)).graphs[0].before
 
 
 def branching_rope(x, cos, sin):
@@ -115,6 +165,16 @@ def test_a_graph_break_in_a_layer_loop_is_named_every_time():
         assert miss.location.line in lines_of(branching_rope)
         assert "Data-dependent branching" in miss.detail
         assert report.fused and report.to_dict()["missed"][0]["graph"] is None
+
+
+def test_a_break_under_nested_loops_is_named_once():
+    def twice(*args):
+        for _ in range(2):
+            result = model(*args)
+        return result
+
+    model = Stack(branching_rope)
+    assert [miss.reason for miss in explain(twice)(*inputs()).missed] == ["graph_break"]
 
 
 def test_a_function_that_dynamo_skips_under_explain_stays_compiled_for_others():

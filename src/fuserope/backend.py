@@ -12,7 +12,6 @@ from torch import fx
 
 from fuserope.compat import dynamo_patch
 from fuserope.compat.backends import DYNAMO_SIGNALS, Inductor, register_backend, reset_cuda_graphs
-from fuserope.compat.logs import compiling
 from fuserope.ir.remarks import Missed
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
@@ -57,7 +56,7 @@ class Backend:
                     raise
                 abandon(module, context, original, error)
                 compiled, after = inductor.compile(module, inputs, _source_digest()), before
-        publish(compiling(), context.remarks, before, after)
+        publish(module, context.remarks, before, after)
         if ours.strict:
             enforce(context.remarks)
         return compiled

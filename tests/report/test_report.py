@@ -139,6 +139,15 @@ def test_the_page_shows_each_distinct_region_once_and_fetches_nothing(report):
     assert len(after.findall("g[@class='fr-call']")) == 1
 
 
+def test_regions_with_different_kernels_get_a_picture_each():
+    def backwards(x, cos, sin):
+        return rope(x, cos.flip(-1), sin)
+
+    report = explain(Stack(rope, backwards, rope))
+    assert "fused ×3" in str(report)
+    assert len({record.op for record in report.fused}) == 2 and len(pictures(report)) == 4
+
+
 def test_no_two_boxes_overlap(report):
     for picture in pictures(report):
         boxes = sorted(

@@ -10,32 +10,41 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 from torch._C._dynamo import eval_frame as frames
 from torch._dynamo import config, convert_frame, pgo
-from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
+from torch._dynamo.eval_frame import OptimizedModule, innermost_backend, innermost_fn
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 
 _LOCK = threading.RLock()
 
 
 def uncompiled(model: Any) -> Any:
-    """The module inside the result of `torch.compile`, which itself unwraps only functions."""
-    while isinstance(model, OptimizedModule):
-        model = model._orig_mod
+    """What `torch.compile` was given to make `model`; otherwise `model` itself."""
+    if isinstance(model, OptimizedModule):
+        return uncompiled(model._orig_mod)
+    if isinstance(model, MethodType):
+        function = uncompiled(model.__func__)
+        return model if function is model.__func__ else MethodType(function, model.__self__)
+    if isinstance(model, FunctionType) and not getattr(model, "_torchdynamo_disable", False):
+        return innermost_fn(model)
     return model
 
 
 @contextmanager
 def without_inplace_compiles(model: Any) -> Iterator[None]:
-    """Suspend `Module.compile`, which would send calls to the user's backend and its cache."""
+    """Suspend `Module.compile` and any compiled `forward`: they go to the user's own backend."""
+    owner = getattr(model, "__self__", model)
     with ExitStack() as stack:
-        for module in model.modules() if isinstance(model, nn.Module) else ():
+        for module in owner.modules() if isinstance(owner, nn.Module) else ():
             if module._compiled_call_impl is not None:
-                stack.enter_context(_replaced(module, "_compiled_call_impl", None))
+                stack.enter_context(patch.object(module, "_compiled_call_impl", None))
+            if (forward := uncompiled(module.forward)) != module.forward:
+                stack.enter_context(patch.object(module, "forward", forward))
         yield
 
 
@@ -49,8 +58,8 @@ def isolated(backend: object) -> Iterator[None]:
     with _LOCK, ExitStack() as stack:
         touched = convert_frame.Tracker()
         stack.callback(_forget, touched, backend)
-        stack.enter_context(_replaced(convert_frame, "input_codes", touched))
-        stack.enter_context(_replaced(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)))
+        stack.enter_context(patch.object(convert_frame, "input_codes", touched))
+        stack.enter_context(patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)))
         stack.enter_context(config.patch(recompile_limit=config.accumulated_recompile_limit))
         yield
 
@@ -64,16 +73,6 @@ def comparable_with_eager(inductor: bool) -> AbstractContextManager[Any]:
 
         stack.enter_context(inductor_config.patch(fallback_random=True))
     return stack
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def _forget(touched: convert_frame.Tracker, backend: object) -> None:

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from traceback import FrameSummary
+from typing import Any
 
+from torch import fx
 from torch._dynamo.utils import get_compilation_metrics
 from torch._guards import CompileContext, TracingContext
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
-
-_RESUMED = "torch_dynamo_resume_in_"
 
 
 def compiling() -> str:
     """The function whose graph is being compiled, with the id that torch's own logs give it."""
     context, compile_id = TracingContext.try_get(), CompileContext.current_compile_id()
     name = context.traced_code[0].co_name if context and context.traced_code else "graph"
-    name = name.removeprefix(_RESUMED)
+    name = name.replace("torch_dynamo_resume_in_", "")
     return name if compile_id is None else f"{name} [{compile_id}]"
+
+
+def ending_break(module: fx.GraphModule) -> FrameSummary | None:
+    """The line at which Dynamo had to end this graph, if the function did not simply return."""
+    reason: Any = getattr(module, "compile_subgraph_reason", None)
+    return reason.user_stack[-1] if reason and reason.graph_break and reason.user_stack else None
 
 
 def tracing() -> bool:
@@ -35,10 +42,9 @@ def trace_artifact(name: str, text: str) -> None:
 class LoopBreak:
     """A graph break under a loop. Dynamo runs the function that has the loop uncompiled."""
 
-    function: str
     file: str
     line: int
-    """With `file`, the place of the break, which may be in something that `function` calls."""
+    """With `file`, the place of the break, which may be in something that the loop calls."""
     cause: str
 
 
@@ -54,7 +60,6 @@ class LoopBreaks:
         self._last = frames[0] if frames else self._last
         return [
             LoopBreak(
-                (frame.co_name or "").removeprefix(_RESUMED),
                 frame.fail_user_frame_filename or frame.co_filename or "<unknown>",
                 frame.fail_user_frame_lineno or frame.co_firstlineno or 0,
                 frame.fail_reason.splitlines()[0],

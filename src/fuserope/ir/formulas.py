@@ -111,6 +111,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "add_scaled": lambda _, a, b, alpha: pointwise("fma", b, alpha, a),
     "div_by_number": _div_by_number,
     "matmul_by_two": _matmul_by_two,
+    "cpu_sqrt": lambda _, x: pointwise("sqrt", x),
     "narrow_rsqrt": lambda _, x: pointwise("rsqrt", x),
     "sum": lambda order, x: reduce(x, "sum", order),
     "mean": lambda order, x: _mul(reduce(x, "sum", order), 1 / x.shape[-1]),

@@ -12,11 +12,23 @@ import torch
 from fuserope.kernels.launch import TYPE_NAMES, Target
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}
+_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 _PACKED = """
 @triton.jit
 def {name}(a, b):
-    return tl.inline_asm_elementwise("{instruction} $0, $1, $2;", "=r,r,r", [a, b], {dtype}, True, 2)
+    return tl.inline_asm_elementwise(
+        "{instruction} $0, $1, $2;", "=r,r,r", [a, b], {dtype}, True, 2
+    )
+"""
+
+# Converting one value at a time runs at an eighth of the rate.
+_ROUND = """
+@triton.jit
+def {name}(x):
+    return tl.inline_asm_elementwise(
+        "cvt.rn.{kind}x2.f32 $0, $2, $1;", "=r,r,r", [x], {dtype}, True, 2
+    )
 """
 
 # Triton's own rsqrt flushes denormals, and CUDA's rsqrtf does not.
@@ -74,16 +86,24 @@ class Dialect:
             return f"{self._helper('to_bf16', _TO_BF16)}({x})"
         return f"{x if x.isidentifier() else f'({x})'}.to({type_name(target)})"
 
+    def rounded(self, x: str, source: torch.dtype, target: torch.dtype) -> str:
+        """`cast` for an intermediate. Before a store, the compiler packs the conversions itself."""
+        packs = self.target.backend == "cuda" and int(self.target.arch) >= 80
+        if not (packs and source == torch.float32 and target in _KINDS):
+            return self.cast(x, source, target)
+        name = f"to_{TYPE_NAMES[target]}"
+        code = _ROUND.format(name=name, kind=_KINDS[target], dtype=type_name(target))
+        return f"{self._helper(name, code)}({x})"
+
     def operation(self, op: str, args: list[str], dtype: torch.dtype) -> str:
         if dtype.itemsize > 2:
             return self._wide(op, args, dtype)
         if op in _SIGNS and self._packs(dtype):
-            kind = "bf16" if dtype == torch.bfloat16 else "f16"
-            name, instruction = f"{op}_{TYPE_NAMES[dtype]}", f"{op}.rn.{kind}x2"
+            name, instruction = f"{op}_{TYPE_NAMES[dtype]}", f"{op}.rn.{_KINDS[dtype]}x2"
             code = _PACKED.format(name=name, instruction=instruction, dtype=type_name(dtype))
             return f"{self._helper(name, code)}({', '.join(args)})"
         widened = [self.cast(x, dtype, torch.float32) for x in args]
-        return self.cast(self._wide(op, widened, torch.float32), torch.float32, dtype)
+        return self.rounded(self._wide(op, widened, torch.float32), torch.float32, dtype)
 
     def _packs(self, dtype: torch.dtype) -> bool:
         """Rounding each step through float32 would make rotate-half compute-bound."""

@@ -96,10 +96,12 @@ class _Printer:
         self.memory = Memory(self.code, layouts, hints, wide, self.term)
         self.partial_rows: dict[int, int] = {}
         self.depth = 1
+        self.stored: set[Expr] = set()
 
     def section(self, section: Section, tile: Tile, program: str) -> None:
         code, memory = self.code, self.memory
         memory.height, memory.row_masks, self.depth = tile.rows, [], tile.depth
+        self.stored = {assignment.value for assignment in section.assignments}
         if not tile.programs:
             self._walk(section.rows, f"{program} * {tile.rows}", tile.rows)
             self._body(section, {})
@@ -185,7 +187,8 @@ class _Printer:
             return f"tl.full((1, 1), {self.code.number(term.attrs[0])}, tl.float64)"
         args = [self.term(arg) for arg in term.args]
         if op == "cast":
-            return dialect.cast(args[0], term.args[0].dtype, dtype)
+            convert = dialect.cast if term in self.stored else dialect.rounded
+            return convert(args[0], term.args[0].dtype, dtype)
         if op == "live_lanes":
             return f"tl.where({' & '.join(self.memory.live(term.attrs[0]))}, {args[0]}, 0.0)"
         if op == "lane_sum":

@@ -207,6 +207,7 @@ _LIBRARY: dict[str, Callable[..., Tensor]] = {
     "add_scaled": lambda _, a, b, alpha: torch.add(a, b, alpha=alpha),
     "div_by_number": lambda _, x, divisor: x / divisor,
     "matmul_by_two": lambda _, a, b: torch.bmm(a, b),
+    "cpu_sqrt": lambda _, x: x.sqrt(),
     "narrow_rsqrt": lambda _, x: x.rsqrt(),
     "sum": lambda dtype, x: x.sum(-1, keepdim=True, dtype=dtype),
     "mean": lambda dtype, x: x.mean(-1, keepdim=True, dtype=dtype),

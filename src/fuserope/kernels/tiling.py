@@ -11,6 +11,8 @@ from fuserope.kernels.schedule import Section
 
 VECTOR_BYTES = 16
 WARPS = 4
+REPEATS = 1
+DEPTH = 16
 SUMMING_PROGRAMS = 2048
 """Programs that share a sum over rows. Each leaves one partial row for the finishing launch."""
 
@@ -35,7 +37,7 @@ def choose(
         stored = [a for a in section.assignments if not a.summed] or section.assignments
         itemsize = max(layouts[a.place.attrs[0]].dtype.itemsize for a in stored)
         # One vector per thread keeps every load of the tile in one layout.
-        rows = max(32 * warps * VECTOR_BYTES // itemsize // section.run, 1)
+        rows = max(REPEATS * 32 * warps * VECTOR_BYTES // itemsize // section.run, 1)
         count = hints.of(section.row_count)
         totals = [product(v.extent for v in t.attrs) for t in section.terms if t.op == "total"]
         if any(assignment.summed for assignment in section.assignments):
@@ -43,7 +45,7 @@ def choose(
             static = isinstance(section.row_count, int)
             tiles.append(Tile(rows, 1, min(programs, -(-count // rows)) if static else programs))
         elif totals and max(map(hints.of, totals)) > count:
-            tiles.append(Tile(1, 16 * rows))
+            tiles.append(Tile(1, DEPTH * rows))
         else:
             tiles.append(Tile(rows))
     return warps, tiles

@@ -26,7 +26,7 @@ _BATCH_SIZES = [2**n for n in range(1, 10)]
 
 def mismatch(step: Step, region: Region, flow: Flow) -> str | None:
     """How the step differs from eager, or None."""
-    plan, exact = step.plan, step.lowering not in (Lowering.FAST, Lowering.INLINE)
+    plan = step.plan
     for batch in _regimes(step):
         ours, theirs = (_random_inputs(region, batch, step.device) for _ in range(2))
         if batch == plan.extents[BATCH]:
@@ -35,7 +35,7 @@ def mismatch(step: Step, region: Region, flow: Flow) -> str | None:
             want = run_reference(plan, theirs, exact=True)
         got = step(*ours) + [ours[source] for source in plan.mutated]
         want += [theirs[source] for source in plan.mutated]
-        if found := difference(got, want, 0.0 if exact else _tolerance(step)):
+        if found := difference(got, want, 0.0 if step.exact else _tolerance(step)):
             return found
     return None
 

@@ -120,7 +120,7 @@ def _replace(seed: fx.Node, region: Region, step: Step, flow: Flow) -> Fused:
         module_path(seed),
         step.name,
         *describe(region.plan),
-        exact=step.lowering not in (Lowering.FAST, Lowering.INLINE),
+        exact=step.exact,
         kernel_source=step.source,
         nodes=tuple(node.name for node in region.nodes),
         call=fused.name,

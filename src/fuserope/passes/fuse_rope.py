@@ -14,7 +14,7 @@ from fuserope.ir.remarks import Fused, Reason
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.rope import KernelFailure, Prepared, Request, prepare
 from fuserope.passes.context import Context
-from fuserope.passes.replace import replace_region, symbol_nodes
+from fuserope.passes.replace import Replacer
 from fuserope.patterns import describe, near_miss
 from fuserope.patterns.extract import Extraction, extract
 from fuserope.patterns.flow import Flow
@@ -39,7 +39,7 @@ class _Fuser:
     def __init__(self, meanings: Meanings, rotations: list[Rotation], context: Context) -> None:
         self.meanings, self.flow, self.context = meanings, meanings.flow, context
         self.grouping = Grouping(meanings, rotations)
-        self.symbols = symbol_nodes(self.flow.graph)
+        self.replacer = Replacer(meanings)
 
     def run(self) -> None:
         while group := self.grouping.next_group():
@@ -71,7 +71,7 @@ class _Fuser:
         seed = group[0].seeds[0]
         words = describe.layout(found), describe.norm(found), describe.formula(found)
         place, names = (location(seed), module_path(seed)), [n.name for n in region.nodes]
-        call = replace_region(self.flow, found, prepared.op, self.symbols)
+        call = self.replacer.replace(found, prepared.op)
         gone = tuple(name for name, n in zip(names, region.nodes) if n not in self.flow.facts)
         name = prepared.op.name().partition("::")[2]
         self.context.remarks.append(
@@ -83,7 +83,7 @@ class _Fuser:
         seed = region.rotations[0].seeds[0]
         if not (found.plan.outputs or found.plan.writes):
             raise Illegal(Reason.UNSUPPORTED_TENSOR, "nothing uses its result", seed, seed)
-        if not translator.symbols.free.keys() <= self.symbols.keys():
+        if not translator.symbols.free.keys() <= self.replacer.symbols.keys():
             why = "one of its dynamic sizes is not an argument of the graph"
             raise Illegal(Reason.UNSUPPORTED_TENSOR, why, seed, seed)
         request = Request(

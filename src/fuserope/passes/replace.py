@@ -3,111 +3,140 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
 from fuserope.compat.symbols import specialise
 from fuserope.compat.tracing import size_node
 from fuserope.patterns.extract import Extraction
-from fuserope.patterns.flow import Flow, storages
-from fuserope.patterns.meaning import reads_metadata
+from fuserope.patterns.flow import storages
+from fuserope.patterns.meaning import Meanings, reads_metadata
 from fuserope.patterns.trace import example, tensor_arguments
 
-SymbolNodes = Mapping[sympy.Symbol, fx.Node]
 
+class Replacer:
+    def __init__(self, meanings: Meanings) -> None:
+        self.meanings, self.flow, self.graph = meanings, meanings.flow, meanings.flow.graph
+        sizes = {node: example(node) for node in self.graph.find_nodes(op="placeholder")}
+        self.symbols = {s.node.expr: n for n, s in sizes.items() if isinstance(s, torch.SymInt)}
+        """Dynamo passes each size symbol to the graph as an argument."""
 
-def symbol_nodes(graph: fx.Graph) -> SymbolNodes:
-    """Dynamo passes each size symbol to the graph as an argument."""
-    sizes = {node: example(node) for node in graph.find_nodes(op="placeholder")}
-    return {size.node.expr: node for node, size in sizes.items() if isinstance(size, torch.SymInt)}
+    def replace(self, found: Extraction, op: Any) -> fx.Node:
+        """Returns the node that calls `op`."""
+        flow, placement, region = self.flow, found.placement, set(found.region.nodes)
+        for symbol, owner in found.translator.symbols.fixed.items():
+            specialise(symbol, owner)
+        anchor, mode = placement.anchor, flow.facts[placement.anchor].mode
+        following = anchor.next
+        with self.graph.inserting_before(following):
+            call, results = self._call(found, op)
+        added = _between(anchor, following)
+        for node in placement.delayed:
+            following.prepend(node)
 
+        self._release_metadata(found)
+        for node in found.region.nodes:
+            if writes := flow.facts[node].writes:
+                out = node.kwargs.get("out")
+                given = [out] if isinstance(out, fx.Node) else tensor_arguments(node)
+                node.replace_all_uses_with(next(x for x in given if storages(x) & writes))
+        for export, result in zip(placement.exports, results):
+            export.replace_all_uses_with(result)
+        self._erase_unused(region)
+        for node in added:
+            flow.add(node, mode)
+        return call
 
-def replace_region(flow: Flow, found: Extraction, op: Any, symbols: SymbolNodes) -> fx.Node:
-    graph, translator, placement = flow.graph, found.translator, found.placement
-    for symbol, owner in translator.symbols.fixed.items():
-        specialise(symbol, owner)
-    anchor, exports = placement.anchor, placement.exports
-    mode, seed = flow.facts[anchor].mode, found.region.rotations[0].seeds[0]
-    for node in found.region.nodes:
-        for user in [user for user in node.users if reads_metadata(user)]:
-            _answer_from_symbols(flow, user, symbols)
+    def _call(self, found: Extraction, op: Any) -> tuple[fx.Node, Sequence[fx.Node]]:
+        translator, exports = found.translator, found.placement.exports
+        sizes = [self.symbols[symbol] for symbol in translator.symbols.free]
+        call = self.graph.call_function(op, (*translator.inputs, *translator.numbers, *sizes))
+        fakes = tuple(map(example, exports))
+        call.meta = dict(found.region.rotations[0].seeds[0].meta)
+        call.meta["example_value"] = fakes[0] if len(fakes) == 1 else fakes or None
+        if len(exports) == 1:
+            return call, [call]
+        picks = [self.graph.call_function(operator.getitem, (call, i)) for i in range(len(fakes))]
+        for pick, export in zip(picks, exports):
+            pick.meta = dict(export.meta)
+        return call, picks
 
-    sizes = [symbols[symbol] for symbol in translator.symbols.free]
-    with graph.inserting_before(anchor.next):
-        call = graph.call_function(op, (*translator.inputs, *translator.numbers, *sizes))
-        single = len(exports) == 1
-        picks = (
-            []
-            if single
-            else [graph.call_function(operator.getitem, (call, i)) for i in range(len(exports))]
-        )
-    fakes = tuple(map(example, exports))
-    call.meta = {**seed.meta, "example_value": fakes[0] if single else fakes or None}
-    for pick, export in zip(picks, exports):
-        pick.meta = dict(export.meta)
-    last = (picks or [call])[-1]
-    for node in placement.delayed:
-        last.append(node)
-        last = node
+    def _release_metadata(self, found: Extraction) -> None:
+        """`x.size()` or `y.type_as(x)` must not keep `x` alive, nor come before its new place."""
+        meanings, region = self.meanings, set(found.region.nodes)
+        working = (node for node in region - found.region.borrowed if not meanings.is_view(node))
+        created = {s for n in working for s in storages(n) if self.flow.creators[s] is n}
+        for holder in sorted({h for storage in created for h in meanings.holders(storage)}):
+            for user in list(holder.users):
+                leaving = user in region and not meanings.is_view(user)
+                if not (leaving or meanings.uses_data(user, holder)):
+                    self._release(user, holder)
 
-    for node in found.region.nodes:
-        if writes := flow.facts[node].writes:
-            written = next(x for x in _destinations(node) if storages(x) & writes)
-            node.replace_all_uses_with(written)
-    for export, result in zip(exports, picks or [call]):
-        export.replace_all_uses_with(result)
-    _erase_unused(flow, set(found.region.nodes))
-    for node in (call, *picks):
-        flow.add(node, mode)
-    return call
+    def _release(self, user: fx.Node, source: fx.Node) -> None:
+        if reads_metadata(user):
+            answer = self._insert(user, lambda: self._size(example(user)))
+            for reader in list(user.users):
+                _substitute(reader, user, answer)
+            self.flow.erase(user)
+            return
+        trace, data = self.flow.facts[user].trace, self.meanings.sources(user)
+        if trace and not trace.steps and len(data) == 1:  # a cast to the dtype that it already has
+            user.op, user.target, user.kwargs = "call_method", "to", {}
+            user.args = data[0], example(user).dtype
+        else:
+            _substitute(user, source, self._insert(user, lambda: self._stand_in(example(source))))
+        self.flow.refresh(user)
 
+    def _insert(self, user: fx.Node, build: Callable[[], Any]) -> Any:
+        before = user.prev
+        with self.graph.inserting_before(user):
+            result = build()
+        for node in _between(before, user):
+            node.meta.setdefault("example_value", 0)  # the steps towards a size
+            self.flow.add(node, self.flow.facts[user].mode)
+        return result
 
-def _destinations(node: fx.Node) -> list[fx.Node]:
-    out = node.kwargs.get("out")
-    return [out] if isinstance(out, fx.Node) else tensor_arguments(node)
-
-
-def _answer_from_symbols(flow: Flow, query: fx.Node, symbols: SymbolNodes) -> None:
-    """`x.size()` must not keep `x` alive."""
-    mode, before = flow.facts[query].mode, query.prev
-
-    def answer(size: Any) -> Any:
+    def _size(self, size: Any) -> Any:
         if not isinstance(size, torch.SymInt):
-            return tuple(map(answer, size)) if isinstance(size, tuple) else size
-        with flow.graph.inserting_before(query):
-            result = size_node(flow.graph, size.node.expr, symbols)
+            return tuple(map(self._size, size)) if isinstance(size, tuple) else size
+        result = size_node(self.graph, size.node.expr, self.symbols)
         if isinstance(result, fx.Node):
             result.meta.setdefault("example_value", size)
         return result
 
-    value = answer(example(query))
-    while (before := before.next) is not query:
-        before.meta.setdefault("example_value", 0)
-        flow.add(before, mode)
-    for user in list(query.users):
-        user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda n: value if n is query else n
-        )
-    flow.erase(query)
+    def _stand_in(self, fake: Any) -> fx.Node:
+        layout = self._size(fake.shape), self._size(fake.stride())
+        options = {"dtype": fake.dtype, "device": fake.device}
+        node = self.graph.call_function(torch.empty_strided, layout, options)
+        with fake.fake_mode:
+            node.meta["example_value"] = torch.empty_strided(fake.shape, fake.stride(), **options)
+        return node
 
-
-def _erase_unused(flow: Flow, replaced: set[fx.Node]) -> None:
-    """The replaced nodes, their unused views, and the pure work that only they needed."""
-    pending = set(replaced)
-    for node in sorted(replaced):
-        frontier = [node]
-        for holder in frontier:
+    def _erase_unused(self, replaced: set[fx.Node]) -> None:
+        """The replaced nodes, their unused views, and the pure work that only they needed."""
+        pending, holders = set(replaced), list(replaced)
+        for holder in holders:
             views = [u for u in holder.users if u not in pending and storages(u) & storages(holder)]
-            frontier += views
+            holders += views
             pending.update(views)
-    while pending:
-        node = max(pending)
-        pending.remove(node)
-        removable = node in replaced or (node in flow.facts and flow.facts[node].pure)
-        if removable and not node.users and node.op != "placeholder":
-            pending.update(source for source in node.all_input_nodes if storages(source))
-            flow.erase(node)
+        while pending:
+            node = max(pending)
+            pending.remove(node)
+            removable = node in replaced or (node in self.flow.facts and self.flow.facts[node].pure)
+            if removable and not node.users and node.op != "placeholder":
+                pending.update(source for source in node.all_input_nodes if storages(source))
+                self.flow.erase(node)
+
+
+def _between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
+    found = []
+    while (first := first.next) is not last:
+        found.append(first)
+    return found
+
+
+def _substitute(user: fx.Node, old: fx.Node, new: Any) -> None:
+    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: new if n is old else n)

@@ -95,8 +95,14 @@ class Meanings:
         """The nodes that may read or write this memory, or that let it leave the graph."""
         for holder in self.holders(storage):
             for user in holder.users:
-                if not (reads_metadata(user) or self.is_view(user)):
+                if self.uses_data(user, holder) and not self.is_view(user):
                     yield user
+
+    def uses_data(self, user: fx.Node, source: fx.Node) -> bool:
+        """False if `user` needs only the shape or dtype of `source`, as `type_as` does."""
+        if reads_metadata(user):
+            return False
+        return source in self.sources(user) or source not in tensor_arguments(user)
 
     def _learn(self, node: fx.Node, trace: Trace) -> Meaning:
         ops = frozenset(op_name(step.op) for step in trace.steps)
@@ -106,11 +112,12 @@ class Meanings:
             translator.run(node)
             if not trace.results and not trace.writes:
                 raise Unsupported("it returns no tensor")
-            if 0 in [
-                n for slot in trace.results for n in concrete(trace.tensors[slot.index].shape)
-            ]:
-                if isinstance(example(node), Tensor):
-                    raise Unsupported("its result is empty")
+            if (
+                not numel(node)
+                and any(r and r.kind != Kind.VIEW for _, r in rules)
+                and trace.results
+            ):
+                raise Unsupported("its result is empty")
             if isinstance(example(node), Tensor) and not trace.writes:
                 translator.value(node)
         except (Unsupported, IndexError) as problem:

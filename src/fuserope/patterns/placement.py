@@ -123,13 +123,13 @@ class _Placer:
         """The nodes before the anchor that need `export` and remain: its views, and outsiders."""
         found: set[fx.Node] = set()
         (storage,) = storages(export)
-        pending = [(user, None) for user in export.users]
+        pending: list[tuple[fx.Node, fx.Node | None]] = [
+            (user, None) for user in export.users if self.meanings.uses_data(user, export)
+        ]
         while pending:
             node, outsider = pending.pop()
             inside = node in self.nodes
             if node > self.anchor or (node in found and not (inside and outsider)):
-                continue
-            if reads_metadata(node) and not outsider:
                 continue
             if inside and outsider and not self.meanings.is_view(node):
                 why = "it uses a value from inside the rotation, and the rotation needs its result"
@@ -143,7 +143,9 @@ class _Placer:
                 )
             if not self.flow.facts[node].writes:
                 found.add(node)
-            pending += [(user, outsider or (None if inside else node)) for user in node.users]
+            outsider = outsider or (None if inside else node)
+            users = (user for user in node.users if outsider or self.meanings.uses_data(user, node))
+            pending += [(user, outsider) for user in users]
         return found
 
     def _may_wait(self, node: fx.Node) -> bool:

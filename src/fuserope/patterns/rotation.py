@@ -125,14 +125,14 @@ def _examine(meanings: Meanings, seed: fx.Node) -> Rotation | Doubt:
     reached = _upstream(meanings, producers(meanings, seed))
     cone = frozenset(node for node, inside in reached.items() if inside)
     least = numel(seed) * (2 if example(seed).is_complex() else 1)
-    candidates = [
-        node
-        for node in sorted(reached, reverse=True)
-        if isinstance(x := example(node), Tensor) and x.is_floating_point() and numel(node) >= least
-    ]
-    if meanings.of(seed).ops & {"add", "sub"}:
+    tensors = [n for n in reached if isinstance(x := example(n), Tensor) and x.is_floating_point()]
+    # Latest first, but a table that holds both cos and sin must not be taken for the rotated tensor.
+    candidates = sorted(tensors, key=lambda node: (numel(node) >= least, node), reverse=True)
+    if meanings.of(seed).ops & {"add", "sub", "addcmul"}:
         sides = [_reaching(meanings, operand, cone) for operand in meanings.sources(seed)]
-        candidates = [x for x in candidates if len(sides) == 2 and all(x in s for s in sides)]
+        candidates = [x for x in candidates if sum(x in side for side in sides) >= 2]
+    else:
+        candidates = [x for x in candidates if numel(x) >= least]
     doubt = Doubt(seed, cone)
     for source in candidates[:MAX_CANDIDATES]:
         core = _between(meanings, source, cone) | {seed}

@@ -12,7 +12,9 @@ from fuserope.ir.remarks import Location, Missed, Reason
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+), in .*(?:\n {4}(?P<code>.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_ACCESS = re.compile(r"\._modules\['([^']+)'\]|\['([^']+)'\]|\[(\d+)\]")
+_ROOT = re.compile(r"L\['args'\]\[0\]|G\['__import_\w+'\]\.\w+|[LG]\['[^']+'\]|")
+_CHILDREN = re.compile(r"\.__dict__\['_modules'\]|\._modules(?=\[)")
+_ACCESS = re.compile(r"\['([^']+)'\]|\[(\d+)\]")
 
 
 def location(node: fx.Node) -> Location:
@@ -30,8 +32,11 @@ def module_path(node: fx.Node) -> str:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     if not stack:
         return ""
-    path = _ACCESS.sub(lambda access: "." + access[access.lastindex or 0], stack[-1][0])
-    names = path.split(".")[1:]
+    # A global can be a module too, such as a function wrapped for a hub kernel. It has no path.
+    root = _ROOT.findall(stack[0][0])[0]
+    path = next(source for source, _ in reversed(stack) if source.startswith(root))
+    path = _CHILDREN.sub("", path.removeprefix(root))
+    names = _ACCESS.sub(lambda access: "." + access[access.lastindex or 0], path).split(".")[1:]
     return ".".join(names[1:] if names[:1] == ["self"] else names)
 
 

@@ -38,6 +38,8 @@ class Graph:
     """One graph that Dynamo captured."""
 
     name: str
+    broken_at: Location | None
+    """Where a graph break ended it."""
     remarks: tuple[Remark, ...] = field(repr=False)
     nodes_before: Listing = field(repr=False)
     nodes_after: Listing = field(repr=False)
@@ -123,10 +125,12 @@ def _argument(value: Any) -> str:
 def _type(value: Any) -> str:
     if isinstance(value, (tuple, list)):
         items = [item for item in map(_type, value) if item]
+        if len(items) > 1 and len(set(items)) == 1:
+            return f"{len(items)} × {items[0]}"
         return f"({', '.join(items)})" if items else ""
     if not isinstance(value, torch.Tensor):
         return ""
     dtype = str(value.dtype).removeprefix("torch.")
-    for long, short in (("float", "f"), ("complex", "c"), ("int", "i")):
+    for long, short in (("bfloat", "bf"), ("float", "fp")):
         dtype = dtype.replace(long, short)
     return f"{dtype}[{', '.join(map(str, value.shape))}]"

@@ -55,13 +55,21 @@ def fragment(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
     """Misses come first here, above the pictures."""
     owners = {id(remark): graph for graph in graphs for remark in graph.remarks}
     parts = [f"<h1>fuserope: {escape(text.headline(remarks, len(graphs)))}</h1>"]
-    if not remarks:
-        parts.append(f"<p>{escape(text.absence(remarks, len(graphs)))}</p>")
-    for group in text.ordered(remarks, Missed, Hoisted, Fused):
+    parts += [f"<p>{escape(note)}</p>" for note in text.notes(remarks, graphs)]
+    groups = text.ordered(remarks, Missed, Hoisted, Fused)
+    for group in (part for group in groups for part in _by_op(group)):
         record = group.first
         views = _views(record, owners[id(record)]) if isinstance(record, Fused) else ""
         parts.append(f"<section>{_facts(group)}{views}</section>")
     return f'<style>{_STYLE}</style>\n<div class="fr">\n' + "\n".join(parts) + "\n</div>"
+
+
+def _by_op(group: text.Group[Remark]) -> list[text.Group[Remark]]:
+    """Regions that read the same in words can still differ in their nodes and their kernel."""
+    parts: dict[str, list[Remark]] = {}
+    for record in group.records:
+        parts.setdefault(record.op if isinstance(record, Fused) else "", []).append(record)
+    return [text.Group(tuple(records)) for records in parts.values()]
 
 
 def _facts(group: text.Group[Remark]) -> str:

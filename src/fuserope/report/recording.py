@@ -8,7 +8,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from fuserope.compat.logs import LoopBreak, LoopBreaks, trace_artifact, tracing
+from torch import fx
+
+from fuserope.compat.logs import (
+    LoopBreak,
+    LoopBreaks,
+    compiling,
+    ending_break,
+    trace_artifact,
+    tracing,
+)
 from fuserope.ir.remarks import Fused, Location, Missed, Reason, Remark
 from fuserope.report import text
 from fuserope.report.graphs import Graph, Listing
@@ -49,22 +58,27 @@ def wants_graphs() -> bool:
     return bool(_recorders) or tracing()
 
 
-def publish(name: str, remarks: Sequence[Remark], before: Listing, after: Listing) -> None:
+def publish(
+    module: fx.GraphModule, remarks: Sequence[Remark], before: Listing, after: Listing
+) -> None:
     """The listings are empty unless `wants_graphs` held when the compile began."""
+    name = compiling()
     if log.isEnabledFor(logging.INFO):
         misses = text.grouped(remark for remark in remarks if isinstance(remark, Missed))
         places = "".join(f"; {g.first.reason} at {text.place(g.first.location)}" for g in misses)
         log.info("%s: %s%s", name, text.counts(remarks), places)
     if not before:
         return
-    graph = Graph(name, tuple(remarks), before, after)
+    end = ending_break(module)
+    broken_at = Location(end.filename, end.lineno or 0, end.line or "") if end else None
+    graph = Graph(name, broken_at, tuple(remarks), before, after)
     with _LOCK:
         for recorder in _recorders:
             if recorder.thread in (None, threading.get_ident()):
                 recorder.take_breaks()
                 recorder.report._add(graph)
     if tracing():
-        trace_artifact("fuserope_report", text.summary(remarks, 1))
+        trace_artifact("fuserope_report", text.summary(remarks, [graph]))
         trace_artifact("fuserope_graph_before", graph.before)
         trace_artifact("fuserope_graph_after", graph.after)
         kernels = {r.op: r.kernel_source for r in remarks if isinstance(r, Fused)}
@@ -75,8 +89,8 @@ def publish(name: str, remarks: Sequence[Remark], before: Listing, after: Listin
 def _graph_break(found: LoopBreak) -> Missed:
     code = linecache.getline(found.file, found.line).strip()
     detail = (
-        f"Dynamo breaks the graph here ({found.cause}), inside a loop of `{found.function}`. "
-        "That loop runs uncompiled, so its layers are compiled in pieces and share no work."
+        f"Dynamo breaks the graph here ({found.cause}), inside a loop. The function with the loop "
+        "runs uncompiled; what it calls is compiled in pieces, with nothing hoisted out of them."
     )
     advice = "Move this out of the loop, or express it in tensor operations."
     return Missed(

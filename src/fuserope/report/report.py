@@ -26,7 +26,7 @@ class Report:
         self.hoisted: list[Hoisted] = []
 
     def __str__(self) -> str:
-        return text.summary(self._remarks(), len(self.graphs))
+        return text.summary(self._remarks(), self.graphs)
 
     __repr__ = __str__
 
@@ -50,7 +50,15 @@ class Report:
             "fused": [plain(record) for record in self.fused],
             "missed": [plain(record) for record in self.missed],
             "hoisted": [plain(record) for record in self.hoisted],
-            "graphs": [{"name": g.name, "before": g.before, "after": g.after} for g in self.graphs],
+            "graphs": [
+                {
+                    "name": graph.name,
+                    "broken_at": graph.broken_at and asdict(graph.broken_at),
+                    "before": graph.before,
+                    "after": graph.after,
+                }
+                for graph in self.graphs
+            ],
         }
 
     def save(self, folder: str | os.PathLike[str]) -> Path:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from fuserope.ir.remarks import Fused, Hoisted, Location, Missed, Remark
+from fuserope.report.graphs import Graph
 
 R = TypeVar("R", bound=Remark)
 
@@ -45,9 +46,7 @@ class Group(Generic[R]):
         families: dict[str, list[str]] = {}
         for path in dict.fromkeys(record.module for record in self.records):
             families.setdefault(_INDEX.sub("{}", path), []).append(path)
-        names = [_merge(paths) for paths in families.values() if paths != [""]]
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        return ", ".join(names[:3]) + more
+        return _few([_merge(paths) for paths in families.values() if paths != [""]])
 
 
 def grouped(records: Iterable[R]) -> list[Group[R]]:
@@ -105,9 +104,18 @@ def headline(remarks: Sequence[Remark], graphs: int) -> str:
     return f"{counts(remarks)} in {graphs} graph{'s' * (graphs != 1)}"
 
 
-def absence(remarks: Sequence[Remark], graphs: int) -> str:
-    """Says why a report is empty."""
-    return "" if remarks else NO_ROPE if graphs else NO_GRAPH
+def notes(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> list[str]:
+    """What might explain a RoPE that the report does not mention."""
+    found = [] if remarks else [NO_ROPE if graphs else NO_GRAPH]
+    named = {remark.location for remark in remarks if isinstance(remark, Missed)}
+    breaks = (graph.broken_at for graph in graphs if graph.broken_at not in named)
+    if places := [place(location) for location in dict.fromkeys(breaks) if location]:
+        found.append(f"A RoPE across a graph break is not seen. Dynamo broke at {_few(places)}.")
+    return found
+
+
+def _few(items: list[str]) -> str:
+    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
 
 
 def title(record: Remark) -> str:
@@ -150,11 +158,11 @@ def paragraph(group: Group[R]) -> str:
     return "\n".join(lines)
 
 
-def summary(remarks: Sequence[Remark], graphs: int) -> str:
+def summary(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
     """Misses come last, where a terminal leaves them in view."""
     body = [paragraph(group) for group in ordered(remarks, Fused, Hoisted, Missed)]
-    body = body or [textwrap.fill(absence(remarks, graphs), WIDTH)]
-    return "\n\n".join([f"fuserope: {headline(remarks, graphs)}", *body])
+    body += ["\n".join(_wrap("", note, "")) for note in notes(remarks, graphs)]
+    return "\n\n".join([f"fuserope: {headline(remarks, len(graphs))}", *body])
 
 
 def _wrap(prefix: str, text: str, indent: str) -> list[str]:

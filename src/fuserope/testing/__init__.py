@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fuserope.compat.isolation import comparable_with_eager, uncompiled
+from fuserope.compat.isolation import comparable_with_eager
 from fuserope.explain import compile_and_run, find_backend
 from fuserope.ir.remarks import Reason
 from fuserope.report.report import Report
@@ -92,10 +92,10 @@ def _run_both(
     backend = find_backend(backend_name)
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
-    call = copy_call(uncompiled(fn), args, kwargs)
+    call = copy_call(fn, args, kwargs)
     with torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
         expected = observe(call, call.fn(*call.args, **call.kwargs))
-    call = copy_call(uncompiled(fn), args, kwargs)
+    call = copy_call(fn, args, kwargs)
     with torch.random.fork_rng(devices), comparable_with_eager(backend.inductor):
         report, result = compile_and_run(*call, backend, compile_kwargs)
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fuserope.compat.isolation import uncompiled, without_inplace_compiles
+
 
 class Call(NamedTuple):
     fn: Callable[..., Any]
@@ -21,8 +23,9 @@ class Call(NamedTuple):
 
 def copy_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     memo: dict[int, Any] = {}
+    fn = uncompiled(fn)
     try:
-        with _CopyingNonLeaves():
+        with without_inplace_compiles(fn), _CopyingNonLeaves():
             return Call(_copy_function(fn, memo), *copy.deepcopy((args, dict(kwargs)), memo))
     except Exception as error:
         raise TypeError(

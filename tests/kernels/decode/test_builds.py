@@ -41,7 +41,7 @@ def generated(function, args, monkeypatch):
     tensors = [*inputs, torch.empty_strided(layout.shape, layout.strides, dtype=outputs.dtype)]
     stage = Stage((*((plan.inputs, store) for store in output.stores), *plan.updates), {})
     source = Emitter(plan, choices, [x.stride() for x in tensors], tile, True).emit(stage)
-    return make_kernel(plan, source, tensors, tile)
+    return make_kernel(plan, source, tensors, tile, exact=True)
 
 
 def exact_delta(monkeypatch):

@@ -118,7 +118,7 @@ def request(given: Arguments, rows: Rows, out: Tensor) -> Request:
     arguments: list[Any] = []
     for tensor in given[:5]:
         arguments += [tensor, 0 if packed else tensor.stride(0), *tensor.stride()[1:]]
-    arguments += [out, 0 if packed else out.stride(0), pool, *pool.stride(), given.factor]
+    arguments += [out, 0 if packed else out.stride(0), pool, *pool.stride()[:2], given.factor]
     snapshots = indices is not None and indices.ndim == 2
     arguments += (
         [indices.shape[1], indices.stride(1)] if indices is not None and snapshots else [1, 0]
@@ -134,6 +134,8 @@ def request(given: Arguments, rows: Rows, out: Tensor) -> Request:
         "VALUES": tile.values,
         "NORM": given.use_qk_l2norm_in_kernel,
         "SNAPSHOTS": snapshots,
+        "KEY_STRIDE": pool.stride(2),
+        "VALUE_STRIDE": pool.stride(3),
     }
     programs = rows.programs(batch) * heads * -(-values // tile.values)
     return Request(gated_delta_rule, programs, arguments, constants, tile.warps)

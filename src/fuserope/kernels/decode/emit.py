@@ -1,4 +1,8 @@
-"""Prints a plan as a Triton kernel. One program handles one head's keys for a block of values."""
+"""Prints a plan as a Triton kernel. One program handles one head's keys for a block of values.
+
+A small batch is bound by latency, so the order matters: all loads, then what can be computed while
+the state is on its way, then the state's update and its store, and last the output.
+"""
 
 from __future__ import annotations
 
@@ -71,6 +75,8 @@ class _Name(NamedTuple):
     text: str
     axes: frozenset[int]
     """Those of `KEY` and `VALUE` that it varies along."""
+    late: bool = False
+    """Whether it waits for a matrix."""
 
 
 class Emitter:
@@ -82,15 +88,11 @@ class Emitter:
         tile: Tile,
         cuda: bool,
     ) -> None:
-        self.plan, self.choices, self.strides, self.tile, self.cuda = (
-            plan,
-            choices,
-            strides,
-            tile,
-            cuda,
-        )
+        self.plan, self.choices, self.strides = plan, choices, strides
+        self.tile, self.cuda = tile, cuda
         self.keys = next_power_of_two(plan.extents[KEY])
-        self.loads: list[str] = []
+        self.loads: dict[str, str] = {}
+        self.early: list[str] = []
         self.lines: list[str] = []
         self.names: dict[int, _Name] = {}
         self.tensors: set[int] = set()
@@ -99,14 +101,12 @@ class Emitter:
 
     def emit(self, stage: Stage) -> Source:
         self.results = stage.results
-        rows: dict[tuple[int, Position], dict[int, _Name]] = defaultdict(dict)
-        for tensor, (position, value) in stage.stores:
+        rows: dict[tuple[int, Position], dict[int, int]] = defaultdict(dict)
+        for tensor, (position, value) in sorted(stage.stores, key=lambda store: store[0]):
             start, column = self._row(tensor, position)
-            rows[tensor, start][column] = self._value(value)
-        if self.tile.warps > 1 and any(tensor < self.plan.inputs for tensor, _ in stage.stores):
-            self.lines.append("tl.debug_barrier()  # every warp has read the old state")
+            rows[tensor, start][column] = value
         for (tensor, start), columns in rows.items():
-            self._store(tensor, start, columns)
+            self._store(tensor, start, {n: self._value(value) for n, value in columns.items()})
         tensors = sorted(self.tensors)
         parameters = ", ".join([*(f"t{tensor}" for tensor in tensors), *self.variable_strides])
         header = [
@@ -117,7 +117,10 @@ class Emitter:
             "@triton.jit",
             f"def {self.plan.kind}({parameters}):",
         ]
-        body = [f"    {line}" for line in self._coordinates() + self.loads + self.lines]
+        loads = [f"{name} = tl.load({access})" for name, access in self.loads.items()]
+        # The barrier also keeps the compiler from delaying a load until its first use.
+        loads.append("tl.debug_barrier()  # no warp stores before all have read")
+        body = [f"    {line}" for line in self._coordinates() + loads + self.early + self.lines]
         return Source("\n".join(header + body) + "\n", tensors, self.variable_strides)
 
     def _coordinates(self) -> list[str]:
@@ -148,29 +151,26 @@ class Emitter:
             self.names[number] = name
         return self.names[number]
 
-    def _define(self, name: str, text: str, axes: frozenset[int]) -> _Name:
-        self.lines.append(f"{name} = {text}")
-        return _Name(name, axes)
+    def _define(self, name: str, text: str, axes: frozenset[int], late: bool = False) -> _Name:
+        (self.lines if late else self.early).append(f"{name} = {text}")
+        return _Name(name, axes, late)
 
     def _apply(self, name: str, value: Apply, order: Choice | None) -> _Name:
         operands = [self._value(number) for number in value.operands]
         axes = frozenset[int]().union(*(operand.axes for operand in operands))
+        late = any(operand.late for operand in operands)
         if value.op == "sum":
-            return self._define(name, self._sum(operands[0], order), axes - {KEY})
+            return self._define(name, self._sum(operands[0], order), axes - {KEY}, late)
         texts = [_spread(operand, axes) for operand in operands]
-        divisor = self.plan.values[value.operands[-1]]
-        if (
-            value.op == "div"
-            and self.cuda
-            and isinstance(divisor, Constant)
-            and float(divisor.text)
-        ):
-            text = f"{texts[0]} * {_literal(1 / float(divisor.text))}"  # as ATen does on a GPU
+        last = self.plan.values[value.operands[-1]]
+        divisor = float(last.text) if value.op == "div" and isinstance(last, Constant) else None
+        if divisor and self.cuda:
+            text = f"{texts[0]} * {_literal(1 / divisor)}"  # as ATen does on a GPU
         else:
             text = _OPS[value.op].format(*texts)
         if value.dtype in _TYPES:
             text = f"aten.rounded({text}, {_TYPES[value.dtype]})"
-        return self._define(name, text, axes)
+        return self._define(name, text, axes, late)
 
     def _sum(self, terms: _Name, order: Choice | None) -> str:
         axes = terms.axes | {KEY}
@@ -202,18 +202,17 @@ class Emitter:
         return steps[0] if steps and steps[0] in (2, 4, 8) and position[-1].offset < steps[0] else 0
 
     def _load(self, name: str, tensor: int, position: Position) -> _Name:
-        """Loads come first in the kernel, so that they are all in flight together."""
         axes = axes_of(position) & {KEY, VALUE}
         width = self._row_width(tensor, position)
         start, column = self._row(tensor, position)
         if not (width and self._reads_last_column(tensor, start, width)):
-            self.loads.append(f"{name} = tl.load({self._access(tensor, position)}).to(tl.float32)")
-            return _Name(name, axes)
+            self.loads[name] = self._access(tensor, position)
+            return self._define(name, f"{name}.to(tl.float32)", axes, late=len(axes) == 2)
         row = f"row{tensor}_{sum(at.offset * n for at, n in zip(start, self.strides[tensor]))}"
-        flat = f"tl.load({self._row_access(tensor, start, width)}).to(tl.float32)"
-        line = f"{row} = tl.reshape({flat}, ({self.tile.values}, {width}))"
-        if line not in self.loads:
-            self.loads.append(line)
+        if row not in self.loads:
+            self.loads[row] = self._row_access(tensor, start, width)
+            shape = self.tile.values, width
+            self._define(row, f"tl.reshape({row}.to(tl.float32), {shape})", axes)
         return self._define(name, f"aten.column({row}, {column})", axes)
 
     def _reads_last_column(self, tensor: int, start: Position, width: int) -> bool:

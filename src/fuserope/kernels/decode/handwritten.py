@@ -146,13 +146,14 @@ def gated_delta_rule(
     g, g_row_stride, g_token_stride, g_head_stride,
     beta, beta_row_stride, beta_token_stride, beta_head_stride,
     out, out_row_stride,
-    state, state_slot_stride, state_head_stride, state_key_stride, state_value_stride,
+    state, state_slot_stride, state_head_stride,
     scale, snapshots, snapshot_stride,
     starts, indices, has_initial, accepted,
     starts_stride, indices_stride, has_initial_stride, accepted_stride,
     rows, tokens, slots, pad_slot_id,
     HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, NORM: tl.constexpr, SNAPSHOTS: tl.constexpr,
+    KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
 ):  # fmt: skip
     """One program keeps a block of one head's state in registers through all of a row's tokens."""
     BLOCKS: tl.constexpr = (V + VALUES - 1) // VALUES
@@ -182,34 +183,35 @@ def gated_delta_rule(
     beta += row * beta_row_stride + head * beta_head_stride
     out += row * out_row_stride + head * V + value
     state += head * state_head_stride
-    state += key[:, None] * state_key_stride + value[None, :] * state_value_stride
+    state += key.to(tl.int64)[:, None] * KEY_STRIDE + value.to(tl.int64)[None, :] * VALUE_STRIDE
 
-    matrix = tl.load(state + slot * state_slot_stride, inside & live & has_state, 0.0).to(
-        tl.float32
-    )
-    token = start
-    while token < start + length:
-        query = tl.load(q + token * q_token_stride, is_key, 0.0).to(tl.float32)
-        keys = tl.load(k + token * k_token_stride, is_key, 0.0).to(tl.float32)
-        values = tl.load(v + token * v_token_stride, is_value, 0.0).to(tl.float32)
-        decay = tl.load(g + token * g_token_stride).to(tl.float32)
-        step = tl.load(beta + token * beta_token_stride).to(tl.float32)
+    matrix = tl.load(state + slot * state_slot_stride, inside & live & has_state, 0.0)
+    matrix = matrix.to(tl.float32)
+    token, end = start, start + length
+    while token < end:
+        query = tl.load(q + token * q_token_stride, is_key, 0.0)
+        keys = tl.load(k + token * k_token_stride, is_key, 0.0)
+        values = tl.load(v + token * v_token_stride, is_value, 0.0)
+        decay = tl.load(g + token * g_token_stride)
+        step = tl.load(beta + token * beta_token_stride)
+        tl.debug_barrier()  # keeps the compiler from delaying a load until its first use
+        query, keys = query.to(tl.float32), keys.to(tl.float32)
         if NORM:
             query *= aten.rsqrt(tl.sum(query * query) + 1e-6)
             keys *= aten.rsqrt(tl.sum(keys * keys) + 1e-6)
-        matrix *= aten.exp(decay)
-        delta = (values - tl.sum(matrix * keys[:, None], 0)) * step
-        matrix += keys[:, None] * delta[None, :]
+        matrix *= aten.exp(decay.to(tl.float32))
+        delta = (values.to(tl.float32) - tl.sum(matrix * keys[:, None], 0)) * step.to(tl.float32)
+        matrix = tl.fma(keys[:, None], delta[None, :], matrix)
         if KEYS != K:
             matrix = tl.where(inside, matrix, 0.0)  # an infinite delta would leave NaN there
+        target, due = slot, live & (token == end - 1)
+        if SNAPSHOTS:
+            place = entry + (token - start) * snapshot_stride
+            target, due = _slot(indices, place, live, row, slots, pad_slot_id)
+        aten.store(state + target * state_slot_stride, matrix, inside & due)
         result = tl.sum(matrix * (query * scale)[:, None], 0)
         aten.store(out + token * (HEADS * V), tl.where(live, result, 0.0), is_value)
         if SNAPSHOTS:
             # Carrying on from the stored precision makes a draft equal a plain decode step.
             matrix = aten.rounded(matrix, state.dtype.element_ty)
-            place = entry + (token - start) * snapshot_stride
-            target, real = _slot(indices, place, live, row, slots, pad_slot_id)
-            aten.store(state + target * state_slot_stride, matrix, inside & real)
         token += 1
-    if not SNAPSHOTS:
-        aten.store(state + slot * state_slot_stride, matrix, inside & live)

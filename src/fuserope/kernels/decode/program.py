@@ -31,13 +31,15 @@ def choose_tile(plan: Plan, batch: int) -> Tile:
     return state_tile(batch * heads, keys, values) if keys > 1 else channel_tile(values)
 
 
-def make_kernel(plan: Plan, source: Source, tensors: Sequence[Tensor], tile: Tile) -> Kernel:
+def make_kernel(
+    plan: Plan, source: Source, tensors: Sequence[Tensor], tile: Tile, exact: bool
+) -> Kernel:
     signature = {f"t{n}": "*" + TYPE_NAMES[tensors[n].dtype] for n in source.tensors}
     signature |= dict.fromkeys(source.strides, "i64")
     aligned = {f"t{n}" for n in source.tensors if tensors[n].data_ptr() % 16 == 0}
     aligned |= {name for name, stride in source.strides.items() if stride % 16 == 0}
     function = function_from_source(source.text, plan.kind)
-    return Kernel(function, signature, frozenset(aligned), tile.warps)
+    return Kernel(function, signature, frozenset(aligned), tile.warps, contract=not exact)
 
 
 class _Launch(NamedTuple):
@@ -50,9 +52,10 @@ class Program:
     """Valid for inputs with the strides, alignment and batch size of those it first runs on."""
 
     def __init__(
-        self, plan: Plan, choices: Sequence[Choice], batch: int, device: torch.device
+        self, plan: Plan, choices: Sequence[Choice], batch: int, device: torch.device, exact: bool
     ) -> None:
         self.plan, self.batch, self.device = plan, batch, device
+        self.exact = exact
         self.choices: Mapping[Call, Choice] = dict(zip(plan.calls, choices))
         self.tile = choose_tile(plan, batch)
         self.programs = batch * plan.extents[HEAD] * -(-plan.extents[VALUE] // self.tile.values)
@@ -94,8 +97,15 @@ class Program:
         strides, on_gpu = [x.stride() for x in tensors], self.device.type == "cuda"
         emitter = Emitter(plan, self.choices, strides, self.tile, on_gpu)
         source = emitter.emit(Stage(tuple(stores), results))
-        kernel = make_kernel(plan, source, tensors, self.tile)
-        key = source.text, tuple(kernel.signature.values()), kernel.aligned, self.tile, self.device
+        kernel = make_kernel(plan, source, tensors, self.tile, self.exact)
+        key = (
+            source.text,
+            tuple(kernel.signature.values()),
+            kernel.aligned,
+            self.tile,
+            self.exact,
+            self.device,
+        )
         run = _LOADED.get_or_make(key, lambda: kernel.load(self.device))
         self.sources.append(source.text)
         self._launches[number] = _Launch(run, source.tensors, tuple(source.strides.values()))

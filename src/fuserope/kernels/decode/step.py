@@ -34,6 +34,7 @@ class Step:
         self.plan, self.lowering, self.device = plan, lowering, device
         digest = hashlib.sha256(repr((plan, lowering.name, device)).encode()).hexdigest()
         self.name = f"{plan.kind}_step_{digest[:12]}"
+        self.exact = lowering not in (Lowering.FAST, Lowering.INLINE)
         self._programs: LruCache[Program] = LruCache(128)
         self._first: Program | None = None
 
@@ -52,7 +53,7 @@ class Step:
         batch = self.plan.batch(inputs)
         key = batch, *[(x.stride(), x.data_ptr() % 16) for x in inputs]
         if not (program := self._programs.get(key)):
-            program = Program(self.plan, self.choices(batch), batch, self.device)
+            program = Program(self.plan, self.choices(batch), batch, self.device, self.exact)
             self._first = self._first or program
             self._programs.put(key, program)
         return program
@@ -60,7 +61,7 @@ class Step:
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         if self.lowering in (Lowering.REFERENCE, Lowering.INLINE):
             with autocast_off():
-                return run_reference(self.plan, inputs, self.lowering is Lowering.REFERENCE)
+                return run_reference(self.plan, inputs, self.exact)
         if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
             with torch.cuda.device(self.device):
                 return self(*inputs)

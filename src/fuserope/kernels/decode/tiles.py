@@ -16,7 +16,8 @@ class Tile(NamedTuple):
 def state_tile(heads: int, keys: int, values: int) -> Tile:
     """Narrow while the batch has too few `heads` to fill a GPU, and then long rows of memory."""
     keys, values = next_power_of_two(keys), next_power_of_two(values)
-    width = min(values, 16 if heads * values < 32768 else 64, max(8192 // keys, 4))
+    wanted = 16 if heads * values < 2**15 else 32 if heads * values < 2**17 else 64
+    width = min(values, wanted, max(8192 // keys, 4))
     return Tile(width, min(max(keys * width // 2048, 1), 8))
 
 

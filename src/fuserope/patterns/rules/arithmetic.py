@@ -126,7 +126,8 @@ def _reciprocal(out: Site, self: Operand) -> Value:
 
 @rule(Kind.OTHER, "sqrt")
 def _sqrt(out: Site, self: Operand) -> Value:
-    return _apply(out, "sqrt", self)
+    approximate = out.fake.device.type == "cpu"  # MKL's root is not always the nearest float
+    return _by_library(out, "cpu_sqrt", self) if approximate else _apply(out, "sqrt", self)
 
 
 @rule(Kind.OTHER, "rsqrt")
@@ -141,7 +142,7 @@ def _pow(out: Site, self: Any, exponent: Any) -> Value:
         if exponent == 2:
             return _apply(out, "mul", self, self)
         if abs(exponent) == 0.5 and out.dtype.itemsize > 2:
-            return _apply(out, "sqrt" if exponent > 0 else "rsqrt", self)
+            return _sqrt(out, self) if exponent > 0 else _rsqrt(out, self)
     raise Unsupported("its exponent is not 2, 0.5 or -0.5")
 
 

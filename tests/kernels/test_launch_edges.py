@@ -1,0 +1,137 @@
+"""What only a real GPU shows: large offsets, long axes, alignment, streams and graphs."""
+
+import pytest
+import torch
+
+import fuserope
+
+from support import programs, spellings
+
+pytestmark = pytest.mark.gpu
+BACKENDS = ["fuserope_eager", "fuserope"]
+
+
+def normed(q, k, cos, sin):
+    return programs.rope_qk(programs.rms(q), programs.rms(k), cos, sin)
+
+
+def randn(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def arguments(b=2, h=4, s=33, d=64):
+    return randn(b, h, s, d), randn(b, h, s, d), randn(s, d), randn(s, d)
+
+
+def fused(function, args, backend="fuserope_eager", **options):
+    compiled = torch.compile(function, backend=backend, **options)
+    with fuserope.record() as report:
+        compiled(*args)
+    assert len(report.fused) == 1
+    return compiled
+
+
+def assert_same(got, want):
+    assert all(torch.equal(a, b) for a, b in zip(got, want, strict=True))
+
+
+def test_offsets_past_two_to_the_31():
+    """Compiled at a small size. The large call must switch to 64-bit offsets by itself."""
+
+    def rope(x, cos, sin):
+        return programs.rope(x, cos, sin)
+
+    cos, sin = randn(1024, 128), randn(1024, 128)
+    small = randn(3, 1024, 128)
+    torch._dynamo.mark_dynamic(small, 0)
+    compiled = fused(rope, (small, cos, sin))
+    x = randn(2**31 // (1024 * 128) + 5, 1024, 128)
+    out = compiled(x, cos, sin)
+    for part in (slice(0, 3), slice(len(x) // 2, len(x) // 2 + 3), slice(-8, None)):
+        assert torch.equal(out[part], rope(x[part], cos, sin))
+
+
+@pytest.mark.parametrize("shape", [(66_000, 1, 2), (2, 66_000, 1), (1, 2, 66_000)])
+def test_each_axis_above_65535(shape):
+    args = arguments(*shape, d=8)
+    assert_same(fused(normed, args)(*args), normed(*args))
+
+
+@pytest.mark.parametrize("norm", [spellings.library_rms, spellings.round_then_weigh])
+@pytest.mark.parametrize("offset", [1, 2, 4])
+def test_views_that_become_misaligned(offset, norm):
+    def function(x, w, cos, sin):
+        return spellings.adjacent(norm(x, w), cos, sin)
+
+    def shifted(shape, by):
+        flat = torch.randn(torch.Size(shape).numel() + 8, device="cuda")
+        return flat[by : by - 8].view(shape)
+
+    shapes = (40, 128), (128,), (40, 64), (40, 64)
+    compiled = fused(function, [shifted(shape, 0) for shape in shapes])
+    args = [shifted(shape, offset) for shape in shapes]
+    assert torch.equal(compiled(*args), function(*args))
+
+
+@pytest.mark.parametrize("dim", [2, 6, 72, 80, 96, 250, 512])
+@pytest.mark.parametrize("turn", [spellings.rotate_half, spellings.assigned])
+def test_odd_shapes(turn, dim):
+    """Also the input for compute-sanitizer; see docs/architecture.md."""
+
+    def function(q, k, w, cos, sin):
+        return turn(spellings.round_then_weigh(q, w), cos, sin), turn(k, cos[:, 1:], sin[:, 1:])
+
+    tables = randn(7, 5, dim // 2), randn(7, 5, dim // 2)
+    args = randn(3, 7, 5, dim), randn(3, 7, 4, dim), randn(dim), *tables
+    assert_same(fused(function, args)(*args), function(*args))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_runs_on_the_current_stream(backend):
+    args = arguments()
+    compiled, fresh, side = fused(normed, args, backend), randn(*args[0].shape), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the old Q
+        args[0].copy_(fresh)
+        got = compiled(*args)
+    torch.cuda.synchronize()
+    assert_same(got, normed(*args))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_graph_replay_sees_changed_tables(backend):
+    args = arguments()
+    compiled, graph = fused(normed, args, backend), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = compiled(*args)
+    for _ in range(3):
+        for tensor in args:
+            tensor.normal_()
+        graph.replay()
+        assert_same(got, normed(*args))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_inference_never_synchronises(backend):
+    args = arguments()
+    compiled = fused(normed, args, backend, dynamic=True)
+    other = arguments(s=50)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = compiled(*other)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(got, normed(*other))
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_inductor_modes_capture_the_kernel(mode):
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+    compiled = fused(normed, arguments(), "fuserope", mode=mode)
+    for _ in range(4):
+        args = arguments()
+        assert_same([x.clone() for x in compiled(*args)], normed(*args))
+    assert not counters["inductor"]["cudagraph_skips"]

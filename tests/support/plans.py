@@ -1,0 +1,62 @@
+"""The plans and kernels that a function would get on a GPU, made without one."""
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from fuserope.ir.gradient import backward_plan
+from fuserope.ir.sizes import Hints
+from fuserope.kernels.recipe import Recipe
+from fuserope.patterns.extract import extract
+from fuserope.patterns.flow import Flow
+from fuserope.patterns.grouping import Grouping
+from fuserope.patterns.meaning import Meanings
+from fuserope.patterns.rotation import find_rotations
+from fuserope.patterns.trace import Mode, Tracer, call
+
+
+def cuda_plan(function, *args):
+    """The plan of the one region in `function`, for CUDA tensors laid out like `args`."""
+    graphs = []
+
+    class Captured(Exception):
+        pass
+
+    def capture(module, inputs):
+        graphs.append(module)
+        raise Captured
+
+    torch.compiler.reset()
+    try:
+        with torch.no_grad():
+            torch.compile(function, backend=capture, dynamic=False)(*args)
+    except Exception:
+        if not graphs:
+            raise
+    with torch.no_grad():
+        _move_to_cuda(graphs[0])
+        meanings = Meanings(Flow(graphs[0], Mode.current(), Tracer()))
+    grouping = Grouping(meanings, find_rotations(meanings)[0])
+    return extract(meanings, *grouping.legal_region(grouping.next_group(), set())).plan
+
+
+def _move_to_cuda(module):
+    def value(node):
+        return node.meta["example_value"]
+
+    with FakeTensorMode():
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                x = value(node)
+                fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda:0")
+                node.meta["example_value"] = fake
+            elif node.op != "output":
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
+                node.meta["example_value"] = call(node, args, kwargs)
+
+
+def programs(plan, target, backward=False):
+    """The kernels of `plan`, with ATen's order wherever it is known."""
+    if backward:
+        needed = [x.dtype.itemsize == 2 and x.shape[-2:-1] != (8192,) for x in plan.inputs]
+        plan = backward_plan(plan, needed, Hints(()))
+    return Recipe(False, ()).fitted(plan, (), target)[1].programs

@@ -1,0 +1,45 @@
+"""Small programs: odd spellings, near misses, mutation, layouts, NaN and gradients."""
+
+import pytest
+
+from support.check_programs import check
+from support.programs import CASES
+
+TOO_SLOW_TO_INTERPRET = {"axis_above_65535"}
+# Stock Inductor fails these two as well: it changes strides, and widens float16 arithmetic.
+INDUCTOR_FAILS = {"strides_observed", "fp16_overflow_inside"}
+# Compiling C++ is slow, so on CPU Inductor gets the cases that each exercise something else.
+ON_CPU_INDUCTOR = {
+    "complex_multiply",
+    "written_back_in_place",
+    "packed_qkv",
+    "dynamic_shapes",
+    "autocast",
+    "backward",
+    "checkpointed",
+    "cu_seqlens_mutated_between_layers",
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_eager_backend_has_eagers_bits(name, device):
+    problem, _ = check(CASES[name], "fuserope_eager", device, bitwise=True)
+    assert problem is None
+
+
+@pytest.mark.parametrize("kernel_device", ["cpu"], indirect=True)
+@pytest.mark.interpreted
+@pytest.mark.parametrize("name", [name for name in CASES if name not in TOO_SLOW_TO_INTERPRET])
+def test_interpreted_kernels_have_eagers_bits(name, kernel_device):
+    problem, _ = check(CASES[name], "fuserope_eager", kernel_device, bitwise=True)
+    assert problem is None
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [(name, "cpu") for name in sorted(ON_CPU_INDUCTOR)]
+    + [pytest.param(n, "cuda", marks=pytest.mark.gpu) for n in CASES if n not in INDUCTOR_FAILS],
+)
+def test_inductor_backend_is_right(name, device):
+    problem, _ = check(CASES[name], "fuserope", device, expect=False)
+    assert problem is None
