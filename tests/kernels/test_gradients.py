@@ -74,7 +74,7 @@ def norm_afterwards(q, k, w, cos, sin):
 
 def complex128(q, k, w, cos, sin):
     z = torch.view_as_complex((q * w).unflatten(-1, (-1, 2)))
-    return torch.view_as_real(z * torch.polar(cos, sin))
+    return torch.view_as_real(z * torch.complex(cos, sin))
 
 
 REGIONS = {

@@ -1,20 +1,27 @@
 """How far a region grows, and which rotations share a call."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fuserope.kernels.launch import interpreting
 from fuserope.testing import assert_fuses
 
 from support.programs import rms, rope, rope_qk
 from support.spellings import NORMS, ROTATIONS, assigned, rotate_half
 
 
-@pytest.fixture(params=["pytorch", pytest.param("kernel", marks=pytest.mark.interpreted), pytest.param("cuda", marks=pytest.mark.gpu)])  # fmt: skip
+@pytest.fixture(
+    params=[
+        "pytorch",
+        pytest.param("kernel", marks=pytest.mark.interpreted),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def randn(request):
-    """Draws tensors on which the plan runs as PyTorch ops, as an interpreted kernel, or on a GPU."""
-    from fuserope.kernels.launch import interpreting
-
+    """Draws tensors on which the plan runs as PyTorch ops, in the interpreter, or on a GPU."""
     if request.param != "cuda" and interpreting() != (request.param == "kernel"):
         pytest.skip("runs in the other pass")
     device = "cuda" if request.param == "cuda" else "cpu"
@@ -23,8 +30,10 @@ def randn(request):
 
 def remaining(report):
     """The calls that are left in the rewritten graph, besides fused ones and unpacking."""
-    lines = [line for line in report.graphs[0].after.splitlines() if "(" in line.partition("=")[2]]
-    return [line for line in lines if "ops.fuserope" not in line and "def forward" not in line]
+    calls = re.findall(r"^ +\w+(?:: .*?)? = ([\w.]+)\(", report.graphs[0].after, re.MULTILINE)
+    return [
+        call for call in calls if not re.fullmatch(r"input|getitem|fuserope\..*|.*\.item", call)
+    ]
 
 
 def assert_one_call_does_all(function, *args, **options):
@@ -200,7 +209,7 @@ def test_reading_only_the_dtype_or_size_keeps_nothing_alive(randn):
 
     args = randn(3, 5, 8), randn(6, dtype=torch.float32), randn(5, 8), randn(5, 8)
     report = assert_fuses(function, *args, count=1, dynamic=True)
-    assert "rsqrt" not in report.graphs[0].after
+    assert not any("rsqrt" in call for call in remaining(report))
     assert report.fused[0].layout.count("bf16[") == 1 and "×" not in report.fused[0].layout
 
 

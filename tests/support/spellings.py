@@ -66,9 +66,8 @@ def accumulated(x, cos, sin):
 def addcmul(x, cos, sin):
     lo, hi = x.chunk(2, -1)
     out = x * doubled(cos)
-    first, second = out.chunk(2, -1)
-    first.addcmul_(hi, sin, value=-1)
-    second.addcmul_(lo, sin)
+    out[..., : lo.shape[-1]].addcmul_(hi, -sin)
+    out[..., lo.shape[-1] :].addcmul_(lo, sin)
     return out
 
 

@@ -33,7 +33,7 @@ def is_library(value: Value) -> bool:
 
 
 def variants(value: Value) -> int:
-    """How many ways of contracting the formula there are; which one ATen has depends on its build."""
+    """How many ways there are to contract the formula. ATen's depends on its build."""
     return {"complex_mul": 4, "addcmul": 2, "div_by_number": 2}.get(value.op, 1)
 
 

@@ -55,7 +55,7 @@ def differentiable(plan: Plan, needed: Sequence[bool]) -> list[bool]:
 
 
 def _varying(plan: Plan, needed: Sequence[bool]) -> set[Value]:
-    found = set()
+    found: set[Value] = set()
     for value in plan.values:
         if needed[value.attrs[0]] if value.op == "input" else found.intersection(value.args):
             found.add(value)

@@ -171,7 +171,7 @@ def less(x: Affine, bound: Size, hints: Hints) -> bool:
     # How many values of `var` lie wholly below the bound.
     room = normal(bound - high + size * (var.extent - 1))
     if isinstance(room, int) and isinstance(size, int):
-        below = max(-(-room // size), 1)
+        below: Size | None = max(-(-room // size), 1)
     elif (below := quotient(normal(bound - low), size)) is None:
         raise Unsupported("a boundary does not fall between two rows")
     if not hints.less(below, var.extent):
@@ -195,7 +195,7 @@ def divide(x: Affine, divisor: Size, hints: Hints) -> tuple[Affine, Affine]:
     if not hints.less(high, shift + divisor):
         var, step = _coarsest(rest, hints)
         if isinstance(step, int) and isinstance(divisor, int):
-            period = divisor // math.gcd(divisor, step)
+            period: Size | None = divisor // math.gcd(divisor, step)
         elif (period := quotient(divisor, step if hints.of(step) > 0 else -step)) is None:
             raise Unsupported("a reshape has sizes that do not divide each other")
         if hints.less(period, var.extent):

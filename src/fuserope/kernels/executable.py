@@ -40,7 +40,7 @@ class _Variant:
 
 
 class Executable:
-    """`regime` tells apart the sizes that need different kernels for reasons other than indexing."""
+    """`regime` tells apart sizes that need different kernels for reasons other than indexing."""
 
     def __init__(
         self, plan: Plan, lower: Lower, regime: Callable[[Hints], Any], *, contract: bool = False

@@ -101,7 +101,7 @@ def _prepare(request: Request, eager: Eager) -> Prepared:
     backward = backward_plan(plan, request.needs_grad, hints) if any(request.needs_grad) else None
     if runs_kernels(request.device):
         forward_kernels, exact, source = _checked_kernels(request, eager)
-        backward_kernels = backward and _checked_backward(request, backward)
+        backward_kernels = _checked_backward(request, backward) if backward else None
     else:
         source = Recipe(False, ()).fitted(plan, request.sizes, _SHOWN)[1].source
         if problem := _difference(request, plan, lambda args: reference.run(plan, args), eager, 0):

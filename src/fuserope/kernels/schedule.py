@@ -80,7 +80,7 @@ def schedule(
     groups: dict[Hashable, list[_Piece]] = defaultdict(list)
     for store in stores:
         statistics = [value for value in in_order([store.value]) if value.op == "reduce"]
-        # A wide row fills the registers, so it shares a section only with its own statistic's users.
+        # A wide row fills the registers, so it shares a section only with its statistic's users.
         wide = [rank[value] for value in statistics if value.args[0].shape[-1] > MAX_RUN]
         for piece in _pieces(store, layouts[store.slot], evaluator):
             extents = sorted((var.extent for var in piece.rows), key=str)

@@ -1,4 +1,4 @@
-"""Evaluates small index and mask tensors that the graph builds from nothing, such as `arange(8) ^ 1`."""
+"""Evaluates small indices and masks that the graph builds from nothing, such as `arange(8) ^ 1`."""
 
 from __future__ import annotations
 

@@ -204,7 +204,8 @@ def _mode_after(node: fx.Node, mode: Mode, saved: dict[fx.Node, Mode]) -> Mode:
         return replace(mode, autocast=saved[args[0]].autocast)
     if name == "_enter_autocast":
         saved[node] = mode
-        device, dtype, enabled = (*args, None, True)[:3] if len(args) < 2 else (*args, True)[:3]
+        defaults: list[Any] = [None, None, True]
+        device, dtype, enabled = [*args, *defaults[len(args) :]][:3]
         active = dict(mode.autocast)
         dtype = dtype or active.get(device) or torch.get_autocast_dtype(device)
         active.pop(device, None)

@@ -67,7 +67,7 @@ class Grouping:
                 dropped.add(refusal.drop)
 
     def _current(self, rotation: Rotation) -> Rotation | None:
-        """An earlier rewrite may have replaced the tensor that it rotates, or a node they shared."""
+        """An earlier rewrite may have replaced the tensor that it rotates, or a shared node."""
         facts = self.meanings.flow.facts
         if all(node in facts for node in (rotation.source, *rotation.core)):
             return rotation

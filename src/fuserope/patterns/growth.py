@@ -27,7 +27,7 @@ class Region:
     nodes: tuple[fx.Node, ...]
     """In the graph's order."""
     borrowed: frozenset[fx.Node]
-    """Copies of tables that other layers use too. The plan redoes them as indexing, and they stay."""
+    """Copies of tables that other layers use too. They stay; the plan redoes them as indexing."""
 
     @property
     def core(self) -> frozenset[fx.Node]:
@@ -35,7 +35,7 @@ class Region:
 
 
 def grow(meanings: Meanings, rotations: Sequence[Rotation], barred: Container[fx.Node]) -> Region:
-    """The largest worthwhile region around `rotations` that has no `barred` node outside the cores."""
+    """The largest worthwhile region around `rotations` with no `barred` node outside the cores."""
     growth = _Growth(meanings, rotations, barred)
     growth.downstream()
     growth.prune()

@@ -81,15 +81,11 @@ def on_unknown_tensors(meanings: Meanings) -> Iterator[Missed]:
     """Sums of a cos and a sin product that could not even be traced."""
     for node in meanings.flow.graph.nodes:
         result = example(node)
-        if isinstance(result, Tensor) and _spelling(node) in _SUMS and meanings.of(node).problem:
-            if numel(node) and _has_cos_and_sin(meanings, node):
-                kind = type(result).__name__
-                why = (
-                    meanings.of(node).problem
-                    if isinstance(result, FakeTensor)
-                    else f"it is on a {kind}"
-                )
-                yield remark(node, Reason.UNSUPPORTED_TENSOR, why)
+        if not isinstance(result, Tensor) or _spelling(node) not in _SUMS:
+            continue
+        if (why := meanings.of(node).problem) and numel(node) and _has_cos_and_sin(meanings, node):
+            why = why if isinstance(result, FakeTensor) else f"it is on a {type(result).__name__}"
+            yield remark(node, Reason.UNSUPPORTED_TENSOR, why)
 
 
 def _spelling(node: fx.Node) -> str:

@@ -36,7 +36,7 @@ class Proof:
 class Refutation:
     why: str
     crosses_channels: bool = False
-    """Whether it has the shape of a rotation, and mixes different channels of the last dimension."""
+    """Whether it is shaped like a rotation, and mixes different channels of the last dimension."""
 
 
 def short_name(dtype: object) -> str:

@@ -109,7 +109,7 @@ def _returns_to_reals(meanings: Meanings, node: fx.Node) -> bool:
 
 
 def _upstream(meanings: Meanings, starts: Iterable[fx.Node]) -> dict[fx.Node, bool]:
-    """The nodes that reach `starts` by moving and scaling alone, and whether each does just that."""
+    """The nodes that reach `starts` by moving and scaling alone, and whether each does only so."""
     found: dict[fx.Node, bool] = {}
     pending = list(starts)
     for node in pending:
@@ -126,7 +126,7 @@ def _examine(meanings: Meanings, seed: fx.Node) -> Rotation | Doubt:
     cone = frozenset(node for node, inside in reached.items() if inside)
     least = numel(seed) * (2 if example(seed).is_complex() else 1)
     tensors = [n for n in reached if isinstance(x := example(n), Tensor) and x.is_floating_point()]
-    # Latest first, but a table that holds both cos and sin must not be taken for the rotated tensor.
+    # Latest first, but a table of both cos and sin must not be taken for the rotated tensor.
     candidates = sorted(tensors, key=lambda node: (numel(node) >= least, node), reverse=True)
     if meanings.of(seed).ops & {"add", "sub", "addcmul"}:
         sides = [_reaching(meanings, operand, cone) for operand in meanings.sources(seed)]

@@ -143,7 +143,9 @@ def fingerprint(value: Any) -> Hashable:
         return tuple((name, fingerprint(item)) for name, item in value.items())
     if isinstance(value, slice):
         return slice, fingerprint((value.start, value.stop, value.step))
-    return (type(value), repr(value)) if isinstance(value, (bool, float, complex)) else value
+    return (
+        (type(value).__name__, repr(value)) if isinstance(value, (bool, float, complex)) else value
+    )
 
 
 class _Recorder(TorchDispatchMode):
@@ -196,10 +198,11 @@ class Tracer:
         fakes = inputs + tensors_in(example(node))
         if not _is_tensor_call(node) or not fakes or not all(map(_is_plain, fakes)):
             return None
-        slots = {source: Slot(index) for index, source in enumerate(sources)}
+        slots: dict[fx.Node, Any] = {source: Slot(index) for index, source in enumerate(sources)}
         if any(n not in slots and not _is_plain_data(example(n)) for n in node.all_input_nodes):
             return None
-        arguments = fx.map_arg((node.args, node.kwargs), lambda n: slots.get(n) or example(n))
+        given: Any = node.args, node.kwargs
+        arguments = fx.map_arg(given, lambda n: slots.get(n) or example(n))
         key = node.target, fingerprint(arguments), fingerprint(inputs), mode.autocast
         try:
             known = key in self._traces

@@ -185,7 +185,7 @@ class Translator:
             return made
 
         if step.op._schema.is_mutable:
-            target = slots[step.arguments.get("out", step.arguments.get("self")).index]
+            target = slots[step.arguments["out" if "out" in step.arguments else "self"].index]
             self._write(target, apply()[0], node)
             slots[step.results[0].index] = target
         elif rule.kind == Kind.VIEW:
@@ -218,7 +218,7 @@ class Translator:
 
 
 def _literal(step: Step, fakes: Sequence[Tensor], slots: dict[int, _Tensor]) -> _Tensor | None:
-    """A Python list used as an index appears as a real tensor, which is then moved to the device."""
+    """A Python list used as an index appears as a real tensor, then moves to the device."""
     source = step.arguments.get("self")
     if not isinstance(source, Slot) or op_name(step.op) not in ("lift_fresh", "_to_copy"):
         return None

@@ -57,7 +57,7 @@ def fragment(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
     parts = [f"<h1>fuserope: {escape(text.headline(remarks, len(graphs)))}</h1>"]
     parts += [f"<p>{escape(note)}</p>" for note in text.notes(remarks, graphs)]
     groups = text.ordered(remarks, Missed, Hoisted, Fused)
-    for group in (part for group in groups for part in _by_op(group)):
+    for group in (part for equals in groups for part in _by_op(equals)):
         record = group.first
         views = _views(record, owners[id(record)]) if isinstance(record, Fused) else ""
         parts.append(f"<section>{_facts(group)}{views}</section>")
