@@ -102,7 +102,8 @@ class _Growth:
         if meanings.is_view(user):
             return not _turns_channels_away(user, node)
         if writes := self.flow.facts[user].writes:
-            fresh = all(self._eligible(self.flow.creators[storage]) for storage in writes)
+            creators = (self.flow.creators[storage] for storage in writes)
+            fresh = all(creator in self.nodes or self._eligible(creator) for creator in creators)
             tensors = tensors_in([example(source) for source in user.all_input_nodes])
             return fresh or not (self.mode.grad and any(x.requires_grad for x in tensors))
         if kind & Kind.JOIN:

@@ -133,7 +133,9 @@ class _Placer:
                 continue
             if inside and outsider and not self.meanings.is_view(node):
                 why = "it uses a value from inside the rotation, and the rotation needs its result"
-                raise Illegal(Reason.INTERMEDIATE_USED, why, outsider, self._optional(node, export))
+                # Without the write, the rotation's result would be used before the call.
+                choices = (export, node) if self.flow.facts[node].writes else (node, export)
+                raise Illegal(Reason.INTERMEDIATE_USED, why, outsider, self._optional(*choices))
             if inside and not outsider and storage not in storages(node):
                 continue
             if not (inside or self._may_wait(node)):

@@ -165,7 +165,10 @@ class Translator:
         if real_dtype(results[0]) not in _FLOATS or results[0].dtype == torch.complex32:
             raise Unsupported(f"its result is {results[0].dtype}")
         if op_name(step.op) == "detach" and self.flow.facts[node].mode.grad:
-            raise Unsupported("it detaches from autograd")
+            # Factories such as `empty_like` detach their own result, which has no history.
+            held = slots[step.arguments["self"].index].buffer.value
+            if not held or held.op not in ("nothing", "full"):
+                raise Unsupported("it detaches from autograd")
 
         def operand(slot: Slot, base: Value | None = None) -> Operand:
             if (tensor := slots.get(slot.index)) is None:
