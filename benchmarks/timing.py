@@ -1,10 +1,20 @@
-"""How time and launches are measured."""
+"""How time, launches and accuracy are measured."""
 
 import statistics
 import time
+import types
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def compiled(function, backend, **settings):
+    """Compiles a copy, so that contenders do not share Dynamo's cache or its recompile limit."""
+    code, scope = function.__code__.replace(), function.__globals__
+    copy = types.FunctionType(code, scope, None, function.__defaults__, function.__closure__)
+    return torch.compile(copy, backend=backend, **{"dynamic": False, **settings})
 
 
 def input_sets(make, moved_bytes):
@@ -39,23 +49,46 @@ def copy_floor_us(moved_bytes):
     return device_us(torch.neg, input_sets(make, moved_bytes))
 
 
-def launches(function, args):
+def wall_us(calls, repeats, rounds=7):
+    """For each named call, the median over `rounds` of its mean wall time, with queued GPU work.
+
+    The calls take turns, in alternating order, so that a drifting clock treats them alike.
+    """
+    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
+    times = {name: [] for name in calls}
+    for turn in range(rounds):
+        for name in reversed(calls) if turn % 2 else calls:
+            calls[name]()
+            wait()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                calls[name]()
+            wait()
+            times[name].append((time.perf_counter() - start) * 1e6 / repeats)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_mb(call):
+    """The most GPU memory that one call holds, beyond what was allocated before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def launches(call):
     """The names of the kernels and copies that one call puts on the GPU."""
+    if DEVICE != "cuda":
+        return []
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        function(*args)
+        call()
         torch.cuda.synchronize()
     return [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
 
 
-def wall_ms(function, calls=20, rounds=5):
-    """Median over `rounds` of the mean wall time of `function()`, including queued GPU work."""
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    times = []
-    for _ in range(rounds):
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            function()
-        wait()
-        times.append((time.perf_counter() - start) * 1e3 / calls)
-    return statistics.median(times)
+def accuracy(got, want):
+    """The share of elements that differ from eager's, and the relative norm of the difference."""
+    pairs = list(zip(got, want, strict=True))
+    differ = sum(int((a != b).sum()) for a, b in pairs) / sum(b.numel() for b in want)
+    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]
+    return {"differ": differ, "error": float(max(errors))}

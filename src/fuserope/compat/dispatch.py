@@ -23,9 +23,9 @@ def allocator(device: torch.device) -> Allocator:
     )
 
 
-def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """Functions that give the current device's index, and a device's current raw stream."""
-    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+def current_index(device: torch.device) -> Callable[[], int | None]:
+    """A function that gives the index of the current device of this kind."""
+    return torch._C._cuda_getDevice if device.type == "cuda" else lambda: device.index
 
 
 def autocast_off() -> AbstractContextManager[Any]:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuserope.compat.dispatch import allocator, cuda_accessors
+from fuserope.compat.dispatch import allocator, current_index
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints, span, symbol
 from fuserope.kernels import reference
@@ -115,7 +115,7 @@ class Executable:
             slots = [slot for slot, _ in program.buffers]
             numbers = [first_number + slot for slot in program.numbers]
             launches.append((launch, programs, slots, numbers, sizes))
-        current_device = cuda_accessors()[0] if device.type == "cuda" else lambda: device.index
+        current_device = current_index(device)
 
         def call(args: Sequence[Any], pointers: list[Any]) -> list[Tensor]:
             if current_device() != device.index:

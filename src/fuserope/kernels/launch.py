@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from fuserope.compat.dispatch import cuda_accessors
+from fuserope.compat.launcher import static_launcher
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -84,8 +84,8 @@ class Kernel:
     contract: bool = False
     """Whether the compiler may turn a product and a sum into one FMA."""
 
-    def compile(self, target: Target | None = None) -> Any:
-        """Compile for the current device, or for `target`, which needs no GPU."""
+    def compile(self, target: Target) -> Any:
+        """Needs no GPU."""
         import triton
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
@@ -96,54 +96,45 @@ class Kernel:
         source = ASTSource(self.function, signature, dict(self.constants), hints)
         options = {"num_warps": self.warps, "enable_fp_fusion": self.contract}
         options["enable_reflect_ftz"] = False  # or libdevice flushes denormals, which ATen keeps
-        lanes = 64 if target and str(target.arch).startswith("gfx9") else 32
-        gpu = target and GPUTarget(target.backend, target.arch, lanes)
+        lanes = 64 if str(target.arch).startswith("gfx9") else 32
+        gpu = GPUTarget(target.backend, target.arch, lanes)
         return triton.compile(source, target=gpu, options=options)
 
     def load(self, device: torch.device) -> Launch:
-        """Make the kernel ready to run on `device`, on whichever stream is current at the launch.
+        """Make the kernel ready to run. A launch needs `device` current, and takes its stream.
 
         Pointer arguments are tensors. Unless `interpreting()`, their addresses do too, and faster.
         """
         if interpreting():
             return self._interpret
+        import triton
+
         with _TRITON_LOCK, torch.cuda.device(device):
-            compiled = self._compile_and_load()
-        run, handle, metadata = compiled.run, compiled.function, compiled.packed_metadata
-        current_device, current_stream = cuda_accessors()
-        index = current_device() if device.index is None else device.index
-        constants = tuple(self._trailing().values())
-
-        def launch(programs: int, *args: Any) -> None:
-            if current_device() != index:
-                with torch.cuda.device(index):
-                    return launch(programs, *args)
-            stream = current_stream(index)
-            run(programs, 1, 1, stream, handle, metadata, None, None, None, *args, *constants)
-
-        launch.keeps_loaded = compiled  # type: ignore[attr-defined]
-        return launch
+            try:
+                return self._launcher(self.compile(Target.of(device)))
+            except Exception:
+                # A file in Triton's cache may be truncated. Compiling again overwrites it.
+                with triton.knobs.compilation.scope():
+                    triton.knobs.compilation.always_compile = True
+                    return self._launcher(self.compile(Target.of(device)))
 
     def _trailing(self) -> dict[str, Any]:
         names = self.function.arg_names
         last = max(map(names.index, self.signature), default=-1)
         return {name: self.constants[name] for name in names[last + 1 :]}
 
-    def _compile_and_load(self) -> Any:
-        import triton
-
-        def attempt() -> Any:
-            compiled = self.compile()
+    def _launcher(self, compiled: Any) -> Launch:
+        names = self.function.arg_names
+        passed = [position for position, name in enumerate(names) if name in self.signature]
+        types = [self.signature[names[position]] for position in passed]
+        launch = static_launcher(compiled, types, torch.cuda.current_device())
+        if launch is None:
+            constants = self._trailing().values()
             compiled[1, 1, 1]  # loads the binary
-            return compiled
-
-        try:
-            return attempt()
-        except Exception:
-            # A file in Triton's cache may be truncated. Compiling again overwrites it.
-            with triton.knobs.compilation.scope():
-                triton.knobs.compilation.always_compile = True
-                return attempt()
+            return lambda programs, *args: compiled[programs, 1, 1](*args, *constants)
+        if passed == list(range(len(passed))):
+            return launch
+        return lambda programs, *args: launch(programs, *[args[position] for position in passed])
 
     def _interpret(self, programs: int, *args: Any) -> None:
         import numpy  # Triton's interpreter is written in it

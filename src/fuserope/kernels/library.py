@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from fuserope.compat.launcher import bypass_dispatcher
+
 LIBRARY = torch.library.Library("fuserope", "FRAGMENT")
 DEFINING = threading.RLock()
 """Held while looking an op up and defining it."""
@@ -21,4 +23,6 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fuserope::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.fuserope, name).default
+    op = getattr(torch.ops.fuserope, name).default
+    bypass_dispatcher(op, run)
+    return op

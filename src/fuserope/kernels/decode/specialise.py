@@ -52,4 +52,5 @@ def launch(request: Request) -> None:
     run = _LOADED.get(key) or _LOADED.get_or_make(key, lambda: request.kernel().load(device))
     if not interpreting():
         arguments = [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments]
-    run(programs, *arguments)
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        run(programs, *arguments)

@@ -1,0 +1,83 @@
+"""Runs the benchmarks, prints a table for each suite, and writes JSON and a chart."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import (
+    decode,
+    hoisting,
+    models,
+    overhead,
+    parallel,
+    peers,
+    regions,
+    results,
+    sweep,
+    training,
+)
+
+# The jobs, and whether each needs a process of its own.
+SUITES = {
+    "regions": (regions.jobs, False),
+    "training": (training.jobs, False),
+    "sweep": (sweep.jobs, False),
+    "models": (models.jobs, True),
+    "decode": (decode.jobs, True),
+    "hoisting": (hoisting.jobs, True),
+    "towers": (hoisting.zoo_jobs, True),
+    "overhead": (overhead.jobs, True),
+    "cpu": (regions.cpu_jobs, False),
+}
+
+
+def parse():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    names = f"any of {', '.join(SUITES)}; a+b compiles two together (default: all, in turn)"
+    parser.add_argument("suites", nargs="*", default=list(SUITES), help=names)
+    parser.add_argument("--only", default="", help="run the jobs whose name contains this text")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    options = parser.parse_args()
+    options.suites = [group.split("+") for group in options.suites]
+    if unknown := {name for group in options.suites for name in group} - set(SUITES):
+        parser.error(f"unknown suite {min(unknown)!r}; the suites are {', '.join(SUITES)}")
+    return options
+
+
+def notice(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def main():
+    options, gpu = parse(), torch.cuda.is_available()
+    for peer, (_, package) in peers.PACKAGES.items():
+        if gpu and not peers.installed(peer):
+            notice(f"skipping {peer}: {package} is not installed")
+    options.out.mkdir(parents=True, exist_ok=True)
+    found = {"machine": results.machine(), "suites": {}, "failed": []}
+    for group in options.suites:
+        if not gpu and group != ["cpu"]:
+            notice(f"skipping {'+'.join(group)}: no CUDA device")
+            continue
+        jobs = [(name, job) for name in group for job in SUITES[name][0]()]
+        jobs = [(name, job) for name, job in jobs if options.only in parallel.describe(job)]
+        workers = len(jobs) if any(SUITES[name][1] for name in group) else None
+        for (name, job), records in zip(jobs, parallel.run([job for _, job in jobs], workers)):
+            found["suites"].setdefault(name, []).extend(records or [])
+            found["failed"] += [parallel.describe(job)] if records is None else []
+        (options.out / "results.json").write_text(json.dumps(found, indent=1))
+        for name in group:
+            print(f"\n{name}\n{results.table(found['suites'].get(name, []))}", flush=True)
+    if swept := found["suites"].get("sweep"):
+        print(results.sweep_summary(swept))
+    if charted := found["suites"].get("regions"):
+        results.chart(charted, found["machine"], options.out / "regions.png")
+    notice(f"wrote {options.out}" + "".join(f"\nfailed: {name}" for name in found["failed"]))
+    return bool(found["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

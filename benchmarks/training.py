@@ -1,0 +1,52 @@
+"""Forward plus backward of a region, beside Inductor, Liger and the copy floor."""
+
+from functools import partial
+
+import torch
+
+from benchmarks import timing
+from benchmarks.cases import REGIONS
+from benchmarks.regions import contenders, make_inputs, moved_bytes
+
+
+def _step(function, gradients, *args):
+    with torch.enable_grad():
+        outputs = function(*args)
+    return torch.autograd.grad(outputs, [x for x in args if x.requires_grad], gradients)
+
+
+def measure(region):
+    def make(seed=None, dtype=torch.bfloat16):
+        args = list(make_inputs(region, timing.DEVICE, seed))
+        gradients = [torch.randn_like(y).to(dtype) for y in region.eager(*args)]
+        for position in region.trained:
+            args[position] = args[position].to(dtype).requires_grad_()
+        return gradients, args
+
+    def ready(name, gradients, args):
+        function, adapt = rivals[name]
+        return partial(_step, function, gradients, *adapt(*args))
+
+    rivals = contenders(region, timing.DEVICE, ("eager", "inductor", "fuserope"))
+    want = ready("eager", *make(0, torch.float64))()
+    records = {name: {"case": f"{region.name}, training", "contender": name} for name in rivals}
+    for name, record in records.items():
+        record["error"] = timing.accuracy(ready(name, *make(0))(), want)["error"]
+    gradients, args = make()
+    # The backward reads the inputs again, and the gradients; it writes as much as the forward.
+    moved = 2 * moved_bytes(region, args, gradients) + sum(x.nbytes for x in gradients)
+    del want, gradients, args
+    yield
+    sets, floor = timing.input_sets(make, moved), timing.copy_floor_us(moved)
+    for name, record in records.items():
+        steps = [(ready(name, *inputs),) for inputs in sets]
+        record["us"] = timing.device_us(lambda step: step(), steps)
+        record |= {"times_floor": record["us"] / floor, "peak_mb": timing.peak_mb(steps[0][0])}
+    del sets, steps
+    yield list(records.values())
+    for name, record in records.items():
+        record["launches"] = len(timing.launches(ready(name, *make())))
+
+
+def jobs():
+    return [partial(measure, region) for region in REGIONS if region.trained]

@@ -1,0 +1,61 @@
+"""The shortest ways from Inductor's code to an op, and from Python to a compiled kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+_CODES = {"i32": "i", "i64": "l", "fp32": "f", "fp64": "d"}
+_SCRATCH = ("global_scratch_size", "profile_scratch_size")
+_STATIC = getattr(torch._C, "_StaticCudaLauncher", None)
+
+
+def static_launcher(compiled: Any, types: Iterable[str], device: int) -> Callable[..., None] | None:
+    """Launches through torch's own launcher, which needs no C compiler. None where it cannot.
+
+    The result takes the number of programs, then arguments of the Triton `types`.
+    """
+    metadata = compiled.metadata
+    scratch = [getattr(metadata, name) for name in _SCRATCH if hasattr(metadata, name)]
+    if _STATIC is None or torch.version.hip or any(scratch):
+        return None
+    codes = "".join("O" if kind[0] == "*" else _CODES[kind] for kind in types) + "O" * len(scratch)
+    file = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+    warps, shared, unused = metadata.num_warps, metadata.shared, (None,) * len(scratch)
+    function, run = _load(file, metadata.name, shared, device), _STATIC._launch_kernel
+    stream = torch._C._cuda_getCurrentRawStream
+
+    def launch(programs: int, *args: Any) -> None:
+        run(function, programs, 1, 1, warps, shared, codes, args + unused, stream(device))
+
+    return launch
+
+
+@functools.lru_cache(1024)
+def _load(file: str, name: str, shared: int, device: int) -> int:
+    """The binary is never unloaded, because a captured CUDA graph may still refer to it."""
+    assert _STATIC is not None
+    return _STATIC._load_kernel(file, name, shared, device)[-3]
+
+
+def bypass_dispatcher(op: Any, run: Callable[..., Any]) -> None:
+    """Make Inductor's code call `run`, the op's implementation. A profiler still sees the op."""
+    from torch._inductor.codegen import custom_extern_kernel_codegen as hooks
+
+    profiling, name = torch._C._autograd._profiler_enabled, f"torch.ops.{op}"
+
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs) if kwargs or profiling() else run(*args)
+
+    def write_call(node: Any, write: Callable[[Any], None]) -> None:
+        from torch._inductor.codegen.wrapper import ExternKernelAllocLine
+        from torch._inductor.virtualized import V
+
+        node.python_kernel_name = f"{name}.direct"
+        write(ExternKernelAllocLine(V.graph.wrapper_code, node))
+
+    op.direct = direct
+    hooks.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = hooks.CustomCodegen(python=write_call)
