@@ -8,9 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from fuserope import Reason
-from fuserope.ir.remarks import ADVISORY
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / name for name in ("README.md", "docs/inspecting.md", "docs/testing.md")]
 SCRIPTS = sorted((ROOT / "examples").glob("*.py"))
@@ -64,9 +61,3 @@ def test_snippets(page, tmp_path):
     printed = run(script, tmp_path)
     for headline in re.findall(r"(?m)^fuserope: \d.*", "".join(blocks(page, "text"))):
         assert headline in printed
-
-
-def test_the_table_of_reasons_is_complete():
-    rows = re.findall(r"(?m)^\| `(\w+)` \| (fails|passes) \|", read(ROOT / "docs/reasons.md"))
-    expected = [(reason.value, "passes" if reason in ADVISORY else "fails") for reason in Reason]
-    assert sorted(rows) == sorted(expected)

@@ -78,6 +78,8 @@ class Missed:
     detail: str
     advice: str
     """What the user could change."""
+    related: tuple[Location, ...] = ()
+    """Other lines that take part, where the fault may lie instead."""
 
 
 @dataclass(frozen=True)

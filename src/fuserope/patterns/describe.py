@@ -60,7 +60,8 @@ def _pairing(rotation: Rotation) -> str:
     distances = {high - low for low, high in pairs}
     if distances == {1}:
         return "adjacent" if rotation.proof.dim == len(shape) - 1 else "halves"
-    return "halves" if distances == {len(pairs)} else "pairs"
+    name, dim = "halves" if distances == {len(pairs)} else "pairs", rotation.proof.dim - len(shape)
+    return name if dim == -1 else f"{name} along dimension {dim}"
 
 
 def _typed(dtype: object, shape: Iterable[object]) -> str:

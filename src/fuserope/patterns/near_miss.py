@@ -9,19 +9,20 @@ from torch import Tensor, fx
 
 from fuserope.compat.tracing import FakeTensor
 from fuserope.ir.remarks import Missed, Reason
+from fuserope.patterns.flow import storages
 from fuserope.patterns.meaning import Meanings, numel
 from fuserope.patterns.operands import concrete
 from fuserope.patterns.rotation import LINEAR, MAX_CONE, Doubt, producers
-from fuserope.patterns.rules import Kind
+from fuserope.patterns.rules import RULES, Kind
 from fuserope.patterns.source import missed
 from fuserope.patterns.trace import example, tensors_in
 
 ADVICE = {
     Reason.NOT_A_ROTATION: (
-        "Check the indexing on this line: both products must read one tensor, and each channel "
-        "needs exactly one partner, such as i and i + head_size // 2."
+        "Write each result as x[i] * a + x[j] * b, where both products read one tensor, and each "
+        "channel i has exactly one partner j, such as i + head_size // 2."
     ),
-    Reason.UNSUPPORTED_OP: "Move this op to before the rotation or after it.",
+    Reason.UNSUPPORTED_OP: "Apply this op to the input of both products, or to their sum.",
     Reason.UNSUPPORTED_TENSOR: "Rotate plain float tensors, with a head size that is fixed.",
     Reason.UNSUPPORTED_INDEXING: "Spell this step with slices, cat, stack, flip or roll.",
     Reason.MUTATION: "Do this write before the rotation or after it, or make it out of place.",
@@ -34,13 +35,13 @@ _SEARCH = 4 * MAX_CONE
 _SUMS = ("add", "sub", "iadd", "isub", "add_", "sub_")
 
 
-def remark(node: fx.Node, reason: Reason, detail: str) -> Missed:
-    return missed(node, reason, detail, ADVICE[reason])
+def remark(node: fx.Node, reason: Reason, detail: str, *others: fx.Node) -> Missed:
+    return missed(node, reason, detail, ADVICE[reason], *others)
 
 
 def explain(meanings: Meanings, doubt: Doubt) -> Missed | None:
     seed, refutation = doubt.seed, doubt.refutation
-    trigonometric = _has_cos_and_sin(meanings, seed)
+    trigonometric = _has_cos_and_sin(meanings, seed) or _has_signed_swap(meanings, seed)
     moves = [node for node in sorted(doubt.cone) if _moves_channels(meanings, node)]
     if refutation and doubt.source:
         if not (trigonometric or (refutation.crosses_channels and _has_tables(meanings, seed))):
@@ -48,7 +49,7 @@ def explain(meanings: Meanings, doubt: Doubt) -> Missed | None:
         irregular = "strided pieces" in refutation.why
         reason = Reason.UNSUPPORTED_INDEXING if irregular else Reason.NOT_A_ROTATION
         joined = [node for node in moves if not meanings.is_view(node)]
-        return remark((joined or [seed])[-1], reason, refutation.why)
+        return remark((joined or [seed])[-1], reason, refutation.why, *moves, seed)
     if not trigonometric:
         return None
     operands = meanings.sources(seed)[:2]
@@ -61,16 +62,22 @@ def explain(meanings: Meanings, doubt: Doubt) -> Missed | None:
             paths, key=lambda p: sum(_moves_channels(meanings, n) for n in p if n in doubt.cone)
         )
         ends = [next((n for n in p if n not in doubt.cone), p[-1]) for p in paths]
-        names = " and ".join(f"`{_spelling(end)}`" for end in ends)
+        names = " and ".join(f"`{end.name.removeprefix('l_').strip('_')}`" for end in ends)
         why = f"the two products read different tensors: {names}"
-        return remark(path[0], Reason.NOT_A_ROTATION, why)
+        return remark(path[0], Reason.NOT_A_ROTATION, why, *ends, seed)
     between = sorted({node for path in paths for node in path if node > max(common)}, reverse=True)
     for node in between:
+        if _spelling(node) in _SUMS and _has_cos_and_sin(meanings, node):
+            why = "one product reads channels that an earlier sum has already rotated"
+            return remark(seed, Reason.NOT_A_ROTATION, why, node)
         meaning = meanings.of(node)
         if meaning.problem or (meaning.kind & ~LINEAR and not meanings.flow.facts[node].writes):
-            why = meaning.problem or "only moves, casts and products can lie inside a rotation"
+            ruled_out = all(op in RULES and RULES[op].kind & ~LINEAR for op in meaning.ops)
+            why = meaning.problem if not (meaning.ops and ruled_out) else ""
+            why = why or "only moves, casts and products can be"
             reason = Reason.MUTATION if meanings.flow.facts[node].writes else Reason.UNSUPPORTED_OP
-            return remark(node, reason, f"`{_spelling(node)}` is inside the rotation, and {why}")
+            why = f"`{_spelling(node)}` is inside the rotation, and {why}"
+            return remark(node, reason, why, seed)
     if len(between) >= MAX_CONE:
         why = f"over {MAX_CONE} nodes lie between the tensor and the sum that rotates it"
         return remark(seed, Reason.TOO_LARGE, why)
@@ -89,8 +96,6 @@ def on_unknown_tensors(meanings: Meanings) -> Iterator[Missed]:
 
 
 def _spelling(node: fx.Node) -> str:
-    if node.op == "placeholder":
-        return node.name.removeprefix("l_").strip("_")
     return (
         node.target if isinstance(node.target, str) else getattr(node.target, "__name__", node.name)
     )
@@ -124,6 +129,23 @@ def _has_cos_and_sin(meanings: Meanings, seed: fx.Node) -> bool:
         names = " ".join(node.name for table in tables for node in _ancestors(meanings, table, 6))
         found.append(set(re.findall(r"(?<![a-z])(cos|sin)(?:e|ine)?(?![a-z])", names)))
     return len(found) == 2 and all(found) and found[0] | found[1] == {"cos", "sin"}
+
+
+def _has_signed_swap(meanings: Meanings, node: fx.Node, steps: int = 4) -> bool:
+    """Whether `cat((-x2, x1))` of two equal parts of one tensor comes shortly before `node`."""
+    for source in meanings.sources(node) if steps else ():
+        kind, parts = meanings.of(source).kind, meanings.sources(source)
+        if numel(source) != numel(node) or kind & Kind.COMBINE:
+            continue
+        if kind & Kind.JOIN and [_spelling(part) for part in parts].count("neg") == 1:
+            cuts = [meanings.sources(p)[0] if _spelling(p) == "neg" else p for p in parts]
+            widths = {concrete(example(cut).shape[-1:]) for cut in cuts}
+            one_tensor = len(set(cuts)) == 2 and storages(cuts[0]) == storages(cuts[-1])
+            if one_tensor and len(widths) == 1 and min(widths) > (1,) and example(source).dim() > 2:
+                return True
+        if _has_signed_swap(meanings, source, steps - 1):
+            return True
+    return False
 
 
 def _has_tables(meanings: Meanings, seed: fx.Node) -> bool:

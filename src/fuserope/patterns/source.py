@@ -40,5 +40,8 @@ def module_path(node: fx.Node) -> str:
     return ".".join(names[1:] if names[:1] == ["self"] else names)
 
 
-def missed(node: fx.Node, reason: Reason, detail: str, advice: str) -> Missed:
-    return Missed(location(node), module_path(node), reason, node.name, detail, advice)
+def missed(node: fx.Node, reason: Reason, detail: str, advice: str, *others: fx.Node) -> Missed:
+    here = location(node)
+    lines = dict.fromkeys(location(other) for other in sorted(others) if other.op != "placeholder")
+    related = tuple(line for line in lines if line != here)
+    return Missed(here, module_path(node), reason, node.name, detail, advice, related)

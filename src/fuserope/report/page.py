@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from fuserope.ir.remarks import Fused, Hoisted, Missed, Remark
+from fuserope.ir.remarks import Fused, Hoisted, Location, Missed, Remark
 from fuserope.report import text
 from fuserope.report.graphs import Graph
 from fuserope.report.picture import picture
@@ -75,8 +75,9 @@ def _by_op(group: text.Group[Remark]) -> list[text.Group[Remark]]:
 def _facts(group: text.Group[Remark]) -> str:
     record = group.first
     kind = type(record).__name__.lower()
-    source = f"{escape(text.place(record.location))}\n<code>{escape(record.location.code)}</code>"
-    rows = [("at", source)]
+    rows = [("at", _source(record.location))]
+    if lines := text.related(group):
+        rows.append(("with", "\n".join(map(_source, lines))))
     for label, value in text.facts(group):
         rows.append((label, f"<code>{escape(value)}</code>" if label == "runs" else escape(value)))
     return (
@@ -84,6 +85,10 @@ def _facts(group: text.Group[Remark]) -> str:
         f"{escape(text.title(record))}</h2>"
         f"<dl>{''.join(f'<dt>{label}</dt><dd>{value}</dd>' for label, value in rows)}</dl>"
     )
+
+
+def _source(line: Location) -> str:
+    return f"{escape(text.place(line))}  <code>{escape(line.code)}</code>"
 
 
 def _views(record: Fused, graph: Graph) -> str:

@@ -17,6 +17,7 @@ R = TypeVar("R", bound=Remark)
 
 WIDTH = 100
 FORMULA_LINES = 4
+RELATED_LINES = 4
 NO_GRAPH = (
     "No graph reached fuserope. A function compiles on its first call only, and Dynamo skips one "
     "that has no tensor operation or that it has given up on (torch.compiler.reset() clears that)."
@@ -140,6 +141,12 @@ def facts(group: Group[R]) -> list[tuple[str, str]]:
     return [(label, text) for label, text in rows if text]
 
 
+def related(group: Group[R]) -> list[Location]:
+    """The lines nearest to the sum, which comes last."""
+    misses = [record for record in group.records if isinstance(record, Missed)]
+    return list(dict.fromkeys(line for miss in misses for line in miss.related))[-RELATED_LINES:]
+
+
 def ordered(remarks: Sequence[Remark], *kinds: type) -> list[Group[Remark]]:
     return sorted(grouped(remarks), key=lambda group: kinds.index(type(group.first)))
 
@@ -150,6 +157,9 @@ def paragraph(group: Group[R]) -> str:
     lines.append(f"  at    {place(record.location)}")
     if record.location.code:
         lines.append(f"        {record.location.code}")
+    for index, line in enumerate(related(group)):
+        where = f"line {line.line}" if line.file == record.location.file else place(line)
+        lines.append(f"  {'' if index else 'with':<6}{where}: {line.code}")
     for label, text in facts(group):
         wrapped = _wrap(f"  {label:<6}", text, " " * 8)
         if label == "runs" and len(wrapped) > FORMULA_LINES:
