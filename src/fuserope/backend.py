@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from fuserope.compat import dynamo_patch
+from fuserope.compat import accelerate_patch, dynamo_patch
 from fuserope.compat.backends import DYNAMO_SIGNALS, Inductor, register_backend, reset_cuda_graphs
 from fuserope.ir.remarks import Missed
 from fuserope.options import Options, split_options
@@ -97,3 +97,4 @@ def register() -> None:
     for backend in (fuserope, fuserope_eager):
         register_backend(backend.__name__, backend)
     dynamo_patch.install(_observe)
+    accelerate_patch.install([fuserope.__name__, fuserope_eager.__name__])
