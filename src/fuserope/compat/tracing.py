@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -52,7 +53,10 @@ def storage_key(tensor: torch.Tensor) -> int:
 @contextmanager
 def without_guards(mode: FakeTensorMode) -> Iterator[None]:
     """Enter `mode` so that nothing run inside changes what the compiled graph is valid for."""
+    log = logging.getLogger(FakeTensor.__module__)
     with ExitStack() as stack:
+        stack.callback(setattr, log, "disabled", log.disabled)
+        log.disabled = True  # it prints a traceback for each op that fails, even in a trial
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.suppress_guards())
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())

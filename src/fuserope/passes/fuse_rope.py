@@ -83,7 +83,7 @@ class _Fuser:
         seed = region.rotations[0].seeds[0]
         if not (found.plan.outputs or found.plan.writes):
             raise Illegal(Reason.UNSUPPORTED_TENSOR, "nothing uses its result", seed, seed)
-        if not translator.symbols.free.keys() <= self.replacer.symbols.keys():
+        if not translator.symbols.free.keys() <= self.replacer.insert.symbols.keys():
             why = "one of its dynamic sizes is not an argument of the graph"
             raise Illegal(Reason.UNSUPPORTED_TENSOR, why, seed, seed)
         request = Request(

@@ -14,6 +14,7 @@ from fuserope.passes.fuse_rope import fuse_rope
 from fuserope.passes.hoist_capture import report_captures
 from fuserope.passes.hoist_read_backs import hoist_read_backs
 from fuserope.passes.hoist_tables import hoist_tables
+from fuserope.passes.localise import localise
 from fuserope.passes.snapshot import Snapshot
 from fuserope.patterns.flow import Flow
 from fuserope.patterns.source import missed
@@ -24,6 +25,7 @@ log = logging.getLogger("fuserope")
 # Each edits one graph in place, keeps its flow current, and adds remarks to the context.
 PASSES: list[Callable[[Flow, Context], None]] = [
     report_captures,
+    localise,
     hoist_read_backs,
     hoist_tables,
     fuse_decode,

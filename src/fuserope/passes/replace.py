@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from fuserope.compat.symbols import specialise
-from fuserope.compat.tracing import size_node
+from fuserope.passes.insert import Inserter, between, substitute
 from fuserope.patterns.extract import Extraction
 from fuserope.patterns.flow import storages
 from fuserope.patterns.meaning import Meanings, reads_metadata
@@ -20,9 +20,7 @@ from fuserope.patterns.trace import example, tensor_arguments
 class Replacer:
     def __init__(self, meanings: Meanings) -> None:
         self.meanings, self.flow, self.graph = meanings, meanings.flow, meanings.flow.graph
-        sizes = {node: example(node) for node in self.graph.find_nodes(op="placeholder")}
-        self.symbols = {s.node.expr: n for n, s in sizes.items() if isinstance(s, torch.SymInt)}
-        """Dynamo passes each size symbol to the graph as an argument."""
+        self.insert = Inserter(self.flow)
 
     def replace(self, found: Extraction, op: Any) -> fx.Node:
         """Returns the node that calls `op`."""
@@ -33,7 +31,7 @@ class Replacer:
         following = anchor.next
         with self.graph.inserting_before(following):
             call, results = self._call(found, op)
-        added = _between(anchor, following)
+        added = between(anchor, following)
         for node in placement.delayed:
             following.prepend(node)
 
@@ -52,7 +50,7 @@ class Replacer:
 
     def _call(self, found: Extraction, op: Any) -> tuple[fx.Node, Sequence[fx.Node]]:
         translator, exports = found.translator, found.placement.exports
-        sizes = [self.symbols[symbol] for symbol in translator.symbols.free]
+        sizes = [self.insert.symbols[symbol] for symbol in translator.symbols.free]
         call = self.graph.call_function(op, (*translator.inputs, *translator.numbers, *sizes))
         fakes = tuple(map(example, exports))
         call.meta = dict(found.region.rotations[0].seeds[0].meta)
@@ -77,38 +75,19 @@ class Replacer:
 
     def _release(self, user: fx.Node, source: fx.Node) -> None:
         if reads_metadata(user):
-            answer = self._insert(user, lambda: self._size(example(user)))
-            for reader in list(user.users):
-                _substitute(reader, user, answer)
-            self.flow.erase(user)
+            self.insert.answer(user)
             return
         trace, data = self.flow.facts[user].trace, self.meanings.sources(user)
         if trace and not trace.steps and len(data) == 1:  # a cast to the dtype that it already has
             user.op, user.target, user.kwargs = "call_method", "to", {}
             user.args = data[0], example(user).dtype
         else:
-            _substitute(user, source, self._insert(user, lambda: self._stand_in(example(source))))
+            blank = self.insert.before(user, lambda: self._stand_in(example(source)))
+            substitute(user, source, blank)
         self.flow.refresh(user)
 
-    def _insert(self, user: fx.Node, build: Callable[[], Any]) -> Any:
-        before = user.prev
-        with self.graph.inserting_before(user):
-            result = build()
-        for node in _between(before, user):
-            node.meta.setdefault("example_value", 0)  # the steps towards a size
-            self.flow.add(node, self.flow.facts[user].mode)
-        return result
-
-    def _size(self, size: Any) -> Any:
-        if not isinstance(size, torch.SymInt):
-            return tuple(map(self._size, size)) if isinstance(size, tuple) else size
-        result = size_node(self.graph, size.node.expr, self.symbols)
-        if isinstance(result, fx.Node):
-            result.meta.setdefault("example_value", size)
-        return result
-
     def _stand_in(self, fake: Any) -> fx.Node:
-        layout = self._size(fake.shape), self._size(fake.stride())
+        layout = self.insert.size(fake.shape), self.insert.size(fake.stride())
         options = {"dtype": fake.dtype, "device": fake.device}
         node = self.graph.call_function(torch.empty_strided, layout, options)
         with fake.fake_mode:
@@ -129,14 +108,3 @@ class Replacer:
             if removable and not node.users and node.op != "placeholder":
                 pending.update(source for source in node.all_input_nodes if storages(source))
                 self.flow.erase(node)
-
-
-def _between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
-    found = []
-    while (first := first.next) is not last:
-        found.append(first)
-    return found
-
-
-def _substitute(user: fx.Node, old: fx.Node, new: Any) -> None:
-    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: new if n is old else n)

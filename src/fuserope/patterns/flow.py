@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuserope.compat.dtensor import is_conversion, is_dtensor
 from fuserope.compat.tracing import HigherOrderOperator, OpOverload, inner_tensors, storage_key
 from fuserope.patterns.trace import (
     SYMBOLIC,
@@ -134,6 +135,11 @@ class Flow:
         return sorted(found)
 
     def _may_write(self, node: fx.Node, mode: Mode) -> bool:
+        if is_conversion(node):
+            return False
+        distributed = any(map(is_dtensor, _tensors_near(node)))
+        if distributed and (trace := self.tracer.trace(node, mode, shards=True)):
+            return bool(trace.writes)
         if isinstance(node.target, OpOverload):
             return node.target._schema.is_mutable
         bodies = [self._child(n, mode) for n in node.all_input_nodes if n.op == "get_attr"]

@@ -23,7 +23,7 @@ ADVICE = {
         "channel i has exactly one partner j, such as i + head_size // 2."
     ),
     Reason.UNSUPPORTED_OP: "Apply this op to the input of both products, or to their sum.",
-    Reason.UNSUPPORTED_TENSOR: "Rotate plain float tensors, with a head size that is fixed.",
+    Reason.UNSUPPORTED_TENSOR: "Rotate plain float tensors or even DTensors, of a fixed head size.",
     Reason.UNSUPPORTED_INDEXING: "Spell this step with slices, cat, stack, flip or roll.",
     Reason.MUTATION: "Do this write before the rotation or after it, or make it out of place.",
     Reason.INTERMEDIATE_USED: "Use this value after the rotation, or compute it separately.",

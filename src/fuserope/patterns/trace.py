@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
+from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
 from fuserope.compat.tracing import (
     FakeTensor,
     HigherOrderOperator,
@@ -134,7 +135,7 @@ def fingerprint(value: Any) -> Hashable:
     """A key under which equal arguments meet. It tells 1 from 1.0 and 0.0 from -0.0."""
     if isinstance(value, Tensor):
         layout = fingerprint(value.shape), fingerprint(value.stride())
-        return *layout, value.dtype, value.device, value.is_conj()
+        return *layout, value.dtype, value.device, value.is_conj(), distribution(value)
     if isinstance(value, SYMBOLIC):
         return value.node.expr
     if isinstance(value, (tuple, list)):
@@ -165,6 +166,8 @@ class _Recorder(TorchDispatchMode):
         return self.slots[id(tensor)]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_dtensor, tensors_in([*args, *(kwargs or {}).values()]))):
+            return NotImplemented  # DTensor goes first, and its ops on the shards come back here
         result = op(*args, **(kwargs or {}))
         parameters = op._schema.arguments
         named = {p.name: p.default_value for p in parameters}
@@ -191,11 +194,15 @@ class Tracer:
     def __init__(self) -> None:
         self._traces: dict[Hashable, Trace | None] = {}
 
-    def trace(self, node: fx.Node, mode: Mode) -> Trace | None:
-        """None if the node cannot be run on plain fake tensors, or if running it might matter."""
+    def trace(self, node: fx.Node, mode: Mode, *, shards: bool = False) -> Trace | None:
+        """None if the node cannot be run on plain fake tensors, or if running it might matter.
+
+        With `shards`, DTensors are taken too, and the slots stand for their local tensors.
+        """
         sources = tensor_arguments(node)
         inputs = [example(source) for source in sources]
         fakes = inputs + tensors_in(example(node))
+        fakes = list(map(shard, fakes)) if shards else fakes
         if not _is_tensor_call(node) or not fakes or not all(map(_is_plain, fakes)):
             return None
         slots: dict[fx.Node, Any] = {source: Slot(index) for index, source in enumerate(sources)}
@@ -225,6 +232,8 @@ def _is_plain_data(value: Any) -> bool:
 
 def _is_tensor_call(node: fx.Node) -> bool:
     """True for calls whose only effects are the ops that they dispatch."""
+    if is_conversion(node):
+        return False
     if node.op == "call_method":
         return not str(node.target).startswith(("item", "register_", "backward", "record_stream"))
     if node.op != "call_function" or isinstance(node.target, HigherOrderOperator):
@@ -242,11 +251,11 @@ def _record(node: fx.Node, arguments: Any, inputs: list[Tensor], fake: Any, mode
     dispatcher = enable_python_dispatcher if symbolic else nullcontext
     try:
         with without_guards(fake.fake_mode), mode.without_autograd(), dispatcher():
-            copies = [_blank_copy(tensor) for tensor in inputs]
+            copies = [with_shard(tensor, _blank_copy(shard(tensor))) for tensor in inputs]
             args, kwargs = map_aggregate(
                 arguments, lambda x: copies[x.index] if isinstance(x, Slot) else x
             )
-            with _Recorder(copies) as recorder:
+            with _Recorder(list(map(shard, copies))) as recorder:
                 result = call(node, args, kwargs)
     except Exception:
         log.debug("cannot trace %s", node.format_node(), exc_info=True)
@@ -255,7 +264,7 @@ def _record(node: fx.Node, arguments: Any, inputs: list[Tensor], fake: Any, mode
     expected = tensors_in(example(node))
     if expected and [_kind(x) for x in results] != [_kind(x) for x in expected]:
         return None
-    slots = tuple(map(recorder.slot, results))
+    slots = tuple(recorder.slot(shard(x)) for x in results)
     tensors, steps = tuple(recorder.tensors), tuple(recorder.steps)
     return Trace(tensors, steps, slots, frozenset(recorder.writes), recorder.random)
 
@@ -269,4 +278,4 @@ def _blank_copy(tensor: Tensor) -> Tensor:
 
 
 def _kind(tensor: Tensor) -> Hashable:
-    return fingerprint(tensor.shape), tensor.dtype
+    return fingerprint(tensor.shape), tensor.dtype, is_dtensor(tensor)
