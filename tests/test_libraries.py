@@ -81,36 +81,35 @@ class Doubling(torch.Tensor):
         return result + result if func in (torch.Tensor.mul, torch.Tensor.__mul__) else result
 
 
-SUBCLASSES = {
-    "dispatch": (lambda x: TwoTensor(x, x.flip(-2)), lambda y: (y.a, y.b)),
-    "function": (lambda x: x.as_subclass(Doubling), lambda y: y.as_subclass(torch.Tensor)),
-}
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("kind", SUBCLASSES)
-def test_unknown_subclasses_stay_correct(kind, backend):
-    wrap, unwrap = SUBCLASSES[kind]
-    args = [wrap(x) for x in attention_inputs("cpu")]
+def test_a_wrapper_subclass_is_left_alone(backend):
+    args = [TwoTensor(x, x.flip(-2)) for x in attention_inputs("cpu")]
     with fuserope.record() as report:
         got, want = torch.compile(attention, backend=backend)(*args), attention(*args)
-    assert type(got) is type(want)
-    torch.testing.assert_close(unwrap(got), unwrap(want))
+    torch.testing.assert_close((got.a, got.b), (want.a, want.b))
     assert not report.fused and not report.diff()
     assert {miss.reason for miss in report.missed} == {"unsupported_tensor"}
+
+
+def test_a_subclass_that_overrides_functions_keeps_its_meaning():
+    """Dynamo traces through the override, so its own result is the one to keep."""
+    args = [x.as_subclass(Doubling) for x in attention_inputs("cpu")]
+    with fuserope.record() as report:
+        got = torch.compile(attention, backend="fuserope_eager")(*args)
+    assert torch.equal(got, torch.compile(attention, backend="eager")(*args))
+    assert not torch.equal(got, attention(*(x.as_subclass(torch.Tensor) for x in args)))
+    assert "internal_error" not in {miss.reason for miss in report.missed}
 
 
 # ---------------------------------------------------------------------------------- transformers
 
 
 def generate(model, prompt, **compile_kwargs):
-    """The logits of each step, with a static cache. No arguments mean no compile."""
+    """The logits of each step, with a static cache."""
     from transformers import CompileConfig
 
-    options = {"disable_compile": True}
-    if compile_kwargs:
-        options = {"compile_config": CompileConfig(**compile_kwargs)}
-        options["compile_config"]._compile_all_devices = True  # otherwise not on the CPU
+    config = CompileConfig(**compile_kwargs)
+    config._compile_all_devices = True  # otherwise not on the CPU
     output = model.generate(
         prompt,
         max_new_tokens=6,
@@ -119,7 +118,7 @@ def generate(model, prompt, **compile_kwargs):
         cache_implementation="static",
         return_dict_in_generate=True,
         output_logits=True,
-        **options,
+        compile_config=config,
     )
     return torch.stack(output.logits)
 
@@ -127,7 +126,8 @@ def generate(model, prompt, **compile_kwargs):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_generate_with_a_static_cache(backend, device):
     model, prompt = causal_lm(device)
-    want = generate(model, prompt)
+    # transformers builds another mask while it is being compiled, whatever the backend.
+    want = generate(model, prompt, backend="eager", mode=None)
     with fuserope.record() as report:
         got = generate(model, prompt, backend=backend, fullgraph=True)
     assert_fused(report, 2)

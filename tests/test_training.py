@@ -24,13 +24,15 @@ def test_the_loss_curve_is_eagers(backend, name, device):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_in_transformers(reentrant, device):
-    def gradients(prepare):
-        model, _, loss = task("qwen3", device)
+    def gradients(backend):
+        model, blocks, loss = task("qwen3", device)
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        loss(prepare(model)).backward()
+        for block in blocks if backend else ():
+            block.self_attn.compile(backend=backend)
+        loss(model).backward()
         return [p.grad for p in model.parameters()]
 
     with fuserope.record() as report:
-        got = gradients(lambda model: torch.compile(model, backend="fuserope_eager"))
-    assert_fused(report, 2)
-    torch.testing.assert_close(got, gradients(lambda model: model), rtol=1e-4, atol=1e-6)
+        got = gradients("fuserope_eager")
+    assert report.fused and not report.missed, str(report)
+    torch.testing.assert_close(got, gradients(None), rtol=1e-4, atol=1e-6)

@@ -223,6 +223,15 @@ def test_each_attention_gets_its_own_call(randn):
     )
 
 
+def test_a_sum_of_a_value_with_itself_is_no_rotation():
+    def function(x, cos, sin):
+        lo, hi = x.chunk(2, -1)
+        turned = torch.cat((-hi, lo), -1) * sin
+        return rope(x, cos, sin), turned + turned
+
+    assert not assert_fuses(function, *(torch.randn(2, 4, 8) for _ in range(3)), count=1).missed
+
+
 def test_equal_layers_share_one_op():
     def function(x, weight, cos, sin):
         for _ in range(12):

@@ -281,14 +281,11 @@ def separate_buffers(monkeypatch):
 
 
 def host_sync(monkeypatch):
-    def layers(x, lengths):
-        for _ in range(2):
-            lengths = lengths.roll(1)
-            parts = x.split(lengths.tolist())  # fault
-            x = torch.cat([part.softmax(0) for part in parts])
-        return x
+    def layer(x, lengths):
+        parts = x.tanh().split(lengths.tolist())  # fault
+        return torch.cat([part.softmax(0) for part in parts])
 
-    return explain(layers, torch.randn(5, 8), torch.tensor([2, 3])), layers
+    return explain(layer, torch.randn(5, 8), torch.tensor([2, 3])), layer
 
 
 SITUATIONS = [

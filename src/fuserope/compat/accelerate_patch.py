@@ -26,7 +26,7 @@ def install(names: Collection[str]) -> None:
 
 def _extend(module: ModuleType, names: Collection[str]) -> None:
     backends: Any = getattr(module, "DynamoBackend", None)
-    if not (isinstance(backends, enum.EnumMeta) and issubclass(backends, str)):
+    if not (isinstance(backends, enum.EnumMeta) and str in backends.__mro__):
         return
     for name in map(str.upper, names):
         member: Any = str.__new__(backends, name)

@@ -106,7 +106,7 @@ class _LocalCopy:
             last = self._add(node, "call_function", step.op, *self._arguments(step, slots))
             for i, slot in enumerate(step.results):
                 several = not isinstance(example(last), Tensor)
-                picks = "call_function", operator.getitem, (last, i), {}
+                picks: Any = "call_function", operator.getitem, (last, i), {}
                 slots[slot] = self._add(node, *picks) if several else last
         return slots[trace.results[0]] if isinstance(example(node), Tensor) else last
 

@@ -50,9 +50,9 @@ def explain(meanings: Meanings, doubt: Doubt) -> Missed | None:
         reason = Reason.UNSUPPORTED_INDEXING if irregular else Reason.NOT_A_ROTATION
         joined = [node for node in moves if not meanings.is_view(node)]
         return remark((joined or [seed])[-1], reason, refutation.why, *moves, seed)
-    if not trigonometric:
-        return None
     operands = meanings.sources(seed)[:2]
+    if not trigonometric or len(operands) < 2:
+        return None
     paths = [_activations(meanings, operand) for operand in operands]
     if not any(_moves_channels(meanings, node) for path in paths for node in path):
         return None
