@@ -77,10 +77,15 @@ def complex128(q, k, w, cos, sin):
     return torch.view_as_real(z * torch.complex(cos, sin))
 
 
+def on_a_copy(x, cos, sin):
+    """Eager cannot differentiate a product whose factor is overwritten afterwards."""
+    return rotate_half(x.clone(), cos, sin)
+
+
 REGIONS = {
     **{turn.__name__: region(turn=turn) for turn in ROTATIONS},
     **{norm.__name__: region(norm=norm) for norm in NORMS},
-    **{extent.__name__: region(extent=extent) for extent in EXTENTS},
+    **{extent.__name__: region(turn=on_a_copy, extent=extent) for extent in EXTENTS},
     **{f.__name__: f for f in (two_streams, shared_key, across_heads, norm_afterwards, complex128)},
 }
 SHAPES = (2, 2, 3, 8), (2, 1, 3, 8), (8,), (3, 4), (3, 4)

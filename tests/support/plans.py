@@ -14,8 +14,7 @@ from fuserope.patterns.rotation import find_rotations
 from fuserope.patterns.trace import Mode, Tracer, call
 
 
-def cuda_plan(function, *args):
-    """The plan of the one region in `function`, for CUDA tensors laid out like `args`."""
+def dynamo_graph(function, *args):
     graphs = []
 
     class Captured(Exception):
@@ -32,9 +31,14 @@ def cuda_plan(function, *args):
     except Exception:
         if not graphs:
             raise
+    return graphs[0]
+
+
+def cuda_plan(function, *args):
+    """The plan of the one region in `function`, for CUDA tensors laid out like `args`."""
     with torch.no_grad():
-        _move_to_cuda(graphs[0])
-        meanings = Meanings(Flow(graphs[0], Mode.current(), Tracer()))
+        _move_to_cuda(module := dynamo_graph(function, *args))
+        meanings = Meanings(Flow(module, Mode.current(), Tracer()))
     grouping = Grouping(meanings, find_rotations(meanings)[0])
     return extract(meanings, *grouping.legal_region(grouping.next_group(), set())).plan
 
@@ -54,9 +58,8 @@ def _move_to_cuda(module):
                 node.meta["example_value"] = call(node, args, kwargs)
 
 
-def programs(plan, target, backward=False):
-    """The kernels of `plan`, with ATen's order wherever it is known."""
-    if backward:
-        needed = [x.dtype.itemsize == 2 and x.shape[-2:-1] != (8192,) for x in plan.inputs]
-        plan = backward_plan(plan, needed, Hints(()))
+def programs(plan, target, needs_grad=None):
+    """The kernels of `plan` or of its backward, with ATen's order wherever it is known."""
+    if needs_grad:
+        plan = backward_plan(plan, needs_grad, Hints(()))
     return Recipe(False, ()).fitted(plan, (), target)[1].programs

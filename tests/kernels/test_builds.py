@@ -1,0 +1,59 @@
+"""Kernels built for real GPUs, without one. The interpreter cannot show these faults."""
+
+import re
+
+import pytest
+import torch
+
+from fuserope.kernels.launch import HAS_TRITON, Target
+
+from support import spellings
+from support.plans import cuda_plan, programs
+
+pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+TARGETS = [*(Target("cuda", arch) for arch in (80, 90, 100, 120)), Target("hip", "gfx942")]
+HOPPER = Target("cuda", 90)
+
+
+def plan_of(turn, norm=None, tables=torch.bfloat16):
+    def function(q, k, w, cos, sin):
+        q, k = (norm(x, w) if norm else x for x in (q, k))
+        return turn(q, cos, sin).type_as(q), turn(k, cos, sin).type_as(k)
+
+    q, k = (torch.randn(1, 64, heads, 128).bfloat16() for heads in (8, 2))
+    cos, sin = (torch.randn(64, 1, 64).to(tables) for _ in range(2))
+    return cuda_plan(function, q, k, torch.randn(128).bfloat16(), cos, sin)
+
+
+def assembly(plan, target, **options):
+    (program,) = programs(plan, target, **options)
+    return program.kernel().compile(target).asm["ptx" if target.backend == "cuda" else "amdgcn"]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))
+def test_no_product_is_contracted_into_a_sum(target):
+    code = assembly(plan_of(spellings.rotate_half, tables=torch.float32), target)
+    assert re.search(r"\b(mul\.rn\.f32|v_(pk_)?mul_f32)", code)
+    assert not re.search(r"\b(fma\.rn\.f32|v_(pk_)?(fma|fmac|mac)_f32)", code)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))
+def test_a_norm_and_its_backward_build(target):
+    plan = plan_of(spellings.rotate_half, spellings.round_then_weigh)
+    built = [*programs(plan, target), *programs(plan, target, [True] * 3 + [False] * 2)]
+    assert len(built) == 3
+    assert all(program.kernel().compile(target).kernel for program in built)
+
+
+@pytest.mark.parametrize("norm", [None, spellings.library_rms, spellings.round_then_weigh])
+@pytest.mark.parametrize("turn", [spellings.rotate_half, spellings.assigned])
+def test_stores_are_16_bytes_wide_and_nothing_goes_through_shared_memory(turn, norm):
+    code = assembly(plan_of(turn, norm), HOPPER)
+    assert set(re.findall(r"st\.global\S*", code)) == {"st.global.v4.b32"}
+    assert "ld.global.v4.b32" in code and "st.shared" not in code
+
+
+def test_bfloat16_arithmetic_is_packed_where_the_gpu_has_it():
+    plan = plan_of(spellings.rotate_half)
+    assert "mul.rn.bf16x2" in assembly(plan, HOPPER)
+    assert "mul.rn.bf16x2" not in assembly(plan, Target("cuda", 80))

@@ -1,0 +1,53 @@
+"""An installed copy works from another folder, with no `import fuserope`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = """
+import sys, torch
+
+def rope(x, cos, sin):
+    return x * cos + x.roll(4, -1) * sin
+
+args = [torch.randn(3, 8) for _ in range(3)]
+compiled = torch.compile(rope, backend="fuserope_eager")
+assert torch.equal(compiled(*args), rope(*args))
+with torch.profiler.profile() as profiler:
+    compiled(*args)
+assert any(event.name.startswith("fuserope::rope") for event in profiler.events())
+assert torch._dynamo.lookup_backend("fuserope").inductor
+print(sys.modules["fuserope"].__file__)
+"""
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy(route, tmp_path):
+    source, site, pip = tmp_path / "source", tmp_path / "site", (sys.executable, "-m", "pip")
+    offline = "--no-deps", "--no-build-isolation", "--no-index"
+    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.egg-info"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    if route == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "A copy"]):
+            run("git", *command, cwd=source)
+        package = f"git+{source.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, package)
+    assert (site / "fuserope/py.typed").exists()
+    settings = os.environ | {"PYTHONPATH": str(site)}
+    assert run(sys.executable, "-c", SCRIPT, cwd=site.parent, env=settings).startswith(str(site))
