@@ -78,9 +78,10 @@ def test_an_upgrade_does_not_hit_torchs_caches(monkeypatch, tmp_path):
 @pytest.mark.parametrize("writes", [False, True])
 def test_inductors_code_skips_the_dispatcher_unless_profiled(writes, kernel_device):
     def function(x, cos, sin, cache):
+        result = rope(x, cos, sin)
         if writes:
             cache[:, 1:6] = rope(x, sin, cos)
-        return rope(x, cos, sin)
+        return result
 
     args, caches = arguments(kernel_device), torch.zeros(2, 3, 7, 8, device=kernel_device)
     ours, theirs = (cache.clone() for cache in caches)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -109,12 +109,24 @@ class _Printer:
         sums = {
             a: self._zeros(a.lanes.width, a.value.dtype) for a in section.assignments if a.summed
         }
-        start, count = code.name("start"), code.size(section.row_count)
-        bounds = f"{program} * {tile.rows}, {count}, {tile.programs * tile.rows}"
-        with code.block(f"for {start} in range({bounds}):"):
+        first, count = f"{program} * {tile.rows}", code.size(section.row_count)
+        with self._loop(first, count, tile.programs * tile.rows) as start:
             self._walk(section.rows, start, tile.rows)
             self._body(section, sums)
         self._store_partial_rows(sums, program, tile.programs)
+
+    @contextmanager
+    def _loop(self, first: str, end: str, step: int) -> Iterator[str]:
+        code, start = self.code, self.code.name("start")
+        if not self.dialect.interpreted:
+            with code.block(f"for {start} in range({first}, {end}, {step}):"):
+                yield start
+            return
+        # With NumPy 2.4, the interpreter of Triton 3.6 cannot take a tensor as a bound of `range`.
+        code.line(f"{start} = {first}")
+        with code.block(f"while {start} < {end}:"):
+            yield start
+            code.line(f"{start} += {step}")
 
     def _body(self, section: Section, sums: dict[Assignment, str]) -> None:
         # All loads come first: the compiler cannot move one above a store that might alias it.
@@ -211,9 +223,9 @@ class _Printer:
         height, masks = memory.height, memory.row_masks
         width = max((lanes.width for lanes in map(lanes_of, term.vars) if lanes), default=1)
         memory.height = max(height, depth)
-        total, start = self._zeros(width, term.dtype), code.name("start")
+        total = self._zeros(width, term.dtype)
         count = code.size(product(var.extent for var in term.attrs))
-        with code.block(f"for {start} in range(0, {count}, {depth}):"):
+        with self._loop("0", count, depth) as start:
             self._walk(term.attrs, start, depth)
             code.line(f"{total} += {self._live_rows(self.term(term.args[0]))}")
         memory.height, memory.row_masks = height, masks
