@@ -90,6 +90,11 @@ def _tile_count(rows: Size, height: int) -> int | str:
     return f"({sizes.source(rows)} + {height - 1}) // {height}"
 
 
+def _width(term: Expr) -> int:
+    """Of the lanes that `term` varies along. 0 if there are none."""
+    return max((lanes.width for lanes in map(lanes_of, term.vars) if lanes), default=0)
+
+
 class _Printer:
     def __init__(self, layouts: Sequence[Layout], hints: Hints, target: Target, wide: bool) -> None:
         self.code, self.dialect, self.layouts, self.wide = Code(), Dialect(target), layouts, wide
@@ -97,6 +102,7 @@ class _Printer:
         self.partial_rows: dict[int, int] = {}
         self.depth = 1
         self.stored: set[Expr] = set()
+        self.copies: dict[Expr, int] = {}
 
     def section(self, section: Section, tile: Tile, program: str) -> None:
         code, memory = self.code, self.memory
@@ -135,13 +141,16 @@ class _Printer:
         for load in loads:
             self.term(load)
         stores = [
-            (a.place, a.lanes, self.term(a.value)) for a in section.assignments if not a.summed
+            (a.place, a.lanes, self._operand(a.value, a.lanes.width))
+            for a in section.assignments
+            if not a.summed
         ]
         if {load.attrs[0] for load in loads} & {place.attrs[0] for place, _, _ in stores}:
             self.code.line("tl.debug_barrier()")  # another thread may yet read what this one writes
         self.memory.store(stores)
         for assignment, name in sums.items():
-            self.code.line(f"{name} += {self._live_rows(self.term(assignment.value))}")
+            tile = self._operand(assignment.value, assignment.lanes.width)
+            self.code.line(f"{name} += {self._live_rows(tile)}")
 
     def _store_partial_rows(self, sums: dict[Assignment, str], program: str, programs: int) -> None:
         memory, copy = self.memory, Var("copy", programs)
@@ -197,7 +206,9 @@ class _Printer:
             return dialect.number(term.attrs[0] if term.attrs else 0.0, dtype)
         if op == "argument":
             return f"tl.full((1, 1), {self.code.number(term.attrs[0])}, tl.float64)"
-        args = [self.term(arg) for arg in term.args]
+        width = term.attrs[0] if op == "lane_sum" else _width(term) or self._copies(term)
+        width = term.attrs[0].width if op == "live_lanes" else width
+        args = [self._operand(arg, width) for arg in term.args]
         if op == "cast":
             convert = dialect.cast if term in self.stored else dialect.rounded
             return convert(args[0], term.args[0].dtype, dtype)
@@ -210,23 +221,48 @@ class _Printer:
         return dialect.operation(op, args, dtype)
 
     def _fold(self, tile: str, distance: int, width: int, sign: int) -> str:
-        """Add to each lane the one `distance` further on, leaving half as many lanes."""
+        """Give two lanes that are `distance` apart their sum, or their difference.
+
+        The tile keeps its shape, and so its layout. Given a single column to broadcast, Triton may
+        lay a whole row into each thread.
+        """
         height = self.memory.height
         shape = (height, width // (2 * distance), 2, distance)
         pairs = f"tl.reshape({self.memory.whole(tile, width)}, {shape})"
         if sign < 0:
             pairs += " * (1 - 2 * tl.arange(0, 2))[None, None, :, None]"
-        return f"tl.reshape(tl.sum({pairs}, 2), ({height}, {width // 2}))"
+        sums = f"tl.broadcast_to(tl.sum({pairs}, 2, keep_dims=True), {shape})"
+        return f"tl.reshape({sums}, ({height}, {width}))"
+
+    def _copies(self, term: Expr) -> int:
+        """In how many lanes a value without lanes of its own is held. Folds make it more than 1."""
+        if term not in self.copies:
+            lost = term.op in ("lane_sum", "total", "load") or _width(term)
+            inherited = 1 if lost else max(map(self._copies, term.args), default=1)
+            self.copies[term] = term.attrs[1] if term.op == "fold" else inherited
+        return self.copies[term]
+
+    def _operand(self, term: Expr, width: int) -> str:
+        """`term`, ready to meet a tile of `width` lanes."""
+        tile, copies, height = self.term(term), self._copies(term), self.memory.height
+        if copies > width:
+            return self.code.let(
+                "v", f"tl.max(tl.reshape({tile}, ({height}, {width}, {copies // width})), 2)"
+            )
+        while 1 < copies < width:
+            copies *= 2
+            tile = self.code.let("v", f"tl.reshape(tl.join({tile}, {tile}), ({height}, {copies}))")
+        return tile
 
     def _total(self, term: Expr) -> str:
         code, memory, depth = self.code, self.memory, self.depth
         height, masks = memory.height, memory.row_masks
-        width = max((lanes.width for lanes in map(lanes_of, term.vars) if lanes), default=1)
+        width = _width(term) or 1
         memory.height = max(height, depth)
         total = self._zeros(width, term.dtype)
         count = code.size(product(var.extent for var in term.attrs))
         with self._loop("0", count, depth) as start:
             self._walk(term.attrs, start, depth)
-            code.line(f"{total} += {self._live_rows(self.term(term.args[0]))}")
+            code.line(f"{total} += {self._live_rows(self._operand(term.args[0], width))}")
         memory.height, memory.row_masks = height, masks
         return f"tl.sum({total}, 0, keep_dims=True)" if depth > 1 else total

@@ -112,15 +112,14 @@ def _pairings(order: Order, width: int) -> list[Pair]:
 
     The threads are held as groups of `width` lanes. Partners lie in one group or in two.
     """
-    remaining = sorted(order.folds)
+    remaining = sorted(distance for distance in order.folds if distance >= width)
     steps = []
     for distance in order.folds:
-        within = [d for d in remaining if d < width]
         if distance < width:
-            steps.append(_within_groups(1 << within.index(distance), 1 << len(within)))
+            steps.append(_within_groups(distance, width))
         else:
-            steps.append(_between_groups(1 << (remaining.index(distance) - len(within))))
-        remaining.remove(distance)
+            steps.append(_between_groups(1 << remaining.index(distance)))
+            remaining.remove(distance)
     return steps
 
 
