@@ -121,9 +121,11 @@ def _compare(case, calls, want, repeats, rounds):
 def forward(case):
     build, backends = FORWARDS[case]
     torch.manual_seed(0)
+    torch.set_default_dtype(torch.bfloat16)  # as `from_pretrained` does; tables stay wide
     with torch.device(DEVICE):
         model, kwargs = build()
-    model = model.to(DEVICE, torch.bfloat16).eval()
+    torch.set_default_dtype(torch.float32)
+    model = model.to(DEVICE).eval()
 
     def call(function):
         return function(**kwargs)[0]

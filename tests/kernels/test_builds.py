@@ -1,5 +1,6 @@
 """Kernels built for real GPUs, without one. The interpreter cannot show these faults."""
 
+import os
 import re
 
 import pytest
@@ -51,6 +52,18 @@ def test_stores_are_16_bytes_wide_and_nothing_goes_through_shared_memory(turn, n
     code = assembly(plan_of(turn, norm), HOPPER)
     assert set(re.findall(r"st\.global\S*", code)) == {"st.global.v4.b32"}
     assert "ld.global.v4.b32" in code and "st.shared" not in code
+
+
+@pytest.mark.parametrize("damaged", ["*.cubin", "rope*.json", "__grp__*.json"])
+def test_a_truncated_cache_file_is_passed_over(damaged, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    (program,) = programs(plan_of(spellings.rotate_half), HOPPER)
+    whole = program.kernel().compile(HOPPER).kernel
+    (path,) = tmp_path.rglob(damaged)
+    os.truncate(path, path.stat().st_size - 9)
+    with program.kernel().built(HOPPER) as compiled:
+        assert len(compiled.kernel) == len(whole)
+    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path)
 
 
 def test_bfloat16_arithmetic_is_packed_where_the_gpu_has_it():

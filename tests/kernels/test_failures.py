@@ -134,7 +134,7 @@ assert_fuses(rope, *(torch.randn(4, 5, 8, device="cuda") for _ in range(3)), cou
     settings = {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(paths)}
     for _ in range(2):
         subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
-        files = [path for path in tmp_path.rglob("*") if path.suffix in (".cubin", ".json")]
+        files = list(tmp_path.rglob("*.cubin"))
         assert files
         for path in files:
             os.truncate(path, path.stat().st_size // 2)

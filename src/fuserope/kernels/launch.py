@@ -10,8 +10,11 @@ import hashlib
 import importlib.util
 import linecache
 import os
+import struct
+import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,15 +61,17 @@ class Target:
     backend: str
     """`cuda`, `hip` or `interpreter`."""
     arch: int | str = 0
+    multiprocessors: int = 132
 
     @classmethod
     def of(cls, device: torch.device) -> Target:
         if interpreting():
             return cls("interpreter")
         properties = torch.cuda.get_device_properties(device)
+        count = properties.multi_processor_count
         if torch.version.hip:
-            return cls("hip", properties.gcnArchName.split(":")[0])
-        return cls("cuda", 10 * properties.major + properties.minor)
+            return cls("hip", properties.gcnArchName.split(":")[0], count)
+        return cls("cuda", 10 * properties.major + properties.minor, count)
 
 
 @dataclass(frozen=True)
@@ -107,16 +112,24 @@ class Kernel:
         """
         if interpreting():
             return self._interpret
+        with torch.cuda.device(device), self.built(Target.of(device)) as compiled:
+            return self._launcher(compiled)
+
+    @contextmanager
+    def built(self, target: Target) -> Iterator[Any]:
+        """Like `compile`, but a damaged entry in Triton's cache is passed over."""
         import triton
 
-        with _TRITON_LOCK, torch.cuda.device(device):
+        with _TRITON_LOCK, ExitStack() as stack:
             try:
-                return self._launcher(self.compile(Target.of(device)))
-            except Exception:
-                # A file in Triton's cache may be truncated. Compiling again overwrites it.
-                with triton.knobs.compilation.scope():
-                    triton.knobs.compilation.always_compile = True
-                    return self._launcher(self.compile(Target.of(device)))
+                compiled = self.compile(target)
+            except (OSError, ValueError):
+                compiled = None
+            if compiled is None or _is_truncated(compiled.kernel):
+                stack.enter_context(triton.knobs.cache.scope())
+                triton.knobs.cache.dir = stack.enter_context(tempfile.TemporaryDirectory())
+                compiled = self.compile(target)
+            yield compiled
 
     def _trailing(self) -> dict[str, Any]:
         names = self.function.arg_names
@@ -141,6 +154,16 @@ class Kernel:
 
         with _TRITON_LOCK, numpy.errstate(all="ignore"):
             self.function[(programs,)](*args, **self._trailing())
+
+
+def _is_truncated(binary: bytes) -> bool:
+    """An ELF file ends with its tables. A driver that is given less of it may crash."""
+    if len(binary) < 64:
+        return True
+    segments, sections = struct.unpack_from("<QQ", binary, 32)
+    segment_size, segment_count, section_size, section_count = struct.unpack_from("<4H", binary, 54)
+    ends = segments + segment_size * segment_count, sections + section_size * section_count
+    return len(binary) < max(ends)
 
 
 def function_from_source(source: str, name: str) -> Any:

@@ -16,12 +16,13 @@ from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Split, Var
 from fuserope.ir.plan import Layout, Write
-from fuserope.ir.sizes import Hints, Size, product
+from fuserope.ir.sizes import Hints, Size, next_power_of_two, product
 from fuserope.ir.values import Unsupported, Value, in_order
 from fuserope.kernels.lanes import MAX_RUN, Lanes, limit_run, on_lanes
 from fuserope.kernels.statistics import TileEvaluator
 
 MAX_LANES = 8192
+CACHE_LINE = 128
 INTERLEAVINGS = (2, 4, 8)
 """Steps at which neighbouring pieces are read or written as one contiguous run."""
 
@@ -66,6 +67,8 @@ class _Piece:
     """The distance in the target between neighbouring lanes, if they are interleaved."""
     whole_rows: bool
     """Whether a program needs all the lanes, for a statistic or for a sum over rows."""
+    far: frozenset[Hashable]
+    """The names of the variables whose steps in the target are a cache line or more."""
 
     @property
     def rows(self) -> list[Var]:
@@ -111,7 +114,10 @@ def _pieces(store: Store, layout: Layout, evaluator: Evaluator) -> list[_Piece]:
             while statistics and len(lanes) > 1 and math.prod(v.extent for v in lanes) > MAX_LANES:
                 lanes.pop(0)
         step = step if step in INTERLEAVINGS else 1
-        return _Piece(store, box, tuple(lanes), step, bool(statistics) or store.summed)
+        line = CACHE_LINE // layout.dtype.itemsize
+        steps = {var: abs(hints.of(distance)) for var, distance in address.terms}
+        far = frozenset(var.name for var in box.vars[:-1] if steps.get(var, line) >= line)
+        return _Piece(store, box, tuple(lanes), step, bool(statistics) or store.summed, far)
 
     box = Box.whole("at", store.value.shape, _memory_order(store, layout, hints))
     return [piece for _, piece in index.pieces(box, classify) if piece]
@@ -133,7 +139,7 @@ def _fitted(group: list[_Piece], evaluator: Evaluator) -> list[_Piece]:
         # which wastes no lanes.
         step = max(piece.step for piece in group)
         deep = any(value.op == "total" for p in group for value in in_order([p.store.value]))
-        inner = min(width[0] & -width[0], (16 if deep else 128) // step)
+        inner = min(width[0] & -width[0], (8 if deep else 128) // step)
         if inner < width[0] and (inner * step >= 4 or width[0] > 4 * MAX_RUN):
             return [_with_lanes_as_rows(piece, inner) for piece in group]
     return [part for piece in group for part in _in_runs(piece)]
@@ -155,13 +161,33 @@ def _in_runs(piece: _Piece) -> list[_Piece]:
     return [part for _, part in index.pieces(piece.box, limited)]
 
 
+def _walking_order(piece: _Piece, hints: Hints) -> list[Var]:
+    """The longest axis is outermost, whatever the layout.
+
+    The programs that run at one time then cover all heads of some tokens. They share the rows of
+    a table, and touch long runs of memory on both sides of a transposition.
+    """
+    far = [var for var in piece.rows if var.name in piece.far]
+    near = [var for var in piece.rows if var not in far]
+    return sorted(far, key=lambda var: -hints.of(var.extent)) + near
+
+
+def _run(group: list[_Piece]) -> int:
+    """Where only statistics are stored, it is their rows that set the width of a load."""
+    run = max(Lanes.of(piece.lanes).width * piece.step for piece in group)
+    values = in_order(piece.store.value for piece in group) if run == 1 else ()
+    widths = [next_power_of_two(v.args[0].shape[-1]) for v in values if v.op == "reduce"]
+    return min(max(widths), MAX_RUN) if widths else run
+
+
 def _section(group: list[_Piece], hints: Hints, device: str) -> Section:
-    rows = tuple(Var(("row", i), var.extent) for i, var in enumerate(group[0].rows))
-    section = Section(rows, max(Lanes.of(piece.lanes).width * piece.step for piece in group))
+    order = _walking_order(group[0], hints)
+    rows = tuple(Var(("row", i), var.extent) for i, var in enumerate(order))
+    section = Section(rows, _run(group))
     evaluator = TileEvaluator(hints, device, section.run)
     for piece in group:
         unused, names = list(rows), {}
-        for var in piece.rows:
+        for var in _walking_order(piece, hints):
             names[var] = next(row for row in unused if row.extent == var.extent)
             unused.remove(names[var])
         at = on_lanes(piece.box, piece.lanes).renamed(names).index

@@ -104,7 +104,9 @@ def _thread_sum(reads: Reads, order: Order, squares: bool) -> Expr:
 
     if order.chained:
         return running([element for turn in reads for element in turn])
-    return reduce(expr.add, (running(list(column)) for column in zip(*reads)))
+    # Without vectors ATen still keeps four running sums, and such a row has at most four turns.
+    columns = zip(*reads) if order.vector > 1 else reads
+    return reduce(expr.add, (running(list(column)) for column in columns))
 
 
 def _pairings(order: Order, width: int) -> list[Pair]:
