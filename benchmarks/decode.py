@@ -29,11 +29,12 @@ def hybrid_model():
 
 @contextlib.contextmanager
 def recurrence(fla):
-    """transformers picks FLA on import if it is installed. This makes the choice for decoding."""
+    """Chooses the decode step. Left to itself, transformers drops FLA when torch 2.11 traces it."""
     from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
-    names = ["torch_chunk_gated_delta_rule"] + ([] if fla else ["torch_recurrent_gated_delta_rule"])
-    with mock.patch.multiple(modeling, **{n: inspect.unwrap(getattr(modeling, n)) for n in names}):
+    chunked, step = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+    chosen = {name: inspect.unwrap(getattr(modeling, name)) for name in (chunked, step)}
+    with mock.patch.multiple(modeling, **chosen | ({step: peers.fla_step} if fla else {})):
         yield
 
 
@@ -49,7 +50,8 @@ def whole_step(batch, contender):
         yield
         record["us"] = timing.wall_us({contender: step}, repeats=50)[contender]
         yield [record]
-        record["launches"] = len(timing.launches(step))
+        record["launches"] = len(names := timing.launches(step))
+    assert any("fused_recurrent" in name for name in names) == bool(fla)
 
 
 def mixer(batch):

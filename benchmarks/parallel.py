@@ -63,6 +63,8 @@ def run(jobs, workers=None):
     def advance(number, done):
         try:
             records[number] = homes[number].submit(_advance, number, jobs[number]).result()
+            times = [f"{r['contender']} {r['us']:.1f} us" for r in records[number] if "us" in r]
+            done += f": {', '.join(times)}" if done and times else ""
         except Exception:
             del homes[number]
             done = f"failed:\n{traceback.format_exc(limit=-4)}"

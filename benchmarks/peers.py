@@ -3,6 +3,7 @@
 import importlib.util
 
 import torch
+from torch import Tensor
 
 PACKAGES = {"liger": ("liger_kernel", "liger-kernel"), "fla": ("fla", "fla-core")}
 
@@ -39,9 +40,25 @@ def tables_as_phase(q, k, cos, sin, *weights):
     return q, k, torch.complex(cos[:, ::2], sin[:, ::2]), *weights
 
 
-def fla_delta(q, k, v, gate, beta, state):
-    """Returns the new state instead of writing it back, which is in FLA's favour."""
+@torch.library.custom_op("peers::fla", mutates_args=())
+def _fla(
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As an op, it neither breaks the graph nor keeps a CUDA graph from capturing it."""
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule as step
 
     options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    return (step(q, k, v, g=gate, beta=beta, **options)[0][:, 0],)
+    return step(q, k, v, g=gate, beta=beta, **options)
+
+
+_fla.register_fake(lambda q, k, v, g, beta, state: (v.new_empty(v.shape), state.float().clone()))
+
+
+def fla_delta(*args):
+    """Returns the new state instead of writing it back, which is in FLA's favour."""
+    return (_fla(*args)[0][:, 0],)
+
+
+def fla_step(q, k, v, g, beta, initial_state, **_):
+    """With the arguments that transformers passes."""
+    return _fla(q, k, v, g, beta, initial_state)

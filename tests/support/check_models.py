@@ -85,6 +85,9 @@ class Run:
         )
         self.reductions = sum(self.names[name] for name in REDUCTIONS)
 
+    def equals(self, other: Run) -> bool:
+        return all(torch.equal(a, b) for a, b in zip(self.outputs, other.outputs, strict=True))
+
     def calls(self, op: str) -> int:
         return sum(n for name, n in self.names.items() if name.startswith(PREFIX + op))
 
@@ -139,8 +142,13 @@ def faults(case: Case, options: Options) -> Iterator[str]:
             yield f"equal: error {found:.1e}"
         if options.decode and not (fused.calls("gated_delta") and not fused.names["aten::conv1d"]):
             yield "gated delta: the recurrence or the convolution is not fused"
-    elif not all(torch.equal(a, b) for a, b in zip(fused.outputs, eager.outputs, strict=True)):
-        yield f"equal: error {error(fused.outputs, eager.outputs):.1e}"
+    elif not fused.equals(eager):
+        # Before torch 2.14, transformers passes attention a mask only while it is being traced.
+        # On a GPU that selects another attention kernel, whatever the backend.
+        if not fused.equals(Run(torch.compile(model, backend="eager"), inputs())):
+            yield f"equal: error {error(fused.outputs, eager.outputs):.1e}"
+        elif options.device == "cpu" or case.library != "transformers":
+            yield "equal: tracing alone changes the result"
     kwargs = inputs()
     with RotationSpy() as spy:
         model(**kwargs)
