@@ -14,6 +14,7 @@ from benchmarks import (
     overhead,
     parallel,
     peers,
+    recognition,
     regions,
     results,
     sweep,
@@ -30,8 +31,10 @@ SUITES = {
     "hoisting": (hoisting.jobs, True),
     "towers": (hoisting.zoo_jobs, True),
     "overhead": (overhead.jobs, True),
+    "recognition": (recognition.jobs, True),
     "cpu": (regions.cpu_jobs, False),
 }
+WITHOUT_GPU = {"recognition", "cpu"}
 
 
 def parse():
@@ -59,7 +62,7 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     found = {"machine": results.machine(), "suites": {}, "failed": []}
     for group in options.suites:
-        if not gpu and group != ["cpu"]:
+        if not gpu and not WITHOUT_GPU.issuperset(group):
             notice(f"skipping {'+'.join(group)}: no CUDA device")
             continue
         jobs = [(name, job) for name in group for job in SUITES[name][0]()]

@@ -32,12 +32,16 @@ def case(path, code):
     return pytest.param(path, id=path.name, marks=marks)
 
 
-def run(script, folder):
+def run(script, folder, *launcher):
     """Returns what the script printed. Whatever it saves lands in `folder`."""
     paths = [str(ROOT / "src"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"}
     result = subprocess.run(
-        [sys.executable, script], cwd=folder, env=environment, capture_output=True, encoding="utf-8"
+        [sys.executable, *launcher, script],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        encoding="utf-8",
     )
     if result.returncode and "from_pretrained" in read(script) and NO_HUB.search(result.stderr):
         pytest.skip("the model hub cannot be reached")
@@ -49,6 +53,14 @@ def run(script, folder):
 @pytest.mark.parametrize("script", [case(s, read(s)) for s in SCRIPTS if "torchrun" not in read(s)])
 def test_example(script, tmp_path):
     assert run(script, tmp_path).strip()
+
+
+def test_the_torchrun_example(tmp_path):
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    printed = run(ROOT / "examples/tensor_parallel.py", tmp_path, *launcher, "--nproc-per-node=2")
+    assert "1 fused, 0 missed" in printed and "fp32[2, 4, 24, 32]" in printed
+    first, last = map(float, re.search(r"from ([\d.]+) to (\d.\d+)", printed).groups())
+    assert last < first
 
 
 @pytest.mark.parametrize("page", [case(p, "".join(blocks(p, "python"))) for p in PAGES])

@@ -14,7 +14,7 @@ from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, Size, span
 from fuserope.kernels import tiling
 from fuserope.kernels.code import Code
-from fuserope.kernels.launch import TYPE_NAMES, Kernel, Target, function_from_source
+from fuserope.kernels.launch import TYPE_NAMES, Kernel, Launch, Target, function_from_source
 from fuserope.kernels.printer import Printer
 from fuserope.kernels.schedule import Section
 from fuserope.kernels.tiling import Tile
@@ -44,6 +44,9 @@ class Program:
         signature |= {f"size{i}": "i64" if self.wide else "i32" for i in range(len(self.sizes))}
         function = function_from_source(self.source, self.name)
         return Kernel(function, signature, aligned, self.warps, contract=contract)
+
+    def load(self, device: torch.device, misaligned: frozenset[int], contract: bool) -> Launch:
+        return self.kernel(misaligned, contract).load(device)
 
 
 def emit(

@@ -97,10 +97,10 @@ class Executable:
         self, plan: Plan, sizes: list[int], misaligned: frozenset[int], device: torch.device
     ) -> _Variant:
         lowered = self.lower(plan, sizes, Target.of(device), not misaligned)
-        kernels = [program.kernel(misaligned, self.contract) for program in lowered.programs]
+        launches = tuple(p.load(device, misaligned, self.contract) for p in lowered.programs)
         rows = [f"({', '.join((p.programs, *p.sizes))},)" for p in lowered.programs]
         arguments = eval(f"lambda s: [{', '.join(rows)}]", {"math": math})
-        return _Variant(lowered, tuple(kernel.load(device) for kernel in kernels), arguments)
+        return _Variant(lowered, launches, arguments)
 
     def _call(self, variant: _Variant, hints: Hints, device: torch.device) -> Call:
         lowered, returned, first_number = variant.lowered, len(self.plan.outputs), self._tensors

@@ -59,7 +59,7 @@ class Target:
     """What a kernel is generated for."""
 
     backend: str
-    """`cuda`, `hip` or `interpreter`."""
+    """`cuda`, `hip`, `interpreter` or `cpp`."""
     arch: int | str = 0
     multiprocessors: int = 132
 
@@ -67,6 +67,8 @@ class Target:
     def of(cls, device: torch.device) -> Target:
         if interpreting():
             return cls("interpreter")
+        if device.type == "cpu":
+            return cls("cpp")
         properties = torch.cuda.get_device_properties(device)
         count = properties.multi_processor_count
         if torch.version.hip:

@@ -11,6 +11,7 @@ from fuserope.ir import formulas, values
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.sizes import Hints, Shape, Size, dense_strides, product
 from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.kernels.cpp import emit_cpp
 from fuserope.kernels.emit import Program, emit
 from fuserope.kernels.launch import Target
 from fuserope.kernels.schedule import MAX_LANES, Section, Store, schedule, updates_in_place
@@ -115,13 +116,16 @@ class _Stages:
             sections = self._schedule(now + list(prepared.values()))
         if not sections:
             return None, later
+        if self.target.backend == "cpp":
+            return emit_cpp(sections, self.layouts), later
         program, partial_rows = emit(sections, self.layouts, self.hints, self.target)
         finished = {t: self._finish(t, store, partial_rows) for t, store in prepared.items()}
         new = values.rewrite((s.value for s in later), lambda old, v: finished.get(old, v))
         return program, [replace(store, value=new[store.value]) for store in later]
 
     def _schedule(self, stores: list[Store]) -> list[Section]:
-        sections = schedule(stores, self.layouts, self.hints, self.plan.device)
+        tiled = self.target.backend != "cpp"
+        sections = schedule(stores, self.layouts, self.hints, self.plan.device, tiled)
         for section in sections:
             for slot in {a.place.attrs[0] for a in section.assignments if a.summed}:
                 parts = [a.lanes.extents for a in section.assignments if a.place.attrs[0] == slot]

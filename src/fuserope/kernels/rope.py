@@ -18,7 +18,7 @@ from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported
-from fuserope.kernels import probes, reference, samples
+from fuserope.kernels import cpp, probes, reference, samples
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.executable import Executable
 from fuserope.kernels.launch import Target, runs_kernels
@@ -44,13 +44,21 @@ class Request:
     inductor: bool
 
     @property
+    def has_kernels(self) -> bool:
+        """Triton's, or else C++ ones where Inductor needs a C++ compiler anyway."""
+        if runs_kernels(self.device):
+            return True
+        possible = self.inductor and self.device.type == "cpu" and not any(self.needs_grad)
+        return possible and cpp.is_worthwhile(self.plan, Hints(self.sizes))
+
+    @property
     def inlined(self) -> bool:
         """Without kernels, Inductor does better to compile the plan than to call it."""
-        return self.inductor and not runs_kernels(self.device)
+        return self.inductor and not self.has_kernels
 
     @property
     def name(self) -> str:
-        traits = self.plan.digest, self.needs_grad, self.exact, self.inlined
+        traits = self.plan.digest, self.needs_grad, self.exact, self.inductor, self.inlined
         return f"rope_{hashlib.sha256(repr(traits).encode()).hexdigest()[:12]}"
 
 
@@ -102,6 +110,9 @@ def _prepare(request: Request, eager: Eager) -> Prepared:
     if runs_kernels(request.device):
         forward_kernels, exact, source = _checked_kernels(request, eager)
         backward_kernels = _checked_backward(request, backward) if backward else None
+    elif request.has_kernels:
+        forward_kernels, source = _checked_cpp(request, eager)
+        backward_kernels, exact = None, False
     else:
         source = Recipe(False, ()).fitted(plan, request.sizes, _SHOWN)[1].source
         if problem := _difference(request, plan, lambda args: reference.run(plan, args), eager, 0):
@@ -133,6 +144,15 @@ def _checked_kernels(request: Request, eager: Eager) -> tuple[Executable, bool, 
             return kernels, exact, lowered.source
         log.debug("%s differs from eager: %s", request.name, problem)
     raise KernelFailure(Reason.MISMATCH, problem)
+
+
+def _checked_cpp(request: Request, eager: Eager) -> tuple[Executable, str]:
+    """Never called exact: some versions of GCC contract a rotation whatever their flags say."""
+    plan, recipe = request.plan, Recipe(False, (), ordered=False)
+    kernels = _executable(plan, recipe)
+    if problem := _difference(request, plan, kernels.run, eager, samples.tolerance(plan)):
+        raise KernelFailure(Reason.MISMATCH, problem)
+    return kernels, recipe.lower(plan, request.sizes, Target.of(request.device), True).source
 
 
 def _checked_backward(request: Request, plan: Plan) -> Executable:

@@ -76,8 +76,9 @@ class _Piece:
 
 
 def schedule(
-    stores: Sequence[Store], layouts: Sequence[Layout], hints: Hints, device: str
+    stores: Sequence[Store], layouts: Sequence[Layout], hints: Hints, device: str, tiled: bool
 ) -> list[Section]:
+    """Unless `tiled`, the lanes become loops, and may be as many as they are."""
     evaluator = Evaluator(hints, device)
     rank = {value: i for i, value in enumerate(in_order(store.value for store in stores))}
     groups: dict[Hashable, list[_Piece]] = defaultdict(list)
@@ -88,7 +89,9 @@ def schedule(
         for piece in _pieces(store, layouts[store.slot], evaluator):
             extents = sorted((var.extent for var in piece.rows), key=str)
             groups[tuple(extents), min(wide, default=None)].append(piece)
-    return [_section(_fitted(group, evaluator), hints, device) for group in groups.values()]
+    if tiled:
+        return [_section(_fitted(group), hints, device) for group in groups.values()]
+    return [_section(group, hints, device, MAX_LANES) for group in groups.values()]
 
 
 def _pieces(store: Store, layout: Layout, evaluator: Evaluator) -> list[_Piece]:
@@ -131,7 +134,7 @@ def _memory_order(store: Store, layout: Layout, hints: Hints) -> list[int]:
     return sorted(dims, key=lambda dim: -hints.of(layout.strides[dim]))
 
 
-def _fitted(group: list[_Piece], evaluator: Evaluator) -> list[_Piece]:
+def _fitted(group: list[_Piece]) -> list[_Piece]:
     """Give the pieces lanes that a tile can hold."""
     widths = {tuple(var.extent for var in piece.lanes) for piece in group}
     if not any(piece.whole_rows for piece in group) and len(widths) == 1 and (width := min(widths)):
@@ -180,10 +183,10 @@ def _run(group: list[_Piece]) -> int:
     return min(max(widths), MAX_RUN) if widths else run
 
 
-def _section(group: list[_Piece], hints: Hints, device: str) -> Section:
+def _section(group: list[_Piece], hints: Hints, device: str, run: int | None = None) -> Section:
     order = _walking_order(group[0], hints)
     rows = tuple(Var(("row", i), var.extent) for i, var in enumerate(order))
-    section = Section(rows, _run(group))
+    section = Section(rows, run or _run(group))
     evaluator = TileEvaluator(hints, device, section.run)
     for piece in group:
         unused, names = list(rows), {}

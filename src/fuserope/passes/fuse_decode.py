@@ -15,13 +15,12 @@ from __future__ import annotations
 import logging
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import fx
 
-from fuserope.compat.decode import expression, specialise
-from fuserope.compat.tracing import size_node, unset_fake_temporarily
+from fuserope.compat.decode import specialise
+from fuserope.compat.tracing import unset_fake_temporarily
 from fuserope.ir.decode import CAUSAL_CONV, GATED_DELTA
 from fuserope.ir.decode_text import describe
 from fuserope.ir.remarks import Fused, Reason
@@ -30,6 +29,7 @@ from fuserope.kernels.decode.step import Lowering, Step
 from fuserope.kernels.launch import runs_kernels
 from fuserope.passes.check_decode import mismatch
 from fuserope.passes.context import Context
+from fuserope.passes.insert import Inserter
 from fuserope.patterns.decode.memory import Memories, reads_only_sizes
 from fuserope.patterns.decode.placement import Refused
 from fuserope.patterns.decode.region import Region, find_region
@@ -134,7 +134,7 @@ def _replace(seed: fx.Node, region: Region, step: Step, flow: Flow) -> Fused:
 def _erase(region: Region, results: dict[fx.Node, fx.Node], flow: Flow) -> None:
     for node in region.nodes:
         for user in [user for user in node.users if reads_only_sizes(user)]:
-            _replace_by_sizes(user, flow)
+            Inserter(flow).answer(user)
     for node in reversed(region.absorbed):
         trace = flow.facts[node].trace
         if trace and trace.writes:  # an in-place op returns the argument that it wrote
@@ -150,29 +150,3 @@ def _erase(region: Region, results: dict[fx.Node, fx.Node], flow: Flow) -> None:
     for node in sorted(doomed, reverse=True):
         if node in absorbed or not node.users:
             flow.erase(node)
-
-
-def _replace_by_sizes(reader: fx.Node, flow: Flow) -> None:
-    """Compute what `x.size()` returns from the graph's own size inputs, so that `x` can go."""
-    graph, mode, last = flow.graph, flow.facts[reader].mode, reader.prev
-    inputs = [(example(node), node) for node in graph.find_nodes(op="placeholder")]
-    symbols = {expression(x): node for x, node in inputs if isinstance(x, torch.SymInt)}
-
-    def rebuild(size: Any) -> Any:
-        found = expression(size)
-        if not found.free_symbols:
-            return int(found)
-        node = size_node(graph, found, symbols)
-        node.meta.setdefault("example_value", size)
-        return node
-
-    with graph.inserting_before(reader):
-        sizes = example(reader)
-        value = tuple(map(rebuild, sizes)) if isinstance(sizes, tuple) else rebuild(sizes)
-    for user in list(reader.users):
-        user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda n: value if n is reader else n
-        )
-    while (last := last.next) is not reader:
-        flow.add(last, mode)
-    flow.erase(reader)

@@ -1,0 +1,183 @@
+"""Prints sections as C++ loops, for large regions on the CPU.
+
+Inductor turns a swap of channels into scalar gathers or masks. In a section, each channel's partner
+is a plain strided load, which the C++ compiler vectorises.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fuserope.compat.cpp import build
+from fuserope.ir import index
+from fuserope.ir.expr import Expr
+from fuserope.ir.index import Var
+from fuserope.ir.plan import Layout, Plan
+from fuserope.ir.sizes import Hints, product
+from fuserope.kernels.code import Code
+from fuserope.kernels.emit import Program
+from fuserope.kernels.lanes import lanes_of
+from fuserope.kernels.launch import Launch
+from fuserope.kernels.schedule import Section
+
+MIN_ELEMENTS = 2**16
+"""Below this, a call from Inductor's code costs more than it saves."""
+_STORED = {torch.bfloat16: "uint16_t", torch.float32: "float", torch.float64: "double"}
+_OPERATIONS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "neg": "-{}",
+    "fma": "{} * {} + {}",
+    "sqrt": "std::sqrt({})",
+    "rsqrt": "1 / std::sqrt({})",
+    "clamp_min": "{0} < {1} ? {1} : {0}",
+    "cast": "{}",
+    "live_lanes": "{}",
+}
+_PREAMBLE = """#include <cmath>
+#include <cstdint>
+
+union Word { float number; uint32_t bits; };
+static inline float number(uint32_t bits) { Word word; word.bits = bits; return word.number; }
+static inline uint32_t bits(float number) { Word word; word.number = number; return word.bits; }
+static inline float to_bf16(float x) {
+    return number(x != x ? 0x7FC00000 : (bits(x) + 0x7FFF + (bits(x) >> 16 & 1)) & 0xFFFF0000);
+}
+"""
+
+
+def is_worthwhile(plan: Plan, hints: Hints) -> bool:
+    """Plans with indices, writes or float16 are left to Inductor."""
+    dtypes = {value.dtype for value in plan.values}
+    size = sum(hints.of(product(output.layout.shape)) for output in plan.outputs)
+    gathers = any(value.op == "take" for value in plan.values)
+    return dtypes <= _STORED.keys() and not (plan.writes or gathers) and size >= MIN_ELEMENTS
+
+
+@dataclass(frozen=True)
+class CppProgram(Program):
+    def load(self, device: torch.device, misaligned: frozenset[int], contract: bool) -> Launch:
+        function: Any = getattr(build(self.source), self.name)
+        function.restype, function.argtypes = (
+            None,
+            [
+                ctypes.c_int,
+                *[ctypes.c_void_p] * len(self.buffers),
+                *[ctypes.c_double] * len(self.numbers),
+                *[ctypes.c_int64] * len(self.sizes),
+            ],
+        )
+        return lambda _, *args: function(torch.get_num_threads(), *args)
+
+
+def emit_cpp(sections: Sequence[Section], layouts: Sequence[Layout]) -> Program:
+    printer = _Printer(layouts)
+    code = printer.code
+    code.line("#pragma omp parallel num_threads(threads)")
+    with printer.braces(""):
+        for section in sections:
+            printer.section(section)
+    typed = tuple((slot, layouts[slot].dtype) for slot in sorted(code.buffers))
+    numbers = tuple(sorted(code.numbers))
+    parameters = [
+        "int threads",
+        *(f"{_STORED[dtype]}* __restrict {code.buffer(slot)}" for slot, dtype in typed),
+        *(f"double {code.number(slot)}" for slot in numbers),
+        *(f"int64_t {name}" for name in code.sizes.values()),
+    ]
+    body = "\n".join(code.lines)
+    name = f"rope_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
+    source = f'{_PREAMBLE}\nextern "C" void {name}({", ".join(parameters)}) {{\n{body}\n}}\n'
+    return CppProgram(name, source, typed, numbers, tuple(code.sizes), "1", 0, True)
+
+
+def _held_as(dtype: torch.dtype) -> str:
+    return "double" if dtype == torch.float64 else "float"
+
+
+class _Printer:
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self.code, self.layouts = Code(), layouts
+        self.coordinates: dict[Var, str] = {}
+
+    @contextmanager
+    def braces(self, header: str) -> Iterator[None]:
+        with self.code.block(f"{header} {{".strip()):
+            yield
+        self.code.line("}")
+
+    @contextmanager
+    def _loops(self, variables: Sequence[Var], outermost: str, innermost: str) -> Iterator[None]:
+        """The last two arguments are pragmas."""
+        with ExitStack() as stack:
+            for var in variables:
+                for pragma, owner in ((outermost, variables[0]), (innermost, variables[-1])):
+                    if pragma and var == owner:
+                        self.code.line(f"#pragma omp {pragma}")
+                i = self.coordinates[var] = self.code.name("i")
+                loop = f"for (int64_t {i} = 0; {i} < {self.code.size(var.extent)}; {i}++)"
+                stack.enter_context(self.braces(loop))
+            yield
+
+    def section(self, section: Section) -> None:
+        by_lanes = defaultdict(list)
+        for assignment in section.assignments:
+            by_lanes[assignment.lanes].append(assignment)
+        rows = section.rows or (Var("row", 1),)
+        with self._loops(rows, f"for collapse({len(rows)}) nowait", ""):
+            for term in section.terms:
+                if not any(map(lanes_of, term.vars)):
+                    self._term(term)
+            for lanes, assignments in by_lanes.items():
+                with self._loops(lanes.vars, "", "simd"):
+                    values = [self._term(assignment.value) for assignment in assignments]
+                    for assignment, value in zip(assignments, values):
+                        narrow = assignment.place.dtype == torch.bfloat16
+                        stored = f"bits({value}) >> 16" if narrow else value
+                        self.code.line(f"{self._element(assignment.place)} = {stored};")
+
+    def _element(self, load: Expr) -> str:
+        code, (slot, at) = self.code, load.attrs
+        address = index.dot(at, self.layouts[slot].strides)
+        steps = [f"{self.coordinates[var]} * {code.size(step)}" for var, step in address.terms]
+        return f"{code.buffer(slot)}[{' + '.join([*sorted(steps), code.size(address.constant)])}]"
+
+    def _term(self, term: Expr) -> str:
+        if term not in self.code.known:
+            text = self._text(term)
+            self.code.known[term] = name = self.code.name("v")
+            self.code.line(f"const {_held_as(term.dtype)} {name} = {text};")
+        return self.code.known[term]
+
+    def _text(self, term: Expr) -> str:
+        narrow = term.dtype == torch.bfloat16
+        if term.op == "load":
+            element = self._element(term)
+            return f"number(uint32_t({element}) << 16)" if narrow else element
+        if term.op in ("number", "nothing"):
+            literal = float(term.attrs[0] if term.attrs else 0).hex()
+            return literal.replace("inf", "INFINITY").replace("nan", "NAN")
+        if term.op == "argument":
+            return self.code.number(term.attrs[0])
+        if term.op == "lane_sum":
+            return self._sum(term)
+        text = _OPERATIONS[term.op].format(*map(self._term, term.args))
+        return f"to_bf16({text})" if narrow and term.op not in ("neg", "live_lanes") else text
+
+    def _sum(self, term: Expr) -> str:
+        total = self.code.name("sum")
+        self.code.line(f"{_held_as(term.dtype)} {total} = 0;")
+        lanes = sorted(term.binds, key=lambda var: var.name[1])  # type: ignore[index]
+        with self._loops(lanes, "", f"simd reduction(+:{total})"):
+            self.code.line(f"{total} += {self._term(term.args[0])};")
+        return total

@@ -1,0 +1,1 @@
+"""Tries fuserope on every model family that builds at a tiny size; see docs/coverage.md."""
