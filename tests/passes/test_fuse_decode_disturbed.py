@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fuserope
+from fuserope.testing import assert_fuses, assert_refuses
 
 from support.decode_steps import conv_inputs, delta_inputs
 
@@ -84,3 +85,21 @@ def test_disturbed_steps(template, make, seeds=range(25)):
         assert not [miss.detail for miss in report.missed if miss.reason in bugs], source
         fused += len(report.fused)
     assert fused > len(seeds) / 2
+
+
+def test_an_unknown_write_whose_result_is_the_state_is_kept(device):
+    def step(x, state, weight, reset):
+        window = torch.cat((state.masked_fill_(reset, 0), x), -1)
+        state.copy_(window[..., 1:])
+        return torch.conv1d(window, weight, groups=8)
+
+    tensors = [torch.randn(shape, device=device) for shape in ((2, 8, 1), (2, 8, 3), (8, 1, 4))]
+    reset = torch.tensor([True, False], device=device).view(2, 1, 1)
+    assert "masked_fill_" in assert_fuses(step, *tensors, reset, count=1).graphs[0].after
+
+
+def test_a_mixture_of_two_experts_is_no_convolution():
+    def mix(rows, first, second):
+        return (rows * torch.cat((first, second), -1).unsqueeze(-1)).sum(1)
+
+    assert not assert_refuses(mix, torch.randn(5, 2, 8), *torch.randn(2, 5, 1)).missed

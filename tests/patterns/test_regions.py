@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fuserope.kernels.launch import interpreting
-from fuserope.testing import assert_fuses
+from fuserope.testing import assert_fuses, assert_refuses
 
 from support.programs import rms, rope, rope_qk
 from support.spellings import NORMS, ROTATIONS, assigned, rotate_half
@@ -50,6 +50,47 @@ def test_spelling(turn, randn):
     assert_fuses(
         function, randn(2, 4, 5, 16), randn(2, 2, 5, 16), randn(5, 8), randn(5, 8), count=1
     )
+
+
+def with_a_factor(x, cos, sin):
+    out = x * cos.repeat(1, 2)
+    out[..., :8].addcmul_(x[..., 8:], sin, value=-1)
+    out[..., 8:].add_(x[..., :8] * sin, alpha=0.3)
+    return out
+
+
+def viewed_as_complex(x, cos, sin):
+    turned = x[..., :8].float().view(torch.complex64) * cos.float().view(torch.complex64)
+    return turned.view(torch.float32).type_as(x)
+
+
+def complex_in_place(x, cos, sin):
+    wide, phase = x.float(), torch.view_as_complex(cos.float().unflatten(-1, (4, 2)))
+    torch.view_as_complex(wide.unflatten(-1, (8, 2)))[..., :4].mul_(phase)
+    return wide.type_as(x)
+
+
+def after_a_variance(x, cos, sin):
+    centred = x.float() - x.float().mean(-1, keepdim=True)
+    return rotate_half(centred * torch.rsqrt(centred.var(-1, False, True) + 1e-5), cos, sin)
+
+
+def after_a_root(x, cos, sin):
+    return rotate_half(x * x.square().mean(-1, keepdim=True).add(0.01).pow(-0.5), cos, sin)
+
+
+@pytest.mark.parametrize(
+    "turn", [with_a_factor, viewed_as_complex, complex_in_place, after_a_variance, after_a_root]
+)
+def test_rarer_spelling(turn, randn):
+    assert_one_call_does_all(turn, randn(2, 4, 5, 16), randn(5, 8), randn(5, 8))
+
+
+def test_a_weighted_sum_is_no_rotation():
+    def function(weights, a, b):
+        return weights[0] * a + weights[1] * b
+
+    assert not assert_refuses(function, torch.randn(2), torch.randn(4, 8), torch.randn(4, 8)).missed
 
 
 @pytest.mark.parametrize("after", [False, True])

@@ -193,6 +193,11 @@ def _quiet(observer: Observer) -> Iterator[None]:
 
 def _call_method(stock: Any) -> Any:
     def call_method(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        factor = kwargs.get("value", kwargs.get("alpha"))
+        if isinstance(factor, variables.ConstantVariable) and _observer(tx.output):
+            # Dynamo would split `addcmul_(a, b, value=-1)` into ops that round differently.
+            with torch._dynamo.config.patch(enable_dynamo_decompositions=False):
+                return stock(self, tx, name, args, kwargs)
         observer = _observer(tx.output) if name in ("item", "tolist") else None
         plain = type(self) is variables.TensorVariable and not args and not kwargs
         if observer and plain and tx.output.current_tracer.parent is None:

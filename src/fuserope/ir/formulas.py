@@ -18,7 +18,7 @@ from fuserope.ir.sizes import Shape
 from fuserope.ir.values import Value, cast, pointwise, reduce, wide
 
 NORMS = ("rms_norm", "layer_norm")
-REDUCTIONS = ("sum", "mean", "norm2", *NORMS)
+REDUCTIONS = ("sum", "mean", "var", "norm2", *NORMS)
 
 
 def library(
@@ -83,6 +83,15 @@ def _divided(x: Value, count: int) -> Value:
     return _mul(x, 1 / count) if count & (count - 1) == 0 else pointwise("div", x, count)
 
 
+def _variance(_: None, x: Value, correction: Value) -> Value:
+    centred = pointwise("sub", x, _divided(reduce(x), x.shape[-1]))
+    return _divided(_squares(centred, None), x.shape[-1] - int(_number(correction)))
+
+
+def _number(value: Value) -> float:
+    return float(values.in_order([value])[0].attrs[0])
+
+
 def _inverse_deviation(squares: Value, count: int, eps: Value) -> Value:
     return pointwise("rsqrt", pointwise("add", _divided(squares, count), eps))
 
@@ -113,6 +122,8 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "matmul_by_two": _matmul_by_two,
     "cpu_sqrt": lambda _, x: pointwise("sqrt", x),
     "narrow_rsqrt": lambda _, x: pointwise("rsqrt", x),
+    "narrow_root": lambda _, x, power: pointwise("sqrt" if _number(power) > 0 else "rsqrt", x),
+    "var": _variance,
     "sum": lambda order, x: reduce(x, "sum", order),
     "mean": lambda order, x: _mul(reduce(x, "sum", order), 1 / x.shape[-1]),
     "norm2": lambda order, x: pointwise("sqrt", _squares(x, order)),

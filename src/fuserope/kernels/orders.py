@@ -32,7 +32,7 @@ def aten_order(value: Value, rows: int) -> Order | None:
     width, dtype = value.args[0].shape[-1], value.args[0].dtype
     if value.op in NORMS:
         return _norm_order(value.op, width, dtype)
-    if value.attrs[0][-1] != 1:
+    if value.op == "var" or value.attrs[0][-1] != 1:
         return None
     # A mean multiplies by float(rows) / float(rows * width), which is 1 / width only while exact.
     odd = (rows * width) // ((rows * width) & -(rows * width))

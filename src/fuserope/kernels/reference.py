@@ -209,6 +209,8 @@ _LIBRARY: dict[str, Callable[..., Tensor]] = {
     "matmul_by_two": lambda _, a, b: torch.bmm(a, b),
     "cpu_sqrt": lambda _, x: x.sqrt(),
     "narrow_rsqrt": lambda _, x: x.rsqrt(),
+    "narrow_root": lambda _, x, power: x.pow(power),
+    "var": lambda _, x, correction: x.var(-1, keepdim=True, correction=correction),
     "sum": lambda dtype, x: x.sum(-1, keepdim=True, dtype=dtype),
     "mean": lambda dtype, x: x.mean(-1, keepdim=True, dtype=dtype),
     "norm2": lambda dtype, x: torch.linalg.vector_norm(x, 2, -1, keepdim=True, dtype=dtype),

@@ -70,9 +70,10 @@ def _random_inputs(region: Region, batch: int, device: torch.device) -> list[Ten
 
 def _run_nodes(region: Region, flow: Flow, inputs: Sequence[Tensor]) -> list[Tensor]:
     values: dict[fx.Node, Any] = dict(zip(region.inputs, inputs))
-    values |= {twin: values[first] for twin, first in region.twins.items()}
 
     def value(node: fx.Node) -> Any:
+        if node in region.twins:
+            return value(region.twins[node])
         if node in values:
             return values[node]
         if isinstance(fake := example(node), Tensor):  # only its type matters, as in `x.to(y)`

@@ -148,5 +148,5 @@ def _erase(region: Region, results: dict[fx.Node, fx.Node], flow: Flow) -> None:
             u for u in node.users if u in flow.facts and u not in doomed and memories.is_view(u)
         ]
     for node in sorted(doomed, reverse=True):
-        if node in absorbed or not node.users:
+        if node in absorbed or (not node.users and flow.facts[node].pure):
             flow.erase(node)

@@ -18,6 +18,7 @@ _NORMS = {
     "layer_norm": "LayerNorm",
     "mean": "mean",
     "sum": "sum",
+    "var": "variance",
     "norm2": "L2 norm",
 }
 

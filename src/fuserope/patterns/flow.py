@@ -120,6 +120,11 @@ class Flow:
                 del self.creators[storage]
         self.graph.erase_node(node)
 
+    def is_tracked(self, node: fx.Node) -> bool:
+        """Whether autograd records what `node` does to one of its arguments."""
+        given = (example(source) for source in tensor_arguments(node))
+        return self.facts[node].mode.grad and any(tensor.requires_grad for tensor in given)
+
     def writes_between(self, storage: Storage, start: fx.Node, end: fx.Node) -> list[fx.Node]:
         """The nodes strictly between the two that may write to `storage`.
 

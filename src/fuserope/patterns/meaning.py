@@ -59,7 +59,7 @@ class Meanings:
             return Meaning(problem="it is not a call on plain tensors that can be traced")
         # An index or a mask may be a constant for one node and not for its like.
         indexed = any(not (x.is_floating_point() or x.is_complex()) for x in facts.trace.tensors)
-        key = node if indexed else (id(facts.trace), facts.mode.grad)
+        key = node if indexed else (id(facts.trace), self.flow.is_tracked(node))
         if key not in self._known:
             self._known[key] = self._learn(node, facts.trace)
         return self._known[key]

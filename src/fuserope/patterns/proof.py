@@ -82,7 +82,10 @@ def prove(value: Value, x: Value) -> Proof | Refutation | None:
                 return Refutation(f"{paired}, along dimension {dim - len(x.shape)}", last)
     others = [{v for d, c in enumerate(i) if d != dim for v in c.vars} for i, _ in partners]
     rows = max(math.prod(var.extent for var in variables) for variables in others)
-    return Proof(dim, frozenset(pairs), math.prod(value.shape) >= 2 * len(pairs) * rows, formula)
+    results, read = math.prod(value.shape), 2 * len(pairs) * rows
+    if len(pairs) == 1 and results > read:
+        return None  # x holds the two weights of a sum, as in `x[0] * a + x[1] * b`
+    return Proof(dim, frozenset(pairs), results >= read, formula)
 
 
 def _bare(term: Expr) -> Expr:

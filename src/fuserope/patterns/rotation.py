@@ -14,7 +14,7 @@ from fuserope.patterns.meaning import Meanings, numel
 from fuserope.patterns.operands import concrete, free_symbols
 from fuserope.patterns.proof import Proof, Refutation, prove
 from fuserope.patterns.rules import Kind
-from fuserope.patterns.trace import example
+from fuserope.patterns.trace import example, tensors_in
 from fuserope.patterns.translate import Translator
 
 MAX_CONE = 64
@@ -99,13 +99,8 @@ def _is_seed(meanings: Meanings, node: fx.Node) -> bool:
 
 def _returns_to_reals(meanings: Meanings, node: fx.Node) -> bool:
     """A product that stays complex is a filter between two Fourier transforms, or the like."""
-    users = [
-        user
-        for storage in storages(node)
-        for holder in meanings.holders(storage)
-        for user in holder.users
-    ]
-    return any("view_as_real" in meanings.of(user).ops for user in users)
+    holders = (holder for storage in storages(node) for holder in meanings.holders(storage))
+    return any(x.is_floating_point() for holder in holders for x in tensors_in(example(holder)))
 
 
 def _upstream(meanings: Meanings, starts: Iterable[fx.Node]) -> dict[fx.Node, bool]:

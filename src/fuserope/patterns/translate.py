@@ -164,7 +164,7 @@ class Translator:
             raise Unsupported(f"fuserope has no rule for {step.op.name()}")
         if real_dtype(results[0]) not in _FLOATS or results[0].dtype == torch.complex32:
             raise Unsupported(f"its result is {results[0].dtype}")
-        if op_name(step.op) == "detach" and self.flow.facts[node].mode.grad:
+        if op_name(step.op) == "detach" and self.flow.is_tracked(node):
             # Factories such as `empty_like` detach their own result, which has no history.
             held = slots[step.arguments["self"].index].buffer.value
             if not held or held.op not in ("nothing", "full"):

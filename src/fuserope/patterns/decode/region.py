@@ -32,7 +32,7 @@ from fuserope.patterns.decode.rules import FACTORIES, buffer_of
 from fuserope.patterns.decode.seeds import Seed
 from fuserope.patterns.decode.sizes import Sizes, find_sizes
 from fuserope.patterns.flow import storages
-from fuserope.patterns.trace import example, tensors_in
+from fuserope.patterns.trace import example, tensor_arguments, tensors_in
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool, None)
 
@@ -47,7 +47,7 @@ class Region:
     nodes: list[fx.Node]
     """The same, and the views between them, in order."""
     twins: dict[fx.Node, fx.Node]
-    """Views that equal an input, such as a second `cache[layer]`."""
+    """Nodes that return the same tensor as another, such as a second `cache[layer]`."""
     before: fx.Node
     sizes: Sizes
 
@@ -208,9 +208,11 @@ class _Draft:
 
     def _with_views(self, inputs: list[fx.Node]) -> tuple[list[fx.Node], dict[fx.Node, fx.Node]]:
         """The absorbed nodes, and the views by which they reach each other and the inputs."""
-        found, twins, pending = set(self.absorbed), {}, list(self.absorbed)
+        found, pending = set(self.absorbed), list(self.absorbed)
+        twins: dict[fx.Node, fx.Node] = {}
         while pending:
-            for node in pending.pop().all_input_nodes:
+            user = pending.pop()
+            for node in [twins[user]] if user in twins else user.all_input_nodes:
                 if node in found or node in inputs or not tensors_in(example(node)):
                     continue
                 trace = self.memories.flow.facts[node].trace
@@ -219,7 +221,10 @@ class _Draft:
                 )
                 if root in inputs and (root.target, root.args) == (node.target, node.args):
                     twins[node] = root
-                elif self.memories.is_view(node) or (trace and trace.writes):
+                elif trace and trace.writes:  # it stays, and returns the argument that it wrote
+                    twins[node] = tensor_arguments(node)[min(trace.writes)]
+                    pending.append(node)
+                elif self.memories.is_view(node):
                     found.add(node)
                     pending.append(node)
         return sorted(found), twins

@@ -165,7 +165,10 @@ def _window_state(evaluator: Evaluator, output: int) -> Load | None:
     if not isinstance(result, Result):
         return None
     columns = result.call.buffers[0].stores
-    oldest, newest = (evaluator.loads_of(columns[end].value) for end in (0, -1))
+    oldest, newest = (
+        [x for x in evaluator.loads_of(columns[end].value) if VALUE in axes_of(x.position)]
+        for end in (0, -1)
+    )
     history = [x for x in oldest if x.source not in {other.source for other in newest}]
     token = [x for x in newest if x.source not in {other.source for other in oldest}]
     return min(history, key=lambda load: load.source) if history and token else None

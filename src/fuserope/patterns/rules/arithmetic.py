@@ -143,6 +143,8 @@ def _pow(out: Site, self: Any, exponent: Any) -> Value:
             return _apply(out, "mul", self, self)
         if abs(exponent) == 0.5 and out.dtype.itemsize > 2:
             return _sqrt(out, self) if exponent > 0 else _rsqrt(out, self)
+        if abs(exponent) == 0.5:
+            return _by_library(out, "narrow_root", self, exponent)
     raise Unsupported("its exponent is not 2, 0.5 or -0.5")
 
 
@@ -169,11 +171,11 @@ def _rows(x: Operand, dims: list[int] | None) -> tuple[Value, Shape]:
     return rows, (*layout.strides[:first], layout.strides[-1])
 
 
-def _statistic(out: Site, op: str, x: Operand, dims: list[int] | None) -> Value:
+def _statistic(out: Site, op: str, x: Operand, dims: list[int] | None, *numbers: Value) -> Value:
     rows, strides = _rows(x, dims)
     if not (rows.dtype == out.dtype or (rows.dtype.itemsize == 2 and out.dtype == torch.float32)):
         raise Unsupported("it casts while it reduces")
-    result = library(op, [rows], [strides], (*rows.shape[:-1], 1), out.dtype)
+    result = library(op, [rows, *numbers], [strides], (*rows.shape[:-1], 1), out.dtype)
     return values.reshape(result, out.shape)
 
 
@@ -189,6 +191,13 @@ def _sum(out: Site, self: Operand, dim: list[int] | None = None, **_: Any) -> Va
 @rule(Kind.REDUCE, "mean")
 def _mean(out: Site, self: Operand, dim: list[int] | None = None, **_: Any) -> Value:
     return _statistic(out, "mean", self, dim)
+
+
+@rule(Kind.REDUCE, "var")
+def _variance(out: Site, self: Operand, dim: Any = None, correction: Any = None, **_: Any) -> Value:
+    if correction not in (None, 0, 1):
+        raise Unsupported("its correction is not 0 or 1")
+    return _statistic(out, "var", self, dim, values.number(1 if correction is None else correction))
 
 
 @rule(Kind.REDUCE, "linalg_vector_norm")
