@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from fuserope.compat.tracing import pytree
 from fuserope.ir.values import Unsupported
-from fuserope.patterns.flow import Flow, Storage, storages
+from fuserope.patterns.flow import Facts, Flow, Storage, storages
 from fuserope.patterns.operands import concrete
 from fuserope.patterns.rules import Kind, op_name, rule_for
 from fuserope.patterns.trace import (
@@ -49,9 +49,15 @@ class Meanings:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
         self._known: dict[object, Meaning] = {}
+        self._latest: dict[fx.Node, tuple[Facts, Meaning]] = {}
 
     def of(self, node: fx.Node) -> Meaning:
-        facts = self.flow.facts[node]
+        facts, latest = self.flow.facts[node], self._latest.get(node)
+        if latest is None or latest[0] is not facts:
+            latest = self._latest[node] = facts, self._look_up(node, facts)
+        return latest[1]
+
+    def _look_up(self, node: fx.Node, facts: Facts) -> Meaning:
         if is_unpacking(node):
             whole = self.of(node.all_input_nodes[0])
             return Meaning(Kind.VIEW, problem=whole.problem)
