@@ -29,7 +29,7 @@ def _extend(module: ModuleType, names: Collection[str]) -> None:
     if not (isinstance(backends, enum.EnumMeta) and str in backends.__mro__):
         return
     for name in map(str.upper, names):
-        member: Any = str.__new__(backends, name)
+        member: Any = str.__new__(backends, name)  # type: ignore[arg-type]
         member._name_ = member._value_ = name
         backends._value2member_map_.setdefault(name, member)
 
