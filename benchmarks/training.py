@@ -16,6 +16,9 @@ def _step(function, gradients, *args):
 
 
 def measure(region):
+    # The default from torch 2.14 on. Without it, Inductor alone would copy the incoming gradients.
+    torch._functorch.config.guess_tangent_strides_as_outputs = True
+
     def make(seed=None, dtype=torch.bfloat16):
         args = list(make_inputs(region, timing.DEVICE, seed))
         gradients = [torch.randn_like(y).to(dtype) for y in region.eager(*args)]

@@ -86,6 +86,14 @@ def test_rarer_spelling(turn, randn):
     assert_one_call_does_all(turn, randn(2, 4, 5, 16), randn(5, 8), randn(5, 8))
 
 
+def test_a_step_of_a_triangular_solve_is_no_rotation():
+    def function(matrix):
+        row, block = matrix[..., 2, :2].clone(), matrix[..., :2, :2].clone()
+        return (row.unsqueeze(-1) * block).sum(-2)
+
+    assert not assert_refuses(function, torch.randn(3, 4, 5, 5)).missed
+
+
 def test_a_weighted_sum_is_no_rotation():
     def function(weights, a, b):
         return weights[0] * a + weights[1] * b

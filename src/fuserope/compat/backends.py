@@ -30,12 +30,15 @@ class Inductor:
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], salt: str) -> Any:
         """`salt` goes into the keys of torch's disk caches."""
+        from torch._functorch import config as autograd_config
         from torch._inductor import config
 
         key = "unsafe_marked_cacheable_functions"
         patches = self._compiler.config
         patches[key] = {**patches.get(key, getattr(config, key)), "fuserope": salt}
-        return self._compiler(module, inputs)
+        # Before torch 2.14, the gradient of a transposed Q would first be copied to be contiguous.
+        with autograd_config.patch(guess_tangent_strides_as_outputs=True):
+            return self._compiler(module, inputs)
 
 
 def reset_cuda_graphs() -> None:

@@ -132,11 +132,31 @@ def _examine(meanings: Meanings, seed: fx.Node) -> Rotation | Doubt:
     for source in candidates[:MAX_CANDIDATES]:
         core = _between(meanings, source, cone) | {seed}
         verdict = _verdict(meanings, source, core, seed)
+        if isinstance(verdict, Proof) and _is_own_factor(meanings, source, core, verdict):
+            return Doubt(seed, core)
         if isinstance(verdict, Proof):
             return Rotation((seed,), source, core, verdict)
         if verdict and not doubt.refutation:
             doubt = Doubt(seed, core, source, verdict)
     return doubt
+
+
+def _is_own_factor(
+    meanings: Meanings, source: fx.Node, core: frozenset[fx.Node], proof: Proof
+) -> bool:
+    """As in a triangular solve, where a row of two meets a 2×2 block of the same matrix."""
+
+    def origin(node: fx.Node) -> fx.Node:
+        while meanings.supported(node) and not meanings.of(node).kind & ~(Kind.VIEW | Kind.COPY):
+            if len(sources := meanings.sources(node)) != 1:
+                break
+            (node,) = sources
+        return node
+
+    if proof.pairs is None or len(proof.pairs) > 1:
+        return False
+    factors = {x for node in core for x in meanings.sources(node)} - core - {source}
+    return origin(source) in map(origin, factors)
 
 
 def _reaching(meanings: Meanings, end: fx.Node, cone: frozenset[fx.Node]) -> set[fx.Node]:

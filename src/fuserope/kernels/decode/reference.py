@@ -110,7 +110,8 @@ class _Run:
             return self.read(self.inputs[value.source], value.position)
         if isinstance(value, Apply):
             return self._apply(value)
-        if not self.exact:
+        # Inductor leaves convolutions to ATen too, and where taps cancel, their order shows.
+        if not (self.exact or value.call.op == "convolution"):
             return self.value(value.formula)
         if value.call not in self._results:
             buffers = [self.fill(buffer) for buffer in value.call.buffers]
