@@ -13,9 +13,10 @@ from benchmarks.timing import DEVICE
 
 MOONVIT_IMAGES = {1024: [(32, 32)], 8192: [(64, 64)] * 2}
 QWEN_IMAGES = [(32, 32), (24, 36), (46, 34), (28, 52), (64, 64)]
-ZOO_TOWERS = (
-    *("qwen2_vl_vision", "qwen2_5_vl_vision", "kimi_k25_vision", "pixtral_vision"),
-    *("dinov3", "sam3_vit", "vjepa2", "timm_eva02", "timm_qwen3_vit", "timm_gemma4_vit"),
+TOWERS_WITH_SYNCS = "qwen2_vl_vision", "qwen2_5_vl_vision", "kimi_k25_vision"
+OTHER_TOWERS = (
+    *("pixtral_vision", "dinov3", "sam3_vit", "vjepa2"),
+    *("timm_eva02", "timm_qwen3_vit", "timm_gemma4_vit"),
 )
 
 
@@ -77,7 +78,7 @@ def measure(tower, arguments, backends):
                 **timing.accuracy([got], [_first_tensor(model(**inputs))]),
             }
     yield
-    for key, us in timing.wall_us(calls, repeats=3, rounds=5).items():
+    for key, us in timing.wall_us(calls, 3, rounds=61 if tower == "zoo" else 5).items():
         records[key]["us"] = us
     yield list(records.values())
     for key, call in calls.items():
@@ -99,6 +100,9 @@ def jobs():
 
 
 def zoo_jobs():
-    return [
-        partial(measure, "zoo", (name,), names) for name in ZOO_TOWERS for names in BACKENDS[:2]
+    """These are tiny and host-bound. Where they can, the backends take turns in one process."""
+    apart = [
+        (name, names) for name in TOWERS_WITH_SYNCS for names in (("inductor",), ("fuserope",))
     ]
+    together = [(name, ("inductor", "fuserope")) for name in OTHER_TOWERS]
+    return [partial(measure, "zoo", (name,), names) for name, names in apart + together]

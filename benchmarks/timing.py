@@ -41,12 +41,17 @@ def device_us(function, sets):
 
 
 def copy_floor_us(moved_bytes):
-    """Device time of one elementwise kernel that reads and writes `moved_bytes` in all."""
+    """Device time of one elementwise kernel that reads and writes `moved_bytes` in all.
+
+    Call it before timing anything else. After a pause, the first three graphs of a process run each
+    kernel 0.16 us faster than later ones, so they are spent here.
+    """
 
     def make():
         return (torch.randn(moved_bytes // 4, device="cuda", dtype=torch.bfloat16),)
 
-    return device_us(torch.neg, input_sets(make, moved_bytes))
+    sets = input_sets(make, moved_bytes)
+    return [device_us(torch.neg, sets) for _ in range(5)][-1]
 
 
 def wall_us(calls, repeats, rounds=7):

@@ -10,6 +10,7 @@ import sympy
 
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, product
+from fuserope.kernels.orders import WARP
 from fuserope.kernels.schedule import Section
 
 VECTOR_BYTES = 16
@@ -17,6 +18,7 @@ TERMS_PER_ROW = 16
 """A sum over many rows reads this many tiles' worth of them at once."""
 SUMMING_PROGRAMS = 6
 """For each multiprocessor: as many as fit at once. Each leaves a partial row to be summed."""
+SMALL_BYTES = 2**17
 MAX_ROUND = 256
 
 
@@ -33,12 +35,12 @@ def choose(
     sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints, multiprocessors: int
 ) -> tuple[int, list[Tile]]:
     """The number of warps, and each section's tile."""
-    warps = max(_warps(section, layouts) for section in sections)
     work = [hints.of(s.row_count) * s.run * len(s.assignments) for s in sections]
+    warps, vector = _shape(sections[work.index(max(work))], layouts)
     tiles = []
     for section, share in zip(sections, work):
         # One vector per thread keeps every load of the tile in one layout.
-        rows = max(32 * warps * VECTOR_BYTES // _row_bytes(section, layouts), 1)
+        rows = max(WARP * warps * vector // _itemsize(section, layouts) // section.run, 1)
         count = hints.of(section.row_count)
         totals = [product(v.extent for v in t.attrs) for t in section.terms if t.op == "total"]
         if any(assignment.summed for assignment in section.assignments):
@@ -52,19 +54,38 @@ def choose(
     return warps, tiles
 
 
-def _row_bytes(section: Section, layouts: Sequence[Layout]) -> int:
+def _itemsize(section: Section, layouts: Sequence[Layout]) -> int:
     stored = [a for a in section.assignments if not a.summed] or section.assignments
-    return section.run * max(layouts[a.place.attrs[0]].dtype.itemsize for a in stored)
+    return max(layouts[a.place.attrs[0]].dtype.itemsize for a in stored)
 
 
-def _warps(section: Section, layouts: Sequence[Layout]) -> int:
-    """Programs of one warp are the fastest, if each keeps enough loads in flight."""
-    assignments, row_bytes = section.assignments, _row_bytes(section, layouts)
-    if any(a.summed for a in assignments) or any(term.op == "total" for term in section.terms):
-        return 4
-    uniform = len({a.lanes.width for a in assignments}) == 1
-    runs = sum(a.lanes.width for a in assignments) // section.run
-    return min(max(row_bytes // (32 * VECTOR_BYTES), 1 if uniform and runs > 1 else 2), 4)
+def _shape(section: Section, layouts: Sequence[Layout]) -> tuple[int, int]:
+    """The number of warps, and the bytes of a row that one thread holds.
+
+    Small programs are the fastest, down to 1 KB for each tensor. Below that, a GPU cannot start
+    them as fast as its memory could serve them.
+    """
+    assignments, terms, itemsize = section.assignments, section.terms, _itemsize(section, layouts)
+    row_bytes = section.run * itemsize
+    if any(a.summed for a in assignments) or any(term.op == "total" for term in terms):
+        return 4, VECTOR_BYTES
+    if row_bytes > WARP * VECTOR_BYTES:
+        return 4, VECTOR_BYTES
+    widest = max((a.lanes for a in assignments), key=lambda lanes: lanes.width)
+    used_bytes = math.prod(widest.extents) * row_bytes // widest.width
+    small = isinstance(section.row_count, int) and section.row_count * row_bytes < SMALL_BYTES
+    wider_table = any(t.op == "load" and t.dtype.itemsize > itemsize for t in terms)
+    ordered = any(term.op == "fold" for term in terms)
+    # Half vectors where whole ones are not aligned, where only latency counts, and where a norm
+    # leaves no time for two loads of each table.
+    halved = (
+        used_bytes % VECTOR_BYTES or small or (ordered and wider_table and used_bytes == row_bytes)
+    )
+    return (
+        (4, VECTOR_BYTES // 2)
+        if halved and 2 * row_bytes <= WARP * VECTOR_BYTES
+        else (2, VECTOR_BYTES)
+    )
 
 
 def turns(sections: Sequence[Section], tiles: Sequence[Tile]) -> list[int] | None:
@@ -72,7 +93,8 @@ def turns(sections: Sequence[Section], tiles: Sequence[Tile]) -> list[int] | Non
 
     Q and K then reach a token together, and its table rows come from memory once.
     """
-    if len(sections) == 1 or any(tile.programs for tile in tiles):
+    same_tokens = len({section.rows[:1] for section in sections}) == 1
+    if len(sections) == 1 or not same_tokens or any(tile.programs for tile in tiles):
         return None
     counts = [sympy.sympify(s.row_count) / tile.rows for s, tile in zip(sections, tiles)]
     ratios = [count / counts[0] for count in counts]
