@@ -5,7 +5,7 @@ import pytest
 from support.check_models import Options, faults
 from support.zoo import CASES
 
-VARIED = ["qwen3", "flux", "wan", "deepseek_v3", "timm_eva02"]
+VARIED = ["qwen3", "flux", "wan", "deepseek_v3", "timm_eva02", "dinov3", "qwen_image"]
 
 
 @pytest.mark.parametrize("name", CASES)

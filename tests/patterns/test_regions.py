@@ -136,6 +136,14 @@ def test_two_streams_with_four_norms(dynamic, randn):
     )
 
 
+def test_dynamic_sizes_that_only_a_guard_makes_equal(randn):
+    def function(x, text, image):
+        phase = torch.view_as_complex(torch.cat((text, image)).float())
+        return torch.view_as_real(torch.view_as_complex(x.float()) * phase.exp())
+
+    assert_fuses(function, randn(3, 12, 4, 2), randn(5, 4, 2), randn(7, 4, 2), dynamic=True)
+
+
 def test_one_shared_key_head_with_its_cat(randn):
     def function(q, k_rest, k_rope, cos, sin):
         q_rope, k_rope = rope_qk(q[..., 16:], k_rope, cos, sin)

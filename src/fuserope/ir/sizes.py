@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
+import torch
 
 from fuserope.compat.tracing import python_source
 
@@ -59,7 +60,12 @@ def source(size: Size) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _function(size: sympy.Expr) -> Callable[[Sequence[int]], int]:
-    return eval(f"lambda s: {source(size)}", {"math": math})
+    return host_function(source(size))
+
+
+def host_function(code: str) -> Callable[[Sequence[int]], Any]:
+    """From the symbols' values to what `code`, which is made of `source` texts, gives for them."""
+    return eval(f"lambda s: {code}", {"math": math, "torch": torch})
 
 
 def span(shape: Shape, strides: Shape) -> Size:

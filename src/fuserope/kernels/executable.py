@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fuserope.compat.dispatch import allocator, current_index
 from fuserope.ir.plan import Layout, Plan
-from fuserope.ir.sizes import Hints, span, symbol
+from fuserope.ir.sizes import Hints, host_function, span, symbol
 from fuserope.kernels import reference
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.launch import MAX_PROGRAMS, Launch, Target, interpreting
@@ -99,7 +99,7 @@ class Executable:
         lowered = self.lower(plan, sizes, Target.of(device), not misaligned)
         launches = tuple(p.load(device, misaligned, self.contract) for p in lowered.programs)
         rows = [f"({', '.join((p.programs, *p.sizes))},)" for p in lowered.programs]
-        arguments = eval(f"lambda s: [{', '.join(rows)}]", {"math": math})
+        arguments = host_function(f"[{', '.join(rows)}]")
         return _Variant(lowered, launches, arguments)
 
     def _call(self, variant: _Variant, hints: Hints, device: torch.device) -> Call:

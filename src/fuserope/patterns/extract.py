@@ -105,5 +105,7 @@ def _channel_symbols(meanings: Meanings, region: Region, placement: Placement) -
             rows = example(meanings.sources(node)[0])
             pinned |= free_symbols(*rows.shape[-1:])
         if along_last and (node in placement.exports or node in region.core):
-            pinned |= {s for x in tensors_in(example(node)) for s in free_symbols(*x.shape[-1:])}
+            factors = meanings.sources(node) if meanings.of(node).kind & Kind.SCALE else []
+            tensors = tensors_in([example(x) for x in (node, *factors)])
+            pinned |= {s for x in tensors for s in free_symbols(*x.shape[-1:])}
     return pinned

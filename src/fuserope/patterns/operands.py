@@ -97,8 +97,9 @@ class Operand:
         """Eager's strides, once it is broadcast to `shape`."""
         layout = self.symbols.layout(self.fake)
         pad = len(shape) - len(layout.shape)
+        # Two dynamic sizes may be spelled differently, and be equal by a guard.
         kept = zip(layout.shape, layout.strides, shape[pad:])
-        return (0,) * pad + tuple(stride if size == full else 0 for size, stride, full in kept)
+        return (0,) * pad + tuple(0 if size == 1 != full else stride for size, stride, full in kept)
 
 
 @dataclass
