@@ -1,5 +1,6 @@
 """The backends take `torch.compile`'s arguments, and work with or without Triton."""
 
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from torch._inductor.utils import run_and_get_code
 
 import fuserope
 from fuserope import backend as backends
+from fuserope.kernels.plan_op import PlanOp
 from fuserope.testing import assert_fuses
 
 from support.check_programs import PREFIX, profiled
@@ -89,10 +91,31 @@ def test_inductors_code_skips_the_dispatcher_unless_profiled(writes, kernel_devi
     with config.patch(force_disable_caches=True):
         got, (code,) = run_and_get_code(compiled, *args, ours)
     assert torch.equal(got, function(*args, theirs)) and torch.equal(ours, theirs)
-    assert code.count(".direct(") == 1
+    assert code.count(".into(") == 1
     with profiled() as profiler:
         compiled(*args, ours)
     assert sum(event.name.startswith(PREFIX) for event in profiler.events()) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fallen_back", [False, True])
+def test_inductor_reuses_buffers_for_our_results(dynamic, fallen_back, kernel_device, monkeypatch):
+    def layers(q, cos, sin):
+        k, kept = q + 1, []
+        for _ in range(4):
+            q, k = rope(q.cumprod(0), cos, sin), rope(k.cumprod(0), cos, sin)
+            kept.append(q[1:, :1].clone())
+        return q, k, kept
+
+    args = arguments(kernel_device)
+    compiled = torch.compile(layers, backend="fuserope", dynamic=dynamic)
+    with config.patch(force_disable_caches=True):
+        _, (code,) = run_and_get_code(compiled, *args)
+    offered = {name for names in re.findall(r"into\(\((.*?)\)", code) for name in names.split(", ")}
+    assert offered & set(re.findall(r"(buf\d+) = .*# reuse", code))
+    for op in PlanOp._defined.values() if fallen_back else ():
+        monkeypatch.setattr(op, "_kernels", {})
+    torch.testing.assert_close(compiled(*args), layers(*args))
 
 
 def test_the_cpu_path_needs_no_triton():

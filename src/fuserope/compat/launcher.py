@@ -1,4 +1,4 @@
-"""The shortest ways from Inductor's code to an op, and from Python to a compiled kernel."""
+"""The shortest way from Python to a compiled kernel."""
 
 from __future__ import annotations
 
@@ -39,23 +39,3 @@ def _load(file: str, name: str, shared: int, device: int) -> int:
     """The binary is never unloaded, because a captured CUDA graph may still refer to it."""
     assert _STATIC is not None
     return _STATIC._load_kernel(file, name, shared, device)[-3]
-
-
-def bypass_dispatcher(op: Any, run: Callable[..., Any]) -> None:
-    """Make Inductor's code call `run`, the op's implementation. A profiler still sees the op."""
-    from torch._inductor.codegen import custom_extern_kernel_codegen as hooks
-
-    profiling, name = torch._C._autograd._profiler_enabled, f"torch.ops.{op}"
-
-    def direct(*args: Any, **kwargs: Any) -> Any:
-        return op(*args, **kwargs) if kwargs or profiling() else run(*args)
-
-    def write_call(node: Any, write: Callable[[Any], None]) -> None:
-        from torch._inductor.codegen.wrapper import ExternKernelAllocLine
-        from torch._inductor.virtualized import V
-
-        node.python_kernel_name = f"{name}.direct"
-        write(ExternKernelAllocLine(V.graph.wrapper_code, node))
-
-    op.direct = direct
-    hooks.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = hooks.CustomCodegen(python=write_call)

@@ -37,7 +37,7 @@ class PlanOp:
             LIBRARY.impl(name, self._inline, "CompositeImplicitAutograd")
             self.overload = getattr(torch.ops.fuserope, name).default
         else:
-            self.overload = define(name, _schema(plan), self._run, self._fake)
+            self.overload = define(name, _schema(plan), self._run, self._fake, fills=True)
 
     def use(self, device: torch.device, kernels: Executable | None) -> None:
         """Without kernels for a device, the plan runs there as PyTorch ops."""
@@ -70,9 +70,9 @@ class PlanOp:
     def _packed(self, outputs: list[Tensor]) -> Any:
         return outputs[0] if self._count == 1 else tuple(outputs) or None
 
-    def _run(self, *args: Any) -> Any:
+    def _run(self, *args: Any, offered: Sequence[Tensor] = ()) -> Any:
         if kernels := self._kernels.get(args[0].get_device()):
-            return self._packed(kernels.run_or_fall_back(args))
+            return self._packed(kernels.run_or_fall_back(args, offered))
         return self._packed(reference.run(self.plan, args))
 
     def _inline(self, *args: Any) -> Any:
