@@ -76,10 +76,16 @@ class Evaluator:
         return self.element(x, tuple(Affine() if n == 1 else c for c, n in zip(at, x.shape)))
 
     def _reshape(self, value: Value, at: Index) -> Expr:
-        (x,) = value.args
-        while x.op == "reshape":
-            (x,) = x.args
-        return self.element(x, _reshaped(at, value.shape, x.shape, self.hints))
+        first = value
+        while first.args[0].op == "reshape":
+            (first,) = first.args
+        (x,) = first.args
+        try:
+            source = _reshaped(at, value.shape, x.shape, self.hints)
+        except Unsupported as problem:
+            problem.value = first  # the one that a region can do without
+            raise
+        return self.element(x, source)
 
     def _take(self, value: Value, at: Index) -> Expr:
         (x, positions), (dim, wraps) = value.args, value.attrs
