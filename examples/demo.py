@@ -1,9 +1,16 @@
-"""A small Qwen3 with random weights: what is fused, and that no bit changes. Needs no GPU."""
+"""A small Qwen3 with random weights: what is fused, that no bit changes, and the time it takes."""
 
 import torch
+from torch.utils.benchmark import Timer
 from transformers import Qwen3Config, Qwen3Model
 
 import fuserope
+
+
+@torch.no_grad()
+def milliseconds(model, tokens):
+    timer = Timer("model(tokens)", globals=locals(), num_threads=1)
+    return timer.blocked_autorange(min_run_time=1).median * 1e3
 
 
 def main():
@@ -28,6 +35,10 @@ def main():
     print(
         f"\nOn {device}, {int((got != want).sum())} of {want.numel()} outputs differ from eager's."
     )
+    eager, fused = milliseconds(model, tokens), milliseconds(compiled, tokens)
+    print(f"A forward pass takes {eager:.2f} ms in eager and {fused:.2f} ms under fuserope_eager.")
+    if device == "cpu":
+        print("On the CPU, this backend runs the fused calls as PyTorch ops, so expect no gain.")
     assert len(report.fused) == config.num_hidden_layers and torch.equal(got, want)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / name for name in ("README.md", "docs/inspecting.md", "docs/testing.md")]
+PAGES = [ROOT / "README.md", *(ROOT / f"docs/{n}.md" for n in ("inspecting", "testing", "decode"))]
 SCRIPTS = sorted((ROOT / "examples").glob("*.py"))
 NO_HUB = re.compile("couldn't connect|LocalEntryNotFoundError|ConnectError|OfflineModeIsEnabled")
 
