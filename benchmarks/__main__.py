@@ -41,7 +41,8 @@ def parse():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     names = f"any of {', '.join(SUITES)}; a+b compiles two together (default: all, in turn)"
     parser.add_argument("suites", nargs="*", default=list(SUITES), help=names)
-    parser.add_argument("--only", default="", help="run the jobs whose name contains this text")
+    # Not --only: Inductor reads that from sys.argv and pastes it, unescaped, into its code.
+    parser.add_argument("--match", default="", help="run the jobs whose name contains this text")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     options.suites = [group.split("+") for group in options.suites]
@@ -66,7 +67,7 @@ def main():
             notice(f"skipping {'+'.join(group)}: no CUDA device")
             continue
         jobs = [(name, job) for name in group for job in SUITES[name][0]()]
-        jobs = [(name, job) for name, job in jobs if options.only in parallel.describe(job)]
+        jobs = [(name, job) for name, job in jobs if options.match in parallel.describe(job)]
         workers = len(jobs) if any(SUITES[name][1] for name in group) else None
         for (name, job), records in zip(jobs, parallel.run([job for _, job in jobs], workers)):
             found["suites"].setdefault(name, []).extend(records or [])

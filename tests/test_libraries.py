@@ -220,6 +220,8 @@ def test_lora(device):
     model = get_peft_model(model, config)
     trained = [p for p in model.parameters() if p.requires_grad]
     compiled = torch.compile(model, backend="fuserope_eager")
+    # transformers builds another mask while it is being compiled, whatever the backend.
+    reference = torch.compile(model, backend="eager")
 
     def step(model):
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
@@ -228,12 +230,13 @@ def test_lora(device):
     with fuserope.record() as report:
         loss, gradients = step(compiled)
     assert_fused(report, 2)
-    want, want_gradients = step(model)
+    want, want_gradients = step(reference)
     assert torch.equal(loss, want)
     torch.testing.assert_close(gradients, want_gradients, rtol=1e-4, atol=1e-6)
     with torch.no_grad(), model.disable_adapter():
         bare = compiled(input_ids=ids, labels=ids, use_cache=False).loss
-        assert bare != loss and bare == model(input_ids=ids, labels=ids, use_cache=False).loss
+        assert bare != loss
+        assert bare == reference(input_ids=ids, labels=ids, use_cache=False).loss
 
 
 # ------------------------------------------------------------------------------------- diffusers
