@@ -60,15 +60,15 @@ def sweep_summary(records):
 def chart(records, machine, path):
     from matplotlib.figure import Figure
 
-    cases, figure = by_case(records), Figure(figsize=(10, 3.4), dpi=110, layout="constrained")
+    cases, figure = by_case(records), Figure(figsize=(11, 3.4), dpi=130, layout="constrained")
     axes = figure.subplots()
     for offset, (name, colour) in enumerate(BARS.items(), -1):
         places = [number + 0.29 * offset for number in range(len(cases))]
         heights = [case[name]["times_floor"] for case in cases.values()]
         bars = axes.bar(places, heights, 0.28, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.2f" if name in OURS else "%.1f", fontsize=7)
+        axes.bar_label(bars, fmt="%.2f", fontsize=6.5)
     axes.axhline(1, color="black", linewidth=0.7, linestyle=":", label="a memory copy")
-    axes.set_xticks(range(len(cases)), ["\n".join(name.rsplit(" ", 1)) for name in cases])
+    axes.set_xticks(range(len(cases)), [name.replace(" ", "\n", 1) for name in cases])
     axes.set(ylabel="time ÷ time of a copy", xlim=(-0.6, len(cases) - 0.4))
     axes.set_title(f"{machine['card']}, torch {machine['torch']}. Lower is better.", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
