@@ -51,7 +51,9 @@ def _chain(length):
 def measure():
     _layers(1)  # builds the kernel, which all depths share
     yield
-    yield [*map(_layers, LAYERS), *map(_chain, CHAINS)]
+    cases = [partial(_layers, n) for n in LAYERS] + [partial(_chain, n) for n in CHAINS]
+    # One full garbage collection takes as long as 30 layers, and may fall into either run.
+    yield [min(case(), case(), key=lambda record: record["us"]) for case in cases]
 
 
 def jobs():
