@@ -26,7 +26,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Output:
-    """A new tensor that the call returns, with eager's strides."""
+    """A new tensor that the call returns."""
 
     value: Value
     layout: Layout

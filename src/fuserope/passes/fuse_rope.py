@@ -22,6 +22,7 @@ from fuserope.patterns.grouping import Grouping
 from fuserope.patterns.meaning import Meanings
 from fuserope.patterns.operands import concrete
 from fuserope.patterns.placement import Illegal
+from fuserope.patterns.query_layout import with_queries_by_token
 from fuserope.patterns.rotation import Rotation, find_rotations
 from fuserope.patterns.source import location, module_path
 from fuserope.patterns.trace import example
@@ -62,6 +63,8 @@ class _Fuser:
             region, placement = self.grouping.legal_region(group, dropped)
             try:
                 found = extract(self.meanings, region, placement)
+                if self.context.inductor:  # which chooses the strides inside a graph too
+                    found = with_queries_by_token(self.flow, found)
                 prepared = self._prepare(found)
                 break
             except Illegal as refusal:

@@ -32,6 +32,8 @@ class Extraction:
     plan: Plan
     translator: Translator
     """Knows the nodes and symbols behind the plan's arguments, and behind each of its values."""
+    by_token: frozenset[fx.Node] = frozenset()
+    """The exports that are stored token by token instead of with eager's strides."""
 
     @property
     def device(self) -> torch.device:
@@ -63,6 +65,8 @@ class Extraction:
             for source in node.all_input_nodes:
                 if last_use[source] is node and source not in self.placement.exports:
                     known.pop(source, None)
+        for node in self.by_token:
+            known[node] = known[node].transpose(1, 2).contiguous().transpose(1, 2)
         return [known[node] for node in self.placement.exports]
 
 
