@@ -1,12 +1,14 @@
 """How far a region grows, and which rotations share a call."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fuserope.kernels.launch import interpreting
+from fuserope.patterns.meaning import Meanings
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support.programs import rms, rope, rope_qk
@@ -297,6 +299,26 @@ def test_equal_layers_share_one_op():
 
     report = assert_fuses(function, *(torch.randn(8, 8) for _ in range(4)), count=12)
     assert len({record.op for record in report.fused}) == 1
+
+
+def test_a_layer_does_not_examine_the_other_users_of_its_tables():
+    def examined(layers):
+        def function(x, weight, angles):
+            cos, sin = (table.to(x.dtype) for table in (angles.cos(), angles.sin()))
+            for _ in range(layers):
+                x = F.linear(rope(x, cos, sin), weight)
+            return x
+
+        args = *torch.randn(2, 8, 8, dtype=torch.bfloat16), torch.randn(8, 8)
+        spy = mock.patch.object(
+            Meanings, "uses_data", autospec=True, side_effect=Meanings.uses_data
+        )
+        with spy as uses_data:
+            assert_fuses(function, *args, count=layers)
+        return uses_data.call_count
+
+    few, more, most = map(examined, (4, 8, 12))
+    assert 0 < most - more <= more - few
 
 
 def test_a_huge_chain_is_left_alone_and_its_rotation_is_fused():

@@ -98,7 +98,8 @@ class Replacer:
         """The replaced nodes, their unused views, and the pure work that only they needed."""
         pending, holders = set(replaced), list(replaced)
         for holder in holders:
-            views = [u for u in holder.users if u not in pending and storages(u) & storages(holder)]
+            held = storages(holder)
+            views = [user for user in holder.users if user not in pending and storages(user) & held]
             holders += views
             pending.update(views)
         while pending:

@@ -195,7 +195,7 @@ class _Growth:
         meaning, writers = self.meanings.of(node), self.flow.writers.get(storage, [])
         if not all(writer in self.nodes or self._eligible(writer) for writer in writers):
             return False
-        if any(user in self.borrowed for user in self.meanings.accessors(storage)):
+        if any(storage in self.meanings.reads(user) for user in self.borrowed):
             return False
         ours = any(writer in self.core for writer in writers)
         if not (activation or ours):
