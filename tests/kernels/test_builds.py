@@ -16,13 +16,13 @@ TARGETS = [*(Target("cuda", arch) for arch in (80, 90, 100, 120)), Target("hip",
 HOPPER = Target("cuda", 90)
 
 
-def plan_of(turn, norm=None, tables=torch.bfloat16):
+def plan_of(turn, norm=None, tables=torch.bfloat16, tokens=1024):
     def function(q, k, w, cos, sin):
         q, k = (norm(x, w) if norm else x for x in (q, k))
         return turn(q, cos, sin).type_as(q), turn(k, cos, sin).type_as(k)
 
-    q, k = (torch.randn(1, 64, heads, 128).bfloat16() for heads in (8, 2))
-    cos, sin = (torch.randn(64, 1, 64).to(tables) for _ in range(2))
+    q, k = (torch.randn(1, tokens, heads, 128).bfloat16() for heads in (8, 2))
+    cos, sin = (torch.randn(tokens, 1, 64).to(tables) for _ in range(2))
     return cuda_plan(function, q, k, torch.randn(128).bfloat16(), cos, sin)
 
 
@@ -52,6 +52,11 @@ def test_stores_are_16_bytes_wide_and_nothing_goes_through_shared_memory(turn, n
     code = assembly(plan_of(turn, norm), HOPPER)
     assert set(re.findall(r"st\.global\S*", code)) == {"st.global.v4.b32"}
     assert "ld.global.v4.b32" in code and "st.shared" not in code
+
+
+def test_a_small_region_is_spread_over_twice_the_threads():
+    code = assembly(plan_of(spellings.rotate_half, tokens=16), HOPPER)
+    assert set(re.findall(r"st\.global\S*", code)) == {"st.global.v2.b32"}
 
 
 @pytest.mark.parametrize("damaged", ["*.cubin", "rope*.json", "__grp__*.json"])

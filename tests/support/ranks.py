@@ -38,7 +38,9 @@ def collectives(run):
 def ddp(mesh):
     def gradients(prepare):
         model, _, loss = task("qwen3", seed=dist.get_rank())
-        loss(prepare(DistributedDataParallel(model, bucket_cap_mb=0.2))).backward()
+        # If the wrapper were collected before the backward pass, nothing would be reduced.
+        wrapped = prepare(DistributedDataParallel(model, bucket_cap_mb=0.2))
+        loss(wrapped).backward()
         return [p.grad for p in model.parameters()]
 
     # Dynamo cuts the graph at each bucket, and this model is smaller than the usual first one.
