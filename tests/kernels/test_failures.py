@@ -110,7 +110,11 @@ def test_threads_share_one_compiled_function(kernel_device):
         compiled(*arguments(kernel_device))
     assert len(report.fused) == 3
     jobs = [arguments(kernel_device, 2 + number % 7) for number in range(24)]
-    with ThreadPoolExecutor(4) as threads:
+    # torch 2.11 turns this setting off and on around each call, and threads can leave it off.
+    with (
+        torch._dynamo.config.patch(assume_static_by_default=True),
+        ThreadPoolExecutor(4) as threads,
+    ):
         results = list(threads.map(lambda args: compiled(*args), jobs))
     assert all(torch.equal(got, three_layers(*args)) for got, args in zip(results, jobs))
 

@@ -103,6 +103,28 @@ def test_backward_kernels(name, kernel_device):
     assert_same_gradients(REGIONS[name], leaves(kernel_device, torch.float32, *SHAPES))
 
 
+@pytest.mark.parametrize("name", ["matrix_columns", "matrix_sum"])
+def test_a_dynamic_table_width_that_a_guard_ties_to_the_head_size(name, kernel_device):
+    args = leaves(kernel_device, torch.float32, *SHAPES)
+    assert_same_gradients(REGIONS[name], args, dynamic=True)
+
+
+def every_other_token(x, cos, sin):
+    return rope(x[:, ::2], cos, sin)
+
+
+def every_other_row(x, cos, sin):
+    return rope(x, cos[::2], sin[::2])
+
+
+@pytest.mark.parametrize(
+    ("function", "tokens", "rows"), [(every_other_token, 10, 5), (every_other_row, 5, 10)]
+)
+def test_token_counts_that_only_a_guard_makes_equal(function, tokens, rows, device):
+    args = leaves(device, torch.float32, (3, tokens, 8), (rows, 8), (rows, 8))
+    assert_same_gradients(function, args, dynamic=True)
+
+
 @pytest.mark.parametrize("name", [f.__name__ for f in sorted(NARROWING, key=str)])
 def test_regions_that_compute_in_float32(name):
     assert_same_gradients(REGIONS[name], leaves("cpu", torch.float32, *SHAPES))

@@ -77,6 +77,7 @@ def test_disturbed_steps(template, make, seeds=range(25)):
             make("cpu"),
         )
         exec(source, scope)
+        torch.compiler.reset()  # torch 2.11 counts all such functions towards one recompile limit
         with fuserope.record() as report:
             got = observe(torch.compile(scope["step"], backend="fuserope_eager"), args)
         want = observe(scope["step"], args)

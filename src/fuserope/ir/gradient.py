@@ -93,14 +93,16 @@ def _zeros(like: Value, gradient: Value) -> Value:
 
 
 def _expand(value: Value, gradient: Value, _: int) -> Value:
-    dims = [dim for dim, size in enumerate(value.args[0].shape) if size != value.shape[dim]]
+    """Sizes other than 1 are not broadcast: they differ in spelling, and a guard equates them."""
+    shape = value.args[0].shape
+    dims = [dim for dim, size in enumerate(shape) if size == 1 != value.shape[dim]]
     last = len(value.shape) - 1
     if dims and dims[-1] >= last - 2 and value.shape[dims[-1]] == 2:  # within a pair of channels
         gradient = pointwise("add", *values.components(gradient, dims.pop()))
     if last in dims and isinstance(value.shape[last], int):
         gradient = values.reduce(gradient)
         dims.remove(last)
-    return values.total(gradient, dims) if dims else gradient
+    return values.expand(values.total(gradient, dims) if dims else gradient, shape)
 
 
 def _cat(value: Value, gradient: Value, position: int) -> Value:
