@@ -146,6 +146,12 @@ def test_dynamic_sizes_that_only_a_guard_makes_equal(randn):
     assert_fuses(function, randn(3, 12, 4, 2), randn(5, 4, 2), randn(7, 4, 2), dynamic=True)
 
 
+@pytest.mark.parametrize("turn", [t for t in ROTATIONS if t.__name__.startswith("matrix")])
+def test_a_dynamic_table_width_is_fixed_with_the_head_size(turn, randn):
+    args = randn(2, 3, 5, 8), randn(5, 4), randn(5, 4)
+    assert_fuses(turn, *args, count=1, dynamic=True)
+
+
 def test_one_shared_key_head_with_its_cat(randn):
     def function(q, k_rest, k_rope, cos, sin):
         q_rope, k_rope = rope_qk(q[..., 16:], k_rope, cos, sin)

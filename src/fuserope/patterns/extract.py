@@ -13,9 +13,10 @@ from torch import Tensor, fx
 from fuserope.compat.symbols import marked_dynamic
 from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
+from fuserope.ir.sizes import symbol
 from fuserope.ir.values import Unsupported
 from fuserope.patterns.constants import constant
-from fuserope.patterns.flow import storages
+from fuserope.patterns.flow import Flow, storages
 from fuserope.patterns.growth import Region
 from fuserope.patterns.meaning import Meanings
 from fuserope.patterns.operands import concrete, free_symbols
@@ -72,21 +73,12 @@ class Extraction:
 
 def extract(meanings: Meanings, region: Region, placement: Placement) -> Extraction:
     """Raises `Illegal`."""
-    flow, seed = meanings.flow, region.rotations[0].seeds[0]
-    pinned = _channel_symbols(meanings, region, placement)
-    if pinned and pinned & marked_dynamic(flow.graph):
-        why = "its head size is marked as dynamic, and a kernel needs it fixed"
-        raise Illegal(Reason.UNSUPPORTED_TENSOR, why, seed, seed)
-    translator, device = Translator(flow, pinned), example(region.rotations[0].source).device
-    node = seed
-    try:
-        for node in region.nodes:
-            translator.run(node)
-        plan = translator.plan(placement.exports, device.type)
-    except Unsupported as problem:
-        raise Illegal(Reason.UNSUPPORTED_OP, str(problem), node, node) from None
-    found = Extraction(region, placement, plan, translator)
-    for slot in {write.slot for write in plan.writes}:
+    flow, pinned = meanings.flow, _channel_symbols(meanings, region, placement)
+    found = _translate(flow, region, placement, pinned)
+    if pinned and (tied := _tied_symbols(found)):
+        found = _translate(flow, region, placement, pinned | tied)
+    translator = found.translator
+    for slot in {write.slot for write in found.plan.writes}:
         target = translator.inputs[slot]
         writer = max(n for n in region.nodes if flow.facts[n].writes & storages(target))
         if any(x is not target and storages(x) & storages(target) for x in translator.inputs):
@@ -98,6 +90,37 @@ def extract(meanings: Meanings, region: Region, placement: Placement) -> Extract
             why = "it updates a tensor from outside the rotation in place, and gradients are needed"
             raise Illegal(Reason.MUTATION, why, writer, writer)
     return found
+
+
+def _translate(
+    flow: Flow, region: Region, placement: Placement, pinned: set[sympy.Symbol]
+) -> Extraction:
+    node = region.rotations[0].seeds[0]
+    if pinned and pinned & marked_dynamic(flow.graph):
+        why = "its head size is marked as dynamic, and a kernel needs it fixed"
+        raise Illegal(Reason.UNSUPPORTED_TENSOR, why, node, node)
+    translator, device = Translator(flow, pinned), example(region.rotations[0].source).device
+    try:
+        for node in region.nodes:
+            translator.run(node)
+        plan = translator.plan(placement.exports, device.type)
+    except Unsupported as problem:
+        raise Illegal(Reason.UNSUPPORTED_OP, str(problem), node, node) from None
+    return Extraction(region, placement, plan, translator)
+
+
+def _tied_symbols(found: Extraction) -> set[sympy.Symbol]:
+    """Those that can have only one value, because a guard equates them with a pinned size."""
+    equal = []
+    for value in found.plan.values:
+        if value.op == "expand":
+            equal += [(a, b) for a, b in zip(value.args[0].shape, value.shape) if a != 1]
+        elif value.op == "matmul_by_two":
+            equal.append((value.args[0].shape[0], value.args[1].shape[0]))
+    ratios = (sympy.sympify(a) / b for a, b in equal if a != b)
+    bases = {ratio.as_coeff_Mul()[1].as_base_exp()[0] for ratio in ratios}
+    free = found.translator.symbols.free
+    return {original for number, original in enumerate(free) if symbol(number) in bases}
 
 
 def _channel_symbols(meanings: Meanings, region: Region, placement: Placement) -> set[sympy.Symbol]:
