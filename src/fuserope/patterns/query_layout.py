@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fuserope.ir.plan import Output
-from fuserope.ir.sizes import product
+from fuserope.ir.sizes import dense_strides
 from fuserope.patterns.extract import Extraction
 from fuserope.patterns.flow import Flow, storages
 from fuserope.patterns.meaning import reads_metadata
 from fuserope.patterns.rules import op_name
-from fuserope.patterns.trace import Step, example
+from fuserope.patterns.trace import Step, example, fingerprint
 
 
 def with_queries_by_token(flow: Flow, found: Extraction) -> Extraction:
@@ -35,8 +35,7 @@ def with_queries_by_token(flow: Flow, found: Extraction) -> Extraction:
 
 
 def _by_token(output: Output) -> Output:
-    _, heads, tokens, width = output.layout.shape
-    strides = tuple(map(product, [(tokens, heads, width), (width,), (heads, width), ()]))
+    strides = dense_strides(output.layout.shape, (0, 2, 1, 3))
     return replace(output, layout=replace(output.layout, strides=strides))
 
 
@@ -77,7 +76,7 @@ def _does_nothing(flow: Flow, user: fx.Node, source: fx.Node) -> bool:
     trace, result = flow.facts[user].trace, example(user)
     if not (trace and isinstance(result, Tensor) and storages(user) == storages(source)):
         return False
-    same = str(result.shape) == str(example(source).shape)  # as text, which adds no guard
+    same = fingerprint(result.shape) == fingerprint(example(source).shape)  # adds no guard
     return same and all(step.op is torch.ops.aten.view.default for step in trace.steps)
 
 

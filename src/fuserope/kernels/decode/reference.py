@@ -115,8 +115,10 @@ class _Run:
             return self.value(value.formula)
         if value.call not in self._results:
             buffers = [self.fill(buffer) for buffer in value.call.buffers]
-            # The bias: torch 2.11's Inductor fails on a view there, but not on `as_strided`.
-            buffers = [x.as_strided(x.shape, x.stride()) if x.dim() == 1 else x for x in buffers]
+            if not self.exact:  # Inductor 2.11 fails on a view as the bias, but not on `as_strided`
+                buffers = [
+                    x.as_strided(x.shape, x.stride()) if x.dim() == 1 else x for x in buffers
+                ]
             self._results[value.call] = run_aten(value.call, buffers)
         return self.read(self._results[value.call], value.position)
 
