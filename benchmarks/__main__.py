@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import (
     decode,
+    edges,
     hoisting,
     models,
     overhead,
@@ -26,6 +27,7 @@ SUITES = {
     "regions": (regions.jobs, False),
     "training": (training.jobs, False),
     "sweep": (sweep.jobs, False),
+    "edges": (edges.jobs, False),
     "models": (models.jobs, True),
     "decode": (decode.jobs, True),
     "hoisting": (hoisting.jobs, True),

@@ -8,6 +8,7 @@ from benchmarks import peers, timing
 from benchmarks.cases import REGIONS, Contender
 
 TUNED = {"combo_kernels": True, "coordinate_descent_tuning": True}
+EXACT = {"fuserope.exact": True}
 
 
 def _as_real(*args):
@@ -22,7 +23,7 @@ def contenders(region, device, names):
             timing.compiled(region.eager, "inductor", options=TUNED), _as_real
         ),
         "fuserope": Contender(timing.compiled(region.eager, "fuserope")),
-        "fuserope_eager": Contender(timing.compiled(region.eager, "fuserope_eager")),
+        "fuserope, exact": Contender(timing.compiled(region.eager, "fuserope", options=EXACT)),
     }
     others = region.others.items() if device == "cuda" else ()
     usable = {n: c for n, c in others if n not in peers.PACKAGES or peers.installed(n)}

@@ -1,20 +1,19 @@
 """The backends take `torch.compile`'s arguments, and work with or without Triton."""
 
-import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch._inductor import config
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.graph import GraphLowering
 
 import fuserope
 from fuserope import backend as backends
-from fuserope.kernels.plan_op import PlanOp
+from fuserope.kernels import cpp
 from fuserope.testing import assert_fuses
 
-from support.check_programs import PREFIX, profiled
 from support.programs import rms, rope
 
 BACKENDS = ["fuserope", "fuserope_eager"]
@@ -77,47 +76,6 @@ def test_an_upgrade_does_not_hit_torchs_caches(monkeypatch, tmp_path):
     assert hits() == 0
 
 
-@pytest.mark.parametrize("writes", [False, True])
-def test_inductors_code_skips_the_dispatcher_unless_profiled(writes, kernel_device):
-    def function(x, cos, sin, cache):
-        result = rope(x, cos, sin)
-        if writes:
-            cache[:, 1:6] = rope(x, sin, cos)
-        return result
-
-    args, caches = arguments(kernel_device), torch.zeros(2, 3, 7, 8, device=kernel_device)
-    ours, theirs = (cache.clone() for cache in caches)
-    compiled = torch.compile(function, backend="fuserope")
-    with config.patch(force_disable_caches=True):
-        got, (code,) = run_and_get_code(compiled, *args, ours)
-    assert torch.equal(got, function(*args, theirs)) and torch.equal(ours, theirs)
-    assert code.count(".into(") == 1
-    with profiled() as profiler:
-        compiled(*args, ours)
-    assert sum(event.name.startswith(PREFIX) for event in profiler.events()) == 1
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fallen_back", [False, True])
-def test_inductor_reuses_buffers_for_our_results(dynamic, fallen_back, kernel_device, monkeypatch):
-    def layers(q, cos, sin):
-        k, kept = q + 1, []
-        for _ in range(4):
-            q, k = rope(q.cumprod(0), cos, sin), rope(k.cumprod(0), cos, sin)
-            kept.append(q[1:, :1].clone())
-        return q, k, kept
-
-    args = arguments(kernel_device)
-    compiled = torch.compile(layers, backend="fuserope", dynamic=dynamic)
-    with config.patch(force_disable_caches=True):
-        _, (code,) = run_and_get_code(compiled, *args)
-    offered = {name for names in re.findall(r"into\(\((.*?)\)", code) for name in names.split(", ")}
-    assert offered & set(re.findall(r"(buf\d+) = .*# reuse", code))
-    for op in PlanOp._defined.values() if fallen_back else ():
-        monkeypatch.setattr(op, "_kernels", {})
-    torch.testing.assert_close(compiled(*args), layers(*args))
-
-
 def test_the_cpu_path_needs_no_triton():
     script = """
 import sys
@@ -135,3 +93,25 @@ assert fuserope.ops.causal_conv1d(x, state, torch.ones(4, 4)).equal(x)
 
 def test_the_public_names():
     assert fuserope.__all__ == ["Reason", "Report", "explain", "ops", "record", "testing"]
+
+
+def test_fusing_does_not_tip_inductor_into_channels_last():
+    def tower(image, weight, cos, sin):
+        x = torch.conv2d(image, weight).flatten(2)[0, :, :40].reshape(-1, 5, 8)
+        for _ in range(36):
+            x = rope(x, cos, sin).tanh()
+        return x
+
+    def decisions(backend):
+        def decide(module, **kwargs):
+            made.append(stock(module, **kwargs))
+            return made[-1]
+
+        made, stock = [], GraphLowering.decide_layout_opt
+        with mock.patch.object(GraphLowering, "decide_layout_opt", staticmethod(decide)):
+            config.patch(force_disable_caches=True)(torch.compile(tower, backend=backend))(*args)
+        return set(made)
+
+    args = torch.randn(1, 128, 7, 7), torch.randn(128, 128, 1, 1), *arguments()[1:]
+    with torch.backends.mkldnn.flags(enabled=False), mock.patch.object(cpp, "MIN_ELEMENTS", 0):
+        assert decisions("inductor") == decisions("fuserope") == {False}

@@ -43,12 +43,14 @@ class Backend:
         inductor = Inductor(mode, theirs) if self.inductor or mode or theirs else None
         context, original = Context(ours, self.inductor), Snapshot(module)
         before = listing(module) if wants_graphs() else {}
+        nodes = len(module.graph.nodes)
         rewrite(module, context, original)
         after = listing(module) if before else {}
         compiled = module.forward
         if self.inductor and inductor and not (ours.strict and violations(context.remarks)):
             try:
-                compiled = inductor.compile(module, inputs, _source_digest())
+                removed = nodes - len(module.graph.nodes)
+                compiled = inductor.compile(module, inputs, _source_digest(), removed)
             except DYNAMO_SIGNALS:
                 raise
             except Exception as error:

@@ -19,7 +19,8 @@ from fuserope.ir.remarks import ADVISORY
 from fuserope.kernels import reference
 from fuserope.kernels import rope as rope_kernels
 from fuserope.kernels.cache import LruCache
-from fuserope.passes import pipeline
+from fuserope.passes import fuse_rope, pipeline
+from fuserope.patterns import rivalry
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support.stacks import Stack, inputs
@@ -288,6 +289,16 @@ def host_sync(monkeypatch):
     return explain(layer, torch.randn(5, 8), torch.tensor([2, 3])), layer
 
 
+def left_to_inductor(monkeypatch):
+    def attention(x, cos, sin):
+        turned = x * cos + rotate_half(x) * sin
+        return F.elu(turned)  # fault
+
+    monkeypatch.setattr(rivalry, "LARGE_ELEMENTS", 0)
+    monkeypatch.setattr(fuse_rope, "runs_kernels", lambda device: True)
+    return fuserope.explain(attention, backend="fuserope")(*torch.randn(3, 5, 8)), attention
+
+
 SITUATIONS = [
     kernel_failed,
     mismatch,
@@ -296,6 +307,7 @@ SITUATIONS = [
     graph_break,
     separate_buffers,
     host_sync,
+    left_to_inductor,
 ]
 """Each is named after its reason, and returns a report and the code that it is about."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,17 +29,42 @@ class Inductor:
     def __init__(self, mode: str | None, options: Mapping[str, Any]) -> None:
         self._compiler = torch._TorchCompileInductorWrapper(mode, dict(options), None)
 
-    def compile(self, module: fx.GraphModule, inputs: Sequence[Any], salt: str) -> Any:
-        """`salt` goes into the keys of torch's disk caches."""
+    def compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], salt: str, removed: int = 0
+    ) -> Any:
+        """`salt` goes into the keys of torch's disk caches. Rewriting has `removed` many nodes."""
         from torch._functorch import config as autograd_config
         from torch._inductor import config
+        from torch._inductor.compile_fx import compile_fx
 
         key = "unsafe_marked_cacheable_functions"
         patches = self._compiler.config
         patches[key] = {**patches.get(key, getattr(config, key)), "fuserope": salt}
         # Before torch 2.14, the gradient of a transposed Q would first be copied to be contiguous.
         with autograd_config.patch(guess_tangent_strides_as_outputs=True):
-            return self._compiler(module, inputs)
+            inner = functools.partial(_with_original_layouts, removed)
+            return compile_fx(module, inputs, inner, config_patches=patches)
+
+
+def _with_original_layouts(removed: int, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Inductor copies the operands of convolutions to channels-last if the graph has few nodes.
+
+    That makes a tower slower, so the nodes that were fused away must still count.
+    """
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.graph import GraphLowering
+
+    graph, wanted = module.graph, config.layout_optimization
+    if graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+        with graph.inserting_before(graph.output_node()):
+            padding = [graph.call_function(tuple) for _ in range(removed)]
+        inference = kwargs.get("is_inference", False)
+        wanted = GraphLowering.decide_layout_opt(module, is_inference=inference)
+        for node in padding:
+            graph.erase_node(node)
+    with config.patch(layout_optimization=wanted):
+        return compile_fx_inner(module, *args, **kwargs)
 
 
 def reset_cuda_graphs() -> None:

@@ -123,6 +123,8 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "cpu_sqrt": lambda _, x: pointwise("sqrt", x),
     "narrow_rsqrt": lambda _, x: pointwise("rsqrt", x),
     "narrow_root": lambda _, x, power: pointwise("sqrt" if _number(power) > 0 else "rsqrt", x),
+    "cos": lambda _, x: pointwise("cosine", x),
+    "sin": lambda _, x: pointwise("sine", x),
     "var": _variance,
     "sum": lambda order, x: reduce(x, "sum", order),
     "mean": lambda order, x: _mul(reduce(x, "sum", order), 1 / x.shape[-1]),

@@ -35,13 +35,16 @@ class Reason(str, Enum):
     HOST_SYNC = "host_sync"
     INTERNAL_ERROR = "internal_error"
     GRAPH_BREAK = "graph_break"
+    LEFT_TO_INDUCTOR = "left_to_inductor"
 
     def __str__(self) -> str:
         return self.value
 
 
-ADVISORY = frozenset({Reason.GRAPH_BREAK, Reason.SEPARATE_BUFFERS, Reason.HOST_SYNC})
-"""The reasons that cost speed but no fusion, which `fuserope.strict` lets pass."""
+ADVISORY = frozenset(
+    {Reason.GRAPH_BREAK, Reason.SEPARATE_BUFFERS, Reason.HOST_SYNC, Reason.LEFT_TO_INDUCTOR}
+)
+"""The reasons that are no failure to fuse, which `fuserope.strict` lets pass."""
 
 
 @dataclass(frozen=True)

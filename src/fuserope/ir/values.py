@@ -5,7 +5,7 @@ a complex tensor is its `view_as_real`.
 
 leaves     input, argument (a run-time Python number), number, table (constant ints), full, nothing
 movement   permute, slice, reshape, expand, flip, take, cat, put, choose
-pointwise  cast, neg, add, sub, mul, div, fma, sqrt, rsqrt, clamp_min,
+pointwise  cast, neg, add, sub, mul, div, fma, sqrt, rsqrt, clamp_min, cosine, sine,
            keep_if_at_least (a if b >= c, else 0; gradients only)
 sums       reduce (along the channels), total (over any dimensions; gradients only)
 library    ops whose bits depend on how ATen runs them; see `formulas`

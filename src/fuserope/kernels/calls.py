@@ -13,11 +13,15 @@ from fuserope.compat.dispatch import allocator, current_index
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints, host_function, span
 from fuserope.kernels import reference
+from fuserope.kernels.emit import Program
 from fuserope.kernels.launch import MAX_PROGRAMS, Launch, interpreting
 from fuserope.kernels.lower import Lowered
 
 Call = Callable[[Sequence[Any], Sequence[Tensor]], "list[Tensor] | None"]
-"""Takes the op's arguments, and buffers for its outputs or `()`. None if the key is another."""
+"""Takes the op's arguments, and buffers for its outputs or `()`. None if the key is another.
+
+If it needs nothing but addresses, it has a `replayer`, from offsets and scalars to a `Replay`.
+"""
 
 
 def key_function(plan: Plan) -> Callable[..., tuple[Any, ...]]:
@@ -109,23 +113,58 @@ def _source(plan: Plan, lowered: Lowered, device: torch.device) -> str:
         *(f"{name} = {new}" for name, new in zip(made[returned:], allocations[returned:])),
     ]
     for number, program in enumerate(lowered.programs):
-        programs, *sizes = (f"grid{number}_{n}" for n in range(1 + len(program.sizes)))
-        constants += [programs, *sizes]
-        pointers = (buffers[slot] for slot, _ in program.buffers)
-        floats = (f"float(x{len(inputs) + slot})" for slot in program.numbers)
-        lines.append(f"launch{number}({', '.join([programs, *pointers, *floats, *sizes])})")
-    body = "".join(f"        {line}\n" for line in [*lines, f"return {outputs}"])
-    header = f"def bind({', '.join(['key', 'lengths', *constants])}):"
-    return f"{header}\n    def call(args, offered):\n{body}    return call\n"
+        constants += _grid(number, program)
+        lines.append(_launch(plan, number, program, buffers))
+    body = _function("call(args, offered)", [*lines, f"return {outputs}"])
+    if len(lowered.programs) == 1 and len(made) == returned and not (given or interpreting()):
+        body += [*_replayer(plan, lowered.programs[0]), "call.replayer = replayer"]
+    header = f"bind({', '.join(['key', 'lengths', *constants])})"
+    return "\n".join(_function(header, [*body, "return call"]))
+
+
+def _replayer(plan: Plan, program: Program) -> list[str]:
+    """Its caller keeps the device current, and the versions of the tensors that are written."""
+    inputs = range(len(plan.inputs))
+    addresses = [*(f"p{n}" for n in inputs), *(f"y{n}" for n in range(len(plan.outputs)))]
+    lines = [
+        f"if ({' | '.join(addresses[: len(inputs)])}) & 15: return False",
+        *(f"p{n} += offset{n}" for n in inputs),
+        f"if {_overlap(plan)}: return False",
+        _launch(plan, 0, program, addresses),
+        "return True",
+    ]
+    replay = _function(f"replay({', '.join(addresses)})", lines)
+    scalars = (f"x{len(inputs) + n}" for n in range(plan.numbers + plan.symbols))
+    given = ", ".join([*(f"offset{n}" for n in inputs), *scalars])
+    return _function(f"replayer({given})", [*replay, "return replay"])
+
+
+def _function(signature: str, body: Sequence[str]) -> list[str]:
+    return [f"def {signature}:", *(f"    {line}" for line in body)]
+
+
+def _grid(number: int, program: Program) -> list[str]:
+    return [f"grid{number}_{n}" for n in range(1 + len(program.sizes))]
+
+
+def _launch(plan: Plan, number: int, program: Program, buffers: Sequence[str]) -> str:
+    programs, *sizes = _grid(number, program)
+    pointers = (buffers[slot] for slot, _ in program.buffers)
+    floats = (f"float(x{len(plan.inputs) + slot})" for slot in program.numbers)
+    return f"launch{number}({', '.join([programs, *pointers, *floats, *sizes])})"
 
 
 def _before_writes(plan: Plan) -> list[str]:
-    """Kernels assume that no other input overlaps one that they write. No guard ensures it."""
     if not (written := sorted({write.slot for write in plan.writes})):
         return []
-    pairs = [(a, b) for a in written for b in range(len(plan.inputs)) if a != b]
-    overlaps = [f"-lengths[{a}] < p{a} - p{b} < lengths[{b}]" for a, b in pairs]
     return [
-        f"if {' or '.join(overlaps) or False}: return reference.run(plan, args)",
+        f"if {_overlap(plan)}: return reference.run(plan, args)",
         f"torch.autograd.graph.increment_version([{', '.join(f'x{n}' for n in written)}])",
     ]
+
+
+def _overlap(plan: Plan) -> str:
+    """Kernels assume that no other input overlaps one that they write. No guard ensures it."""
+    written = sorted({write.slot for write in plan.writes})
+    pairs = [(a, b) for a in written for b in range(len(plan.inputs)) if a != b]
+    return " or ".join(f"-lengths[{a}] < p{a} - p{b} < lengths[{b}]" for a, b in pairs) or "False"

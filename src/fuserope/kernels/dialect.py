@@ -12,6 +12,8 @@ import torch
 from fuserope.kernels.launch import TYPE_NAMES, Target
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}
+_FUNCTIONS = {"rsqrt": "rsqrt", "cosine": "cos", "sine": "sin"}
+_LIBDEVICE = "from triton.language.extra import libdevice\n"
 _KINDS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 _PACKED = """
@@ -125,19 +127,15 @@ class Dialect:
             return f"tl.div_rn({', '.join(args)})" if single else " / ".join(args)
         if op == "sqrt":
             return f"tl.sqrt_rn({args[0]})" if single else f"tl.sqrt({args[0]})"
-        if op == "rsqrt":
-            return f"{self._rsqrt(single)}({args[0]})"
+        if op == "rsqrt" and single and self.target.backend == "cuda":
+            return f"{self._helper('rsqrt', _RSQRT)}({args[0]})"
+        if op in _FUNCTIONS:
+            library = "tl" if self.interpreted else self._helper("libdevice", _LIBDEVICE)
+            return f"{library}.{_FUNCTIONS[op]}({args[0]})"
         if op == "clamp_min":
             return "tl.where({0} < {1}, {1}, {0})".format(*args)
         assert op == "keep_if_at_least", op
         return "tl.where({1} >= {2}, {0}, 0.0)".format(*args)
-
-    def _rsqrt(self, single: bool) -> str:
-        if self.interpreted:
-            return "tl.rsqrt"
-        if single and self.target.backend == "cuda":
-            return self._helper("rsqrt", _RSQRT)
-        return self._helper("libdevice", "from triton.language.extra import libdevice\n") + ".rsqrt"
 
     def _helper(self, name: str, code: str) -> str:
         self._helpers[name] = code

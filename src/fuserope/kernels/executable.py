@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuserope.compat.wrapper import Replay
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints, symbol
 from fuserope.kernels import reference
@@ -66,6 +67,11 @@ class Executable:
             results = call(args, offered)
             assert results is not None
         return results
+
+    def replayer(self, args: Sequence[Any], offsets: Sequence[int]) -> Replay | None:
+        call = None if self.broken else self._calls.get(self._key(*args))
+        bind = getattr(call, "replayer", None)
+        return bind(*offsets, *args[len(offsets) :]) if bind else None
 
     def _bind(self, key: tuple[Any, ...], args: Sequence[Any]) -> Call:
         tensors, device = args[: len(self.plan.inputs)], args[0].device

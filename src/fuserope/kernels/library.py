@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fuserope.compat.wrapper import bypass_dispatcher
+from fuserope.compat.wrapper import Replayer, bypass_dispatcher
 
 LIBRARY = torch.library.Library("fuserope", "FRAGMENT")
 DEFINING = threading.RLock()
@@ -20,17 +20,16 @@ def define(
     schema: str,
     run: Callable[..., Any],
     fake: Callable[..., Any],
-    *,
-    fills: bool = False,
+    replayer: Replayer | None = None,
 ) -> Any:
     """Define an op that takes inputs of any strides, and return it. It has no gradient yet.
 
     `Library.define` costs a third of `custom_op`'s host time per call, and profilers see it.
-    With `fills`, `run` also takes `offered`: buffers that it may store its results in and return.
+    With a `replayer`, `run` also takes `offered`: buffers that it may store its results in.
     """
     LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fuserope::{name}", fake, lib=LIBRARY)
     op = getattr(torch.ops.fuserope, name).default
-    bypass_dispatcher(op, run, fills)
+    bypass_dispatcher(op, run, replayer)
     return op

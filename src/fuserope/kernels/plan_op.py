@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from fuserope.compat.wrapper import Replay
 from fuserope.ir.plan import Plan
 from fuserope.ir.sizes import Hints
 from fuserope.kernels import reference
@@ -37,7 +38,7 @@ class PlanOp:
             LIBRARY.impl(name, self._inline, "CompositeImplicitAutograd")
             self.overload = getattr(torch.ops.fuserope, name).default
         else:
-            self.overload = define(name, _schema(plan), self._run, self._fake, fills=True)
+            self.overload = define(name, _schema(plan), self._run, self._fake, self._replayer)
 
     def use(self, device: torch.device, kernels: Executable | None) -> None:
         """Without kernels for a device, the plan runs there as PyTorch ops."""
@@ -74,6 +75,10 @@ class PlanOp:
         if kernels := self._kernels.get(args[0].get_device()):
             return self._packed(kernels.run_or_fall_back(args, offered))
         return self._packed(reference.run(self.plan, args))
+
+    def _replayer(self, args: Sequence[Any], offsets: Sequence[int]) -> Replay | None:
+        kernels = self._kernels.get(args[0].get_device())
+        return kernels.replayer(args, offsets) if kernels else None
 
     def _inline(self, *args: Any) -> Any:
         return self._packed(reference.run(self.plan, args, traced=True))

@@ -197,6 +197,8 @@ _POINTWISE: dict[str, Callable[..., Tensor]] = {
     "fma": lambda a, b, c: a * b + c,
     "sqrt": torch.sqrt,
     "rsqrt": torch.rsqrt,
+    "cosine": torch.cos,
+    "sine": torch.sin,
     "clamp_min": torch.clamp_min,
     "keep_if_at_least": lambda x, value, bound: torch.where(value >= bound, x, 0),
 }
@@ -210,6 +212,8 @@ _LIBRARY: dict[str, Callable[..., Tensor]] = {
     "cpu_sqrt": lambda _, x: x.sqrt(),
     "narrow_rsqrt": lambda _, x: x.rsqrt(),
     "narrow_root": lambda _, x, power: x.pow(power),
+    "cos": lambda _, x: x.cos(),
+    "sin": lambda _, x: x.sin(),
     "var": lambda _, x, correction: x.var(-1, keepdim=True, correction=correction),
     "sum": lambda dtype, x: x.sum(-1, keepdim=True, dtype=dtype),
     "mean": lambda dtype, x: x.mean(-1, keepdim=True, dtype=dtype),

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import fx
 
 from fuserope.ir.remarks import Fused, Reason
 from fuserope.ir.values import Unsupported
+from fuserope.kernels.launch import runs_kernels
 from fuserope.kernels.rope import KernelFailure, Prepared, Request, prepare
 from fuserope.passes.context import Context
 from fuserope.passes.replace import Replacer
@@ -23,6 +25,7 @@ from fuserope.patterns.meaning import Meanings
 from fuserope.patterns.operands import concrete
 from fuserope.patterns.placement import Illegal
 from fuserope.patterns.query_layout import with_queries_by_token
+from fuserope.patterns.rivalry import why_inductor_wins
 from fuserope.patterns.rotation import Rotation, find_rotations
 from fuserope.patterns.source import location, module_path
 from fuserope.patterns.trace import example
@@ -39,8 +42,12 @@ def fuse_rope(flow: Flow, context: Context) -> None:
 class _Fuser:
     def __init__(self, meanings: Meanings, rotations: list[Rotation], context: Context) -> None:
         self.meanings, self.flow, self.context = meanings, meanings.flow, context
-        self.grouping = Grouping(meanings, rotations)
+        self.grouping = Grouping(meanings, rotations, self._has_rival)
         self.replacer = Replacer(meanings)
+
+    def _has_rival(self, device: torch.device) -> bool:
+        """Whether a Triton kernel of ours takes the place of Inductor's."""
+        return self.context.inductor and runs_kernels(device)
 
     def run(self) -> None:
         while group := self.grouping.next_group():
@@ -63,6 +70,8 @@ class _Fuser:
             region, placement = self.grouping.legal_region(group, dropped)
             try:
                 found = extract(self.meanings, region, placement)
+                if self._leaves_to_inductor(found):
+                    return
                 if self.context.inductor:  # which chooses the strides inside a graph too
                     found = with_queries_by_token(self.flow, found)
                 prepared = self._prepare(found)
@@ -80,6 +89,16 @@ class _Fuser:
         self.context.remarks.append(
             Fused(*place, name, *words, prepared.exact, prepared.source, gone, call.name)
         )
+
+    def _leaves_to_inductor(self, found: Extraction) -> bool:
+        options = self.context.options
+        if options.exact or options.strict or not self._has_rival(found.device):
+            return False
+        if verdict := why_inductor_wins(self.meanings, found):
+            node, why = verdict
+            detail = f"this rotation is faster under Inductor, because {why}"
+            self.context.remarks.append(near_miss.remark(node, Reason.LEFT_TO_INDUCTOR, detail))
+        return verdict is not None
 
     def _prepare(self, found: Extraction) -> Prepared:
         translator, region = found.translator, found.region

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+import torch
 from torch import fx
 
 from fuserope.patterns.growth import Region, grow
@@ -29,8 +30,13 @@ class _Barred:
 class Grouping:
     """Hands out groups in the graph's order. The graph may be rewritten between two of them."""
 
-    def __init__(self, meanings: Meanings, rotations: Sequence[Rotation]) -> None:
-        self.meanings = meanings
+    def __init__(
+        self,
+        meanings: Meanings,
+        rotations: Sequence[Rotation],
+        takes_tables: Callable[[torch.device], bool],
+    ) -> None:
+        self.meanings, self.takes_tables = meanings, takes_tables
         self._waiting = deque(rotations)
         self._reserved = {node for rotation in rotations for node in rotation.core}
         self._solitary = 0
@@ -57,8 +63,9 @@ class Grouping:
         self, group: Sequence[Rotation], dropped: set[fx.Node]
     ) -> tuple[Region, Placement]:
         """Adds to `dropped` the nodes that stand in the way. Raises `Illegal` if one is needed."""
+        tables = self.takes_tables(example(group[0].source).device)
         while True:
-            region = grow(self.meanings, group, _Barred(dropped, self._reserved))
+            region = grow(self.meanings, group, _Barred(dropped, self._reserved), tables)
             try:
                 return region, place(self.meanings, region)
             except Illegal as refusal:

@@ -17,6 +17,8 @@ from fuserope.patterns.trace import example, is_unpacking, tensors_in
 MAX_DEPTH = 24
 """How many ops in a row, views aside, a region takes in on either side of a rotation."""
 MAX_NODES = 512
+SMALL_ELEMENTS = 2**18
+"""Up to this size, computing a table again for each head costs less than a launch."""
 _MOVES = Kind.VIEW | Kind.COPY | Kind.JOIN
 _ARITHMETIC = Kind.SCALE | Kind.COMBINE | Kind.OTHER | Kind.REDUCE
 
@@ -34,21 +36,37 @@ class Region:
         return frozenset[fx.Node]().union(*(rotation.core for rotation in self.rotations))
 
 
-def grow(meanings: Meanings, rotations: Sequence[Rotation], barred: Container[fx.Node]) -> Region:
-    """The largest worthwhile region around `rotations` with no `barred` node outside the cores."""
-    growth = _Growth(meanings, rotations, barred)
+def grow(
+    meanings: Meanings, rotations: Sequence[Rotation], barred: Container[fx.Node], tables: bool
+) -> Region:
+    """The largest worthwhile region around `rotations` with no `barred` node outside the cores.
+
+    With `tables`, a small region also computes the tables that nothing else uses.
+    """
+    growth = _Growth(meanings, rotations, barred, tables and _is_small(rotations))
     growth.downstream()
     growth.prune()
     growth.upstream()
     return Region(tuple(rotations), tuple(sorted(growth.nodes)), frozenset(growth.borrowed))
 
 
+def _is_small(rotations: Sequence[Rotation]) -> bool:
+    results = [example(seed) for rotation in rotations for seed in rotation.seeds]
+    size = sum(result.numel() for result in results)
+    fixed = isinstance(size, int) and not any(result.requires_grad for result in results)
+    return fixed and size <= SMALL_ELEMENTS
+
+
 class _Growth:
     def __init__(
-        self, meanings: Meanings, rotations: Sequence[Rotation], barred: Container[fx.Node]
+        self,
+        meanings: Meanings,
+        rotations: Sequence[Rotation],
+        barred: Container[fx.Node],
+        tables: bool,
     ) -> None:
         self.meanings, self.flow = meanings, meanings.flow
-        self.rotations, self.barred = rotations, barred
+        self.rotations, self.barred, self.tables = rotations, barred, tables
         self.core = {node for rotation in rotations for node in rotation.core}
         self.nodes = set(self.core)
         self.borrowed: set[fx.Node] = set()
@@ -61,7 +79,11 @@ class _Growth:
             and len(self.nodes) < MAX_NODES
             and (mode.grad, mode.inference) == (self.mode.grad, self.mode.inference)
             and self.meanings.supported(node)
+            and not (self.meanings.of(node).kind & Kind.ANGLE and self._avoids_angles(node))
         )
+
+    def _avoids_angles(self, node: fx.Node) -> bool:
+        return not self.tables or self.flow.is_tracked(node)
 
     def _cost(self, node: fx.Node) -> int:
         return 0 if self.meanings.is_view(node) else 1
@@ -200,7 +222,8 @@ class _Growth:
         ours = any(writer in self.core for writer in writers)
         if not (activation or ours):
             # A table is read once for each head, so only cheap and regular work on it pays.
-            irregular = meaning.kind & (Kind.JOIN | Kind.REDUCE) or writers or _gathers(meaning.ops)
+            costly = Kind.REDUCE if self.tables else Kind.JOIN | Kind.REDUCE
+            irregular = meaning.kind & costly or writers or _gathers(meaning.ops)
             if irregular and not self._is_reindexing(node):
                 return False
         elif "bmm" in meaning.ops or _gathers(meaning.ops):

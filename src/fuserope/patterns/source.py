@@ -45,3 +45,9 @@ def missed(node: fx.Node, reason: Reason, detail: str, advice: str, *others: fx.
     lines = dict.fromkeys(location(other) for other in sorted(others) if other.op != "placeholder")
     related = tuple(line for line in lines if line != here)
     return Missed(here, module_path(node), reason, node.name, detail, advice, related)
+
+
+def spelling(node: fx.Node) -> str:
+    """The name of the function or method that `node` calls."""
+    target = node.target
+    return target if isinstance(target, str) else getattr(target, "__name__", node.name)

@@ -29,10 +29,13 @@ def assert_fuses(
 ) -> Report:
     """Assert that `fn(*args, **kwargs)` compiles to `count` fused calls and behaves as in eager.
 
-    Without `count`, one fused call or more will do. Results, arguments and a module's state are
-    compared: values, dtypes, shapes, strides and aliasing. Values must have eager's bits if the
-    backend is "fuserope_eager" and every fused call is exact. Otherwise, or if `tolerance` is
-    given, an element may be off by `tolerance * (|element| + RMS of its row)`.
+    Without `count`, one fused call or more will do. A region that is left to Inductor because that
+    is faster counts as one.
+
+    Results, arguments and a module's state are compared: values, dtypes, shapes, strides and
+    aliasing. Values must have eager's bits if the backend is "fuserope_eager" and every fused call
+    is exact. Otherwise, or if `tolerance` is given, an element may be off by
+    `tolerance * (|element| + RMS of its row)`.
 
     Both runs work on copies of `fn` and of the arguments.
     """
@@ -40,7 +43,7 @@ def assert_fuses(
     if count is not None and (type(count) is not int or count < 0):
         raise ValueError(f"count must be None or an integer from 0 up, not {count!r}")
     report = _run_both(fn, args, kwargs or {}, backend, tolerance, compile_kwargs)
-    found = len(report.fused)
+    found = len(report.fused) + sum(m.reason == Reason.LEFT_TO_INDUCTOR for m in report.missed)
     if found == 0 if count is None else found != count:
         wanted = "at least 1" if count is None else count
         _fail(f"expected {wanted} fused call{'s' * (count not in (None, 1))}, got {found}", report)

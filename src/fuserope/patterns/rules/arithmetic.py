@@ -136,6 +136,16 @@ def _rsqrt(out: Site, self: Operand) -> Value:
     return _by_library(out, "narrow_rsqrt", self) if narrow else _apply(out, "rsqrt", self)
 
 
+@rule(Kind.ANGLE, "cos")
+def _cos(out: Site, self: Operand) -> Value:
+    return _by_library(out, "cos", self)
+
+
+@rule(Kind.ANGLE, "sin")
+def _sin(out: Site, self: Operand) -> Value:
+    return _by_library(out, "sin", self)
+
+
 @rule(Kind.OTHER, "pow")
 def _pow(out: Site, self: Any, exponent: Any) -> Value:
     if isinstance(self, Operand) and isinstance(exponent, (int, float)):

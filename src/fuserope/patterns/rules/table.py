@@ -31,6 +31,8 @@ class Kind(Flag):
     """Adds, so it may be the last step of a rotation."""
     OTHER = auto()
     """Other pointwise arithmetic."""
+    ANGLE = auto()
+    """Cosine or sine: too slow to redo for each head, unless the region is small."""
     REDUCE = auto()
 
 

@@ -1,0 +1,72 @@
+"""Recognises the regions that Inductor compiles better than our kernels run them.
+
+Each rule stands for cases of `python -m benchmarks edges`. Regions with complex numbers or
+gradients are never among them, because Inductor takes several launches for those.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from fuserope.ir import formulas
+from fuserope.patterns.extract import Extraction
+from fuserope.patterns.flow import storages
+from fuserope.patterns.meaning import Meanings, numel
+from fuserope.patterns.operands import concrete
+from fuserope.patterns.rules import op_name
+from fuserope.patterns.source import spelling
+from fuserope.patterns.trace import example
+
+LARGE_ELEMENTS = 2**21
+"""Below this, a region's time is mostly that of its launch, and it keeps eager's bits."""
+
+
+def why_inductor_wins(meanings: Meanings, found: Extraction) -> tuple[fx.Node, str] | None:
+    """The node that decides it, and how."""
+    rotations, values = found.region.rotations, found.plan.values
+    size = sum(numel(seed) for rotation in rotations for seed in rotation.seeds)
+    if size < LARGE_ELEMENTS or any(found.needs_grad):
+        return None
+    if any(value.op == "complex_mul" for value in values):
+        return None
+    for rotation in rotations:
+        if _channels_are_apart(rotation.source, rotation.proof.dim):
+            return rotation.seeds[0], "its channels are not adjacent in memory"
+    if any(value.op in formulas.REDUCTIONS for value in values):
+        return None
+    neighbours = _neighbours(meanings, found)
+    if 2 * sum(neighbours.values()) >= size:
+        first = min(neighbours)
+        return first, f"Inductor computes `{spelling(first)}` in the same pass over memory"
+    return None
+
+
+def _channels_are_apart(source: fx.Node, dim: int) -> bool:
+    """Whether it runs along the tokens in memory, while the tables run along the channels."""
+    shape, strides = concrete((example(source).shape, example(source).stride()))
+    inner = min(stride for size, stride in zip(shape[dim:], strides[dim:]) if size > 1)
+    return dim >= len(shape) - 2 and inner >= 16 and 1 in strides[:dim]
+
+
+def _neighbours(meanings: Meanings, found: Extraction) -> dict[fx.Node, int]:
+    """Pointwise nodes beside the region, with the elements that are stored only to cross to it."""
+    flow, inside, crossing = meanings.flow, set(found.region.nodes), {}
+    smallest = min(numel(rotation.source) for rotation in found.region.rotations)
+    for storage in {s for x in found.translator.inputs for s in storages(x)}:
+        creator = flow.creators[storage]
+        private = all(user in inside for user in meanings.accessors(storage))
+        if numel(creator) >= smallest and private and _is_pointwise(meanings, creator):
+            crossing[creator] = numel(creator)
+    for export in found.placement.exports:
+        users = {u for s in storages(export) for u in meanings.accessors(s)} - inside
+        if users and all(_is_pointwise(meanings, u) and numel(u) == numel(export) for u in users):
+            crossing[min(users)] = numel(export)
+    return crossing
+
+
+def _is_pointwise(meanings: Meanings, node: fx.Node) -> bool:
+    """Copies aside: after a rotation they repeat K for more heads, which costs Inductor as much."""
+    trace = meanings.flow.facts[node].trace
+    ops = [step.op for step in trace.steps if op_name(step.op) != "clone"] if trace else []
+    return bool(ops) and all(torch.Tag.pointwise in op.tags for op in ops)
