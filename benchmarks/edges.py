@@ -22,6 +22,7 @@ from benchmarks.cases import (
 )
 
 TOKENS = 4096
+LENGTHS = (1, 64, 256, 512, 1024, 4096)
 
 
 def plain(dim=128, k_heads=4, dtype=torch.bfloat16, tokens=TOKENS):
@@ -53,8 +54,8 @@ def elu_after(*args):
     return [F.elu(x) + 1 for x in llama(*args)]
 
 
-def silu_before(q, k, *tables):
-    return llama(F.silu(q), F.silu(k), *tables)
+def relu_before(q, k, *tables):
+    return llama(q.relu(), k.relu(), *tables)
 
 
 def dot_product(*args):
@@ -74,16 +75,16 @@ def wide_layer_norm(q, k, cos, sin, *w):
 EDGES = [
     Region("float32", partial(plain, dtype=torch.float32), llama),
     Region("float64", partial(plain, dtype=torch.float64), llama),
-    *(Region(f"heads of {n}", partial(plain, n, 16, tokens=8192), llama) for n in (8, 20, 42, 50)),
+    *(Region(f"heads of {n}", partial(plain, n, 16, tokens=8192), llama) for n in (8, 20, 42, 100)),
     Region("misaligned", misaligned, llama),
-    *(Region(f"own tables, {n} tokens", partial(with_angles, n), from_angles) for n in (1, 64, 65)),
+    *(Region(f"own tables, {n} tokens", partial(with_angles, n), from_angles) for n in LENGTHS),
     Region("repeated keys", plain, repeated_keys),
     Region("layer norm over all heads", with_wide_weights, wide_layer_norm),
     Region("channels first, halves", partial(channels_first, half_tables), llama),
     Region("channels first, pairs", partial(channels_first, pair_tables), longcat_rope),
     Region("channels first, rms", partial(channels_first, half_tables, 2), qwen3),
     Region("elu after", plain, elu_after),
-    Region("silu before", plain, silu_before),
+    Region("relu before", plain, relu_before),
     Region("dot product after", partial(plain, k_heads=16), dot_product),
 ]
 

@@ -78,7 +78,7 @@ def measure(tower, arguments, backends):
                 **timing.accuracy([got], [_first_tensor(model(**inputs))]),
             }
     yield
-    for key, us in timing.wall_us(calls, 3, rounds=61 if tower == "zoo" else 5).items():
+    for key, us in timing.wall_us(calls, 3, rounds=401 if tower == "zoo" else 5).items():
         records[key]["us"] = us
     yield list(records.values())
     for key, call in calls.items():

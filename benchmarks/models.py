@@ -132,7 +132,7 @@ def forward(case):
 
     compiled = {b: model if b == "eager" else torch.compile(model, backend=b) for b in backends}
     calls = {name: partial(call, function) for name, function in compiled.items()}
-    yield from _compare(case, calls, call(model), repeats=2, rounds=6 if backends == EAGER else 16)
+    yield from _compare(case, calls, call(model), repeats=2, rounds=6 if backends == EAGER else 30)
 
 
 def decode(case):

@@ -60,7 +60,8 @@ def measure(region, names=("eager", "inductor", "inductor tuned", "fuserope"), d
         del sets
     else:
         calls = {name: partial(f, *adapt(*make())) for name, (f, adapt) in rivals.items()}
-        for name, us in timing.wall_us(calls, min(max(int(2e8 // moved), 1), 200)).items():
+        repeats = min(max(int(5e7 // moved), 1), 50)
+        for name, us in timing.wall_us(calls, repeats, rounds=7 if moved > 1e8 else 101).items():
             records[name]["us"] = us
         del calls
     yield list(records.values())

@@ -21,6 +21,14 @@ def channels_first(x, cos, sin):
     return rope(x.mT.cumsum(0).contiguous().mT, cos, sin)
 
 
+def odd_halves(*args):
+    return rope(*(x[..., :6].repeat(1, 1, 3).cumsum(0).half() for x in args))
+
+
+def summed(*args):
+    return rope(*args).sum(-1)
+
+
 def elu_after(*args):
     return F.elu(rope(*args))
 
@@ -31,7 +39,13 @@ def silu_before(x, cos, sin):
 
 @pytest.mark.parametrize(
     ("function", "words"),
-    [(channels_first, "not adjacent"), (elu_after, "`elu`"), (silu_before, "`silu`")],
+    [
+        (channels_first, "not adjacent"),
+        (odd_halves, "odd number"),
+        (elu_after, "`elu`"),
+        (silu_before, "`silu`"),
+        (summed, "`sum`"),
+    ],
 )
 def test_a_region_is_left_with_a_remark(function, words, args):
     report = assert_refuses(function, *args, backend="fuserope", reason="left_to_inductor")

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 from fuserope.compat.cpp import build
 from fuserope.ir import index
 from fuserope.ir.expr import Expr
-from fuserope.ir.index import Var
+from fuserope.ir.index import Affine, Var
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints, product
 from fuserope.kernels.code import Code
@@ -47,6 +48,7 @@ _OPERATIONS = {
 _PREAMBLE = """#include <cmath>
 #include <cstdint>
 
+typedef uint32_t __attribute__((may_alias, aligned(2))) Pair;
 union Word { float number; uint32_t bits; };
 static inline float number(uint32_t bits) { Word word; word.bits = bits; return word.number; }
 static inline uint32_t bits(float number) { Word word; word.number = number; return word.bits; }
@@ -109,6 +111,7 @@ class _Printer:
     def __init__(self, layouts: Sequence[Layout]) -> None:
         self.code, self.layouts = Code(), layouts
         self.coordinates: dict[Var, str] = {}
+        self.halves: dict[Expr, tuple[Expr, str]] = {}
 
     @contextmanager
     def braces(self, header: str) -> Iterator[None]:
@@ -133,6 +136,9 @@ class _Printer:
         by_lanes = defaultdict(list)
         for assignment in section.assignments:
             by_lanes[assignment.lanes].append(assignment)
+        self.halves = {}
+        for low, high in self._pairs(term for term in section.terms if term.op == "load").items():
+            self.halves |= {low: (low, "<< 16"), high: (low, "& 0xFFFF0000")}
         rows = section.rows or (Var("row", 1),)
         with self._loops(rows, f"for collapse({len(rows)}) nowait", ""):
             for term in section.terms:
@@ -140,15 +146,34 @@ class _Printer:
                     self._term(term)
             for lanes, assignments in by_lanes.items():
                 with self._loops(lanes.vars, "", "simd"):
-                    values = [self._term(assignment.value) for assignment in assignments]
-                    for assignment, value in zip(assignments, values):
-                        narrow = assignment.place.dtype == torch.bfloat16
-                        stored = f"bits({value}) >> 16" if narrow else value
-                        self.code.line(f"{self._element(assignment.place)} = {stored};")
+                    self._store({a.place: self._term(a.value) for a in assignments})
+
+    def _store(self, values: dict[Expr, str]) -> None:
+        for low, high in self._pairs(values).items():
+            word = f"bits({values.pop(low)}) >> 16 | (bits({values.pop(high)}) & 0xFFFF0000)"
+            self.code.line(f"*(Pair*)&{self._element(low)} = {word};")
+        for place, value in values.items():
+            stored = f"bits({value}) >> 16" if place.dtype == torch.bfloat16 else value
+            self.code.line(f"{self._element(place)} = {stored};")
+
+    def _pairs(self, accesses: Iterable[Expr]) -> dict[Expr, Expr]:
+        """Neighbours in bfloat16 are one 32-bit word, which needs no shuffle to take apart."""
+        narrow = [x for x in accesses if x.dtype == torch.bfloat16 and sys.byteorder == "little"]
+        free, pairs = {(x.attrs[0], self._address(x)): x for x in narrow}, {}
+        for slot, address in list(free):
+            both = (slot, address), (slot, address + 1)
+            interleaved = any(lanes_of(var) and step == 2 for var, step in address.terms)
+            if interleaved and all(key in free for key in both):
+                low, high = map(free.pop, both)
+                pairs[low] = high
+        return pairs
+
+    def _address(self, load: Expr) -> Affine:
+        slot, at = load.attrs
+        return index.dot(at, self.layouts[slot].strides)
 
     def _element(self, load: Expr) -> str:
-        code, (slot, at) = self.code, load.attrs
-        address = index.dot(at, self.layouts[slot].strides)
+        code, slot, address = self.code, load.attrs[0], self._address(load)
         steps = [f"{self.coordinates[var]} * {code.size(step)}" for var, step in address.terms]
         return f"{code.buffer(slot)}[{' + '.join([*sorted(steps), code.size(address.constant)])}]"
 
@@ -161,6 +186,9 @@ class _Printer:
 
     def _text(self, term: Expr) -> str:
         narrow = term.dtype == torch.bfloat16
+        if term in self.halves:
+            first, selection = self.halves[term]
+            return f"number(*(Pair*)&{self._element(first)} {selection})"
         if term.op == "load":
             element = self._element(term)
             return f"number(uint32_t({element}) << 16)" if narrow else element

@@ -36,7 +36,7 @@ def choose(
 ) -> tuple[int, list[Tile]]:
     """The number of warps, and each section's tile."""
     work = [hints.of(s.row_count) * s.run * len(s.assignments) for s in sections]
-    warps, vector = _shape(sections[work.index(max(work))], layouts)
+    warps, vector = _shape(sections[work.index(max(work))], layouts, hints)
     tiles = []
     for section, share in zip(sections, work):
         # One vector per thread keeps every load of the tile in one layout.
@@ -59,33 +59,34 @@ def _itemsize(section: Section, layouts: Sequence[Layout]) -> int:
     return max(layouts[a.place.attrs[0]].dtype.itemsize for a in stored)
 
 
-def _shape(section: Section, layouts: Sequence[Layout]) -> tuple[int, int]:
+def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[int, int]:
     """The number of warps, and the bytes of a row that one thread holds.
 
     Small programs are the fastest, down to 1 KB for each tensor. Below that, a GPU cannot start
     them as fast as its memory could serve them.
     """
     assignments, terms, itemsize = section.assignments, section.terms, _itemsize(section, layouts)
-    row_bytes = section.run * itemsize
-    if any(a.summed for a in assignments) or any(term.op == "total" for term in terms):
+    ops, row_bytes = {term.op for term in terms}, section.run * itemsize
+    if "total" in ops or any(a.summed for a in assignments):
         return 4, VECTOR_BYTES
+    if ops & {"cosine", "sine"}:  # a thread computes these one after another
+        return 4, itemsize
     if row_bytes > WARP * VECTOR_BYTES:
-        return 4, VECTOR_BYTES
+        # A variance in ATen's order folds so often that a row must stay within one warp.
+        variance = any(term.op == "fold" and term.attrs[2] < 0 for term in terms)
+        return (2, 2 * VECTOR_BYTES) if variance else (4, VECTOR_BYTES)
     widest = max((a.lanes for a in assignments), key=lambda lanes: lanes.width)
     used_bytes = math.prod(widest.extents) * row_bytes // widest.width
-    small = isinstance(section.row_count, int) and section.row_count * row_bytes < SMALL_BYTES
+    if used_bytes % 8 == 4 and not ops & {"fold", "lane_sum"}:
+        return 4, 4
+    small = hints.of(section.row_count) * row_bytes < SMALL_BYTES
     wider_table = any(t.op == "load" and t.dtype.itemsize > itemsize for t in terms)
-    ordered = any(term.op == "fold" for term in terms)
     # Half vectors where whole ones are not aligned, where only latency counts, and where a norm
     # leaves no time for two loads of each table.
-    halved = (
-        used_bytes % VECTOR_BYTES or small or (ordered and wider_table and used_bytes == row_bytes)
-    )
-    return (
-        (4, VECTOR_BYTES // 2)
-        if halved and 2 * row_bytes <= WARP * VECTOR_BYTES
-        else (2, VECTOR_BYTES)
-    )
+    busy = "fold" in ops and wider_table and used_bytes == row_bytes
+    if (used_bytes % VECTOR_BYTES or small or busy) and 2 * row_bytes <= WARP * VECTOR_BYTES:
+        return 4, VECTOR_BYTES // 2
+    return 2, VECTOR_BYTES
 
 
 def turns(sections: Sequence[Section], tiles: Sequence[Tile]) -> list[int] | None:

@@ -17,7 +17,7 @@ from fuserope.patterns.trace import example, is_unpacking, tensors_in
 MAX_DEPTH = 24
 """How many ops in a row, views aside, a region takes in on either side of a rotation."""
 MAX_NODES = 512
-SMALL_ELEMENTS = 2**18
+SMALL_ELEMENTS = 2**21
 """Up to this size, computing a table again for each head costs less than a launch."""
 _MOVES = Kind.VIEW | Kind.COPY | Kind.JOIN
 _ARITHMETIC = Kind.SCALE | Kind.COMBINE | Kind.OTHER | Kind.REDUCE

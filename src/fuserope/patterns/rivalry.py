@@ -14,12 +14,15 @@ from fuserope.patterns.extract import Extraction
 from fuserope.patterns.flow import storages
 from fuserope.patterns.meaning import Meanings, numel
 from fuserope.patterns.operands import concrete
+from fuserope.patterns.rotation import Rotation
 from fuserope.patterns.rules import op_name
 from fuserope.patterns.source import spelling
 from fuserope.patterns.trace import example
 
 LARGE_ELEMENTS = 2**21
 """Below this, a region's time is mostly that of its launch, and it keeps eager's bits."""
+_POINTWISE = {torch.Tag.pointwise}
+_READERS = {torch.Tag.pointwise, torch.Tag.reduction}
 
 
 def why_inductor_wins(meanings: Meanings, found: Extraction) -> tuple[fx.Node, str] | None:
@@ -31,10 +34,13 @@ def why_inductor_wins(meanings: Meanings, found: Extraction) -> tuple[fx.Node, s
     if any(value.op == "complex_mul" for value in values):
         return None
     for rotation in rotations:
-        if _channels_are_apart(rotation.source, rotation.proof.dim):
+        if _channels_are_apart(rotation):
             return rotation.seeds[0], "its channels are not adjacent in memory"
     if any(value.op in formulas.REDUCTIONS for value in values):
         return None
+    for rotation in rotations:
+        if _halves_are_odd(rotation):
+            return rotation.seeds[0], "half a head is an odd number of 16-bit channels"
     neighbours = _neighbours(meanings, found)
     if 2 * sum(neighbours.values()) >= size:
         first = min(neighbours)
@@ -42,31 +48,40 @@ def why_inductor_wins(meanings: Meanings, found: Extraction) -> tuple[fx.Node, s
     return None
 
 
-def _channels_are_apart(source: fx.Node, dim: int) -> bool:
+def _halves_are_odd(rotation: Rotation) -> bool:
+    """Every load is then of a single element, and the padding of our tiles is a pure loss."""
+    distances = {high - low for low, high in rotation.proof.pairs or ()} - {1}
+    return example(rotation.source).itemsize == 2 and any(n % 2 for n in distances)
+
+
+def _channels_are_apart(rotation: Rotation) -> bool:
     """Whether it runs along the tokens in memory, while the tables run along the channels."""
-    shape, strides = concrete((example(source).shape, example(source).stride()))
+    source, dim = example(rotation.source), rotation.proof.dim
+    shape, strides = concrete((source.shape, source.stride()))
     inner = min(stride for size, stride in zip(shape[dim:], strides[dim:]) if size > 1)
     return dim >= len(shape) - 2 and inner >= 16 and 1 in strides[:dim]
 
 
 def _neighbours(meanings: Meanings, found: Extraction) -> dict[fx.Node, int]:
-    """Pointwise nodes beside the region, with the elements that are stored only to cross to it."""
-    flow, inside, crossing = meanings.flow, set(found.region.nodes), {}
+    """Fusible nodes beside the region, with the elements that are stored only to cross to it."""
+    flow, inside, crossing = meanings.flow, set(found.region.nodes), dict[fx.Node, int]()
     smallest = min(numel(rotation.source) for rotation in found.region.rotations)
     for storage in {s for x in found.translator.inputs for s in storages(x)}:
         creator = flow.creators[storage]
         private = all(user in inside for user in meanings.accessors(storage))
-        if numel(creator) >= smallest and private and _is_pointwise(meanings, creator):
+        if numel(creator) >= smallest and private and _fuses(meanings, creator, _POINTWISE):
             crossing[creator] = numel(creator)
     for export in found.placement.exports:
         users = {u for s in storages(export) for u in meanings.accessors(s)} - inside
-        if users and all(_is_pointwise(meanings, u) and numel(u) == numel(export) for u in users):
-            crossing[min(users)] = numel(export)
+        if users and all(
+            _fuses(meanings, u, _READERS) and numel(u) <= numel(export) for u in users
+        ):
+            crossing[min(users)] = crossing.get(min(users), 0) + numel(export)
     return crossing
 
 
-def _is_pointwise(meanings: Meanings, node: fx.Node) -> bool:
+def _fuses(meanings: Meanings, node: fx.Node, tags: set[torch.Tag]) -> bool:
     """Copies aside: after a rotation they repeat K for more heads, which costs Inductor as much."""
     trace = meanings.flow.facts[node].trace
     ops = [step.op for step in trace.steps if op_name(step.op) != "clone"] if trace else []
-    return bool(ops) and all(torch.Tag.pointwise in op.tags for op in ops)
+    return bool(ops) and all(tags.intersection(op.tags) for op in ops)

@@ -163,7 +163,8 @@ def _select(tensor: Tensor, position: Position, extents: Sequence[Any]) -> tuple
             tensor = tensor.narrow(dim, start, extent * factor).unflatten(dim, (extent, factor))
             offset -= start
             digits.append(digit)
-        tensor = tensor.select(len(digits), offset)
+        dim = len(digits)  # Inductor would take a write through `select` for a partial one
+        tensor = tensor.squeeze(dim) if tensor.shape[dim] == 1 else tensor.select(dim, offset)
     ranked = sorted(digits, key=lambda digit: (digit.axis, -digit.divisor))
     bounds = {n for d in digits if d.axis == HEAD for n in (d.divisor, d.divisor * d.extent)}
     cuts = sorted(bounds | {1, extents[HEAD]}, reverse=True)
