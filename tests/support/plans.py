@@ -39,7 +39,7 @@ def cuda_plan(function, *args):
     with torch.no_grad():
         _move_to_cuda(module := dynamo_graph(function, *args))
         meanings = Meanings(Flow(module, Mode.current(), Tracer()))
-    grouping = Grouping(meanings, find_rotations(meanings)[0])
+    grouping = Grouping(meanings, find_rotations(meanings)[0], lambda device: False)
     return extract(meanings, *grouping.legal_region(grouping.next_group(), set())).plan
 
 
