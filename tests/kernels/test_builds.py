@@ -16,14 +16,14 @@ TARGETS = [*(Target("cuda", arch) for arch in (80, 90, 100, 120)), Target("hip",
 HOPPER = Target("cuda", 90)
 
 
-def plan_of(turn, norm=None, tables=torch.bfloat16, tokens=1024):
+def plan_of(turn, norm=None, tables=torch.bfloat16, tokens=1024, dim=128):
     def function(q, k, w, cos, sin):
         q, k = (norm(x, w) if norm else x for x in (q, k))
         return turn(q, cos, sin).type_as(q), turn(k, cos, sin).type_as(k)
 
-    q, k = (torch.randn(1, tokens, heads, 128).bfloat16() for heads in (8, 2))
-    cos, sin = (torch.randn(tokens, 1, 64).to(tables) for _ in range(2))
-    return cuda_plan(function, q, k, torch.randn(128).bfloat16(), cos, sin)
+    q, k = (torch.randn(1, tokens, heads, dim).bfloat16() for heads in (8, 2))
+    cos, sin = (torch.randn(tokens, 1, dim // 2).to(tables) for _ in range(2))
+    return cuda_plan(function, q, k, torch.randn(dim).bfloat16(), cos, sin)
 
 
 def assembly(plan, target, **options):
@@ -44,6 +44,12 @@ def test_a_norm_and_its_backward_build(target):
     built = [*programs(plan, target), *programs(plan, target, [True] * 3 + [False] * 2)]
     assert len(built) == 3
     assert all(program.kernel().compile(target).kernel for program in built)
+
+
+@pytest.mark.parametrize("norm", spellings.NORMS)
+def test_a_statistic_meets_half_of_the_channels_in_its_own_dtype(norm):
+    code = assembly(plan_of(spellings.matrix_columns, norm, dim=64), HOPPER)
+    assert "shfl.sync" in code and "mul.rn.bf16x2" in code
 
 
 @pytest.mark.parametrize("norm", [None, spellings.library_rms, spellings.round_then_weigh])

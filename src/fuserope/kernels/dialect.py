@@ -16,9 +16,11 @@ _FUNCTIONS = {"rsqrt": "rsqrt", "cosine": "cos", "sine": "sin"}
 _LIBDEVICE = "from triton.language.extra import libdevice\n"
 _KINDS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
+# Given an operand of another width, LLVM would abort the process.
 _PACKED = """
 @triton.jit
 def {name}(a, b):
+    tl.static_assert(a.dtype == {dtype} and b.dtype == {dtype})
     return tl.inline_asm_elementwise(
         "{instruction} $0, $1, $2;", "=r,r,r", [a, b], {dtype}, True, 2
     )
@@ -28,6 +30,7 @@ def {name}(a, b):
 _ROUND = """
 @triton.jit
 def {name}(x):
+    tl.static_assert(x.dtype == tl.float32)
     return tl.inline_asm_elementwise(
         "cvt.rn.{kind}x2.f32 $0, $2, $1;", "=r,r,r", [x], {dtype}, True, 2
     )
@@ -37,6 +40,7 @@ def {name}(x):
 _RSQRT = """
 @triton.jit
 def rsqrt(x):
+    tl.static_assert(x.dtype == tl.float32)
     return tl.inline_asm_elementwise("rsqrt.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 """
 

@@ -178,9 +178,8 @@ class Printer:
         """`term`, ready to meet a tile of `width` lanes."""
         tile, copies, height = self.term(term), self._copies(term), self.memory.height
         if copies > width:
-            return self.code.let(
-                "v", f"tl.max(tl.reshape({tile}, ({height}, {width}, {copies // width})), 2)"
-            )
+            one = f"tl.max(tl.reshape({tile}, ({height}, {width}, {copies // width})), 2)"
+            return self.code.let("v", f"{one}.to({type_name(term.dtype)})")  # `max` widens
         while 1 < copies < width:
             copies *= 2
             tile = self.code.let("v", f"tl.reshape(tl.join({tile}, {tile}), ({height}, {copies}))")
