@@ -1,8 +1,13 @@
+import sys
+
 import pytest
 import torch
 
 import fuserope  # noqa: F401  registers the backends in a source tree
 from fuserope.kernels.launch import interpreting
+
+# Where these are installed, transformers calls them in eager instead of its own PyTorch code.
+sys.modules.update(fla=None, causal_conv1d=None)
 
 
 def pytest_collection_modifyitems(items):

@@ -1,6 +1,7 @@
 """Small programs: odd spellings, near misses, mutation, layouts, NaN and gradients."""
 
 import pytest
+import torch
 
 from support.check_programs import check
 from support.programs import CASES
@@ -8,6 +9,8 @@ from support.programs import CASES
 TOO_SLOW_TO_INTERPRET = {"axis_above_65535"}
 # Stock Inductor fails these two as well: it changes strides, and widens float16 arithmetic.
 INDUCTOR_FAILS = {"strides_observed", "fp16_overflow_inside"}
+# It also reorders random draws in torch 2.11, even with `fallback_random`.
+INDUCTOR_FAILS |= {"random_twice"} if torch.__version__ < "2.14" else set()
 # Compiling C++ is slow, so on CPU Inductor gets the cases that each exercise something else.
 ON_CPU_INDUCTOR = {
     "complex_multiply",

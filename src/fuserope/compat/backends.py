@@ -12,6 +12,8 @@ from torch import fx
 from torch._dynamo.backends import registry
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
+from fuserope.compat.partitions import only_real_inputs
+
 # Raised through a backend to steer Dynamo. They are not failures.
 DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
 
@@ -42,29 +44,36 @@ class Inductor:
         patches[key] = {**patches.get(key, getattr(config, key)), "fuserope": salt}
         # Before torch 2.14, the gradient of a transposed Q would first be copied to be contiguous.
         with autograd_config.patch(guess_tangent_strides_as_outputs=True):
-            inner = functools.partial(_with_original_layouts, removed)
+            inner = functools.partial(_compile_graph, removed)
             return compile_fx(module, inputs, inner, config_patches=patches)
 
 
-def _with_original_layouts(removed: int, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _compile_graph(removed: int, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Compiles the forward or the backward graph."""
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    wanted = _wants_channels_last(module, removed, kwargs.get("is_inference", False))
+    with config.patch(layout_optimization=wanted), only_real_inputs():
+        return compile_fx_inner(module, *args, **kwargs)
+
+
+def _wants_channels_last(module: fx.GraphModule, removed: int, inference: bool) -> bool:
     """Inductor copies the operands of convolutions to channels-last if the graph has few nodes.
 
     That makes a tower slower, so the nodes that were fused away must still count.
     """
     from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.graph import GraphLowering
 
     graph, wanted = module.graph, config.layout_optimization
     if graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
         with graph.inserting_before(graph.output_node()):
             padding = [graph.call_function(tuple) for _ in range(removed)]
-        inference = kwargs.get("is_inference", False)
         wanted = GraphLowering.decide_layout_opt(module, is_inference=inference)
         for node in padding:
             graph.erase_node(node)
-    with config.patch(layout_optimization=wanted):
-        return compile_fx_inner(module, *args, **kwargs)
+    return wanted
 
 
 def reset_cuda_graphs() -> None:

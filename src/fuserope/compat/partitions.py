@@ -1,0 +1,34 @@
+"""Lets a CUDA graph follow a read-back.
+
+Inductor's code has `u0 = x.item(); buf1 = None`, and passes both to the next partition of the
+graph. Recording that partition then fails, because an input is neither a tensor nor an integer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def only_real_inputs() -> Iterator[None]:
+    """While Inductor compiles one of our graphs, no partition gets such a `None`."""
+    from torch._inductor.ir import NoneLayout
+    from torch._inductor.scheduler import Scheduler
+
+    stock = Scheduler.get_graph_partition_signature
+
+    def signatures(*args: Any, **kwargs: Any) -> Any:
+        found = stock(*args, **kwargs)
+        for signature in found:
+            for name, node in list(signature.input_nodes.items()):
+                if isinstance(getattr(node, "layout", None), NoneLayout):
+                    del signature.input_nodes[name], signature.input_deallocation[name]
+        return found
+
+    Scheduler.get_graph_partition_signature = signatures  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Scheduler.get_graph_partition_signature = stock  # type: ignore[method-assign]
