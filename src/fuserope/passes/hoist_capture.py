@@ -32,10 +32,9 @@ from fuserope.patterns.read_backs import (
     is_asserted,
     is_operator,
     passes_scalars_on,
-    target_name,
 )
 from fuserope.patterns.segment_source import treats_segments_alike
-from fuserope.patterns.source import module_path
+from fuserope.patterns.source import module_path, target_name
 from fuserope.patterns.trace import Mode, Tracer, example, tensors_in
 
 log = logging.getLogger("fuserope.capture")

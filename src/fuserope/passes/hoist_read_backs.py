@@ -28,8 +28,7 @@ from fuserope.passes.context import Context
 from fuserope.passes.hoist_common import can_reorder, equal_groups, erase_idle, insert
 from fuserope.patterns.equal_values import EqualValues
 from fuserope.patterns.flow import Flow, storages
-from fuserope.patterns.read_backs import target_name
-from fuserope.patterns.source import location, module_path
+from fuserope.patterns.source import location, module_path, target_name
 from fuserope.patterns.tables import is_integral, op_names, upstream
 from fuserope.patterns.trace import example, tensor_arguments, tensors_in
 

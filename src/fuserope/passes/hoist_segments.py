@@ -29,8 +29,8 @@ from fuserope.passes.hoist_read_backs import ON_HOST
 from fuserope.patterns import segments
 from fuserope.patterns.equal_values import EqualValues
 from fuserope.patterns.flow import Flow
-from fuserope.patterns.read_backs import Declined, target_name
-from fuserope.patterns.source import location, module_path
+from fuserope.patterns.read_backs import Declined
+from fuserope.patterns.source import location, module_path, target_name
 from fuserope.patterns.trace import example, tensors_in
 
 _STAND_INS = (segments.split_stand_in, segments.attention_stand_in, segments.cat_stand_in)

@@ -24,7 +24,7 @@ from fuserope.passes.context import Context
 from fuserope.passes.hoist_common import can_reorder, equal_groups, merge
 from fuserope.patterns.equal_values import EqualValues
 from fuserope.patterns.flow import Flow
-from fuserope.patterns.source import location, missed, module_path
+from fuserope.patterns.source import location, missed, module_path, target_name
 from fuserope.patterns.tables import (
     allocates,
     is_embedding,
@@ -73,7 +73,7 @@ def _hoisted(flow: Flow, groups: list[list[fx.Node]], headlines: set[fx.Node]) -
             if node in headlines and node not in flow.facts:
                 lines[location(node)].append((group[0], node))
     for line, pairs in lines.items():
-        counts = Counter(getattr(node.target, "__name__", str(node.target)) for _, node in pairs)
+        counts = Counter(target_name(node) for _, node in pairs)
         what = f"table ({', '.join(counts).replace('getitem', 'lookup')})"
         yield Hoisted(line, module_path(pairs[0][0]), what, max(counts.values()))
 

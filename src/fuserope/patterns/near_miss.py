@@ -14,7 +14,7 @@ from fuserope.patterns.meaning import Meanings, numel
 from fuserope.patterns.operands import concrete
 from fuserope.patterns.rotation import LINEAR, MAX_CONE, Doubt, producers
 from fuserope.patterns.rules import RULES, Kind
-from fuserope.patterns.source import missed, spelling
+from fuserope.patterns.source import missed, target_name
 from fuserope.patterns.trace import example, tensors_in
 
 ADVICE = {
@@ -68,7 +68,7 @@ def explain(meanings: Meanings, doubt: Doubt) -> Missed | None:
         return remark(path[0], Reason.NOT_A_ROTATION, why, *ends, seed)
     between = sorted({node for path in paths for node in path if node > max(common)}, reverse=True)
     for node in between:
-        if spelling(node) in _SUMS and _has_cos_and_sin(meanings, node):
+        if target_name(node) in _SUMS and _has_cos_and_sin(meanings, node):
             why = "one product reads channels that an earlier sum has already rotated"
             return remark(seed, Reason.NOT_A_ROTATION, why, node)
         meaning = meanings.of(node)
@@ -77,7 +77,7 @@ def explain(meanings: Meanings, doubt: Doubt) -> Missed | None:
             why = meaning.problem if not (meaning.ops and ruled_out) else ""
             why = why or "only moves, casts and products can be"
             reason = Reason.MUTATION if meanings.flow.facts[node].writes else Reason.UNSUPPORTED_OP
-            why = f"`{spelling(node)}` is inside the rotation, and {why}"
+            why = f"`{target_name(node)}` is inside the rotation, and {why}"
             return remark(node, reason, why, seed)
     if len(between) >= MAX_CONE:
         why = f"over {MAX_CONE} nodes lie between the tensor and the sum that rotates it"
@@ -89,7 +89,7 @@ def on_unknown_tensors(meanings: Meanings) -> Iterator[Missed]:
     """Sums of a cos and a sin product that could not even be traced."""
     for node in meanings.flow.graph.nodes:
         result = example(node)
-        if not isinstance(result, Tensor) or spelling(node) not in _SUMS:
+        if not isinstance(result, Tensor) or target_name(node) not in _SUMS:
             continue
         if (why := meanings.of(node).problem) and numel(node) and _has_cos_and_sin(meanings, node):
             why = why if isinstance(result, FakeTensor) else f"it is on a {type(result).__name__}"
@@ -107,7 +107,7 @@ def _factors(meanings: Meanings, node: fx.Node) -> list[fx.Node]:
     """The operands of the product that `node` is, casts and signs aside."""
     for _ in range(4):
         sources = meanings.sources(node)
-        if len(sources) == 2 and spelling(node).strip("i_") == "mul":
+        if len(sources) == 2 and target_name(node).strip("i_") == "mul":
             return sources
         if len(sources) != 1:
             break
@@ -132,8 +132,8 @@ def _has_signed_swap(meanings: Meanings, node: fx.Node, steps: int = 4) -> bool:
         kind, parts = meanings.of(source).kind, meanings.sources(source)
         if numel(source) != numel(node) or kind & Kind.COMBINE:
             continue
-        if kind & Kind.JOIN and [spelling(part) for part in parts].count("neg") == 1:
-            cuts = [meanings.sources(p)[0] if spelling(p) == "neg" else p for p in parts]
+        if kind & Kind.JOIN and [target_name(part) for part in parts].count("neg") == 1:
+            cuts = [meanings.sources(p)[0] if target_name(p) == "neg" else p for p in parts]
             widths = {concrete(example(cut).shape[-1:]) for cut in cuts}
             one_tensor = len(set(cuts)) == 2 and storages(cuts[0]) == storages(cuts[-1])
             if one_tensor and len(widths) == 1 and min(widths) > (1,) and example(source).dim() > 2:

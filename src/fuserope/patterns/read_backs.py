@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fuserope.compat.tracing import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fuserope.patterns.source import target_name
 from fuserope.patterns.trace import is_unpacking
 
 _ARITHMETIC = (
@@ -27,10 +28,6 @@ class Declined(Exception):
     def __init__(self, detail: str, culprit: fx.Node) -> None:
         super().__init__(detail)
         self.culprit = culprit
-
-
-def target_name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
 
 
 def is_operator(node: fx.Node) -> bool:

@@ -16,7 +16,7 @@ from fuserope.patterns.meaning import Meanings, numel
 from fuserope.patterns.operands import concrete
 from fuserope.patterns.rotation import Rotation
 from fuserope.patterns.rules import op_name
-from fuserope.patterns.source import spelling
+from fuserope.patterns.source import target_name
 from fuserope.patterns.trace import example
 
 LARGE_ELEMENTS = 2**21
@@ -44,7 +44,7 @@ def why_inductor_wins(meanings: Meanings, found: Extraction) -> tuple[fx.Node, s
     neighbours = _neighbours(meanings, found)
     if 2 * sum(neighbours.values()) >= size:
         first = min(neighbours)
-        return first, f"Inductor computes `{spelling(first)}` in the same pass over memory"
+        return first, f"Inductor computes `{target_name(first)}` in the same pass over memory"
     return None
 
 

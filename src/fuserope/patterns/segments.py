@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fuserope.compat.lengths import every_length, unknown_symbols
-from fuserope.patterns.read_backs import Declined, target_name
+from fuserope.patterns.read_backs import Declined
+from fuserope.patterns.source import target_name
 from fuserope.patterns.trace import call, example, fingerprint, is_unpacking, tensor_arguments
 
 _PERMUTATIONS = ("transpose", "permute", "movedim", "swapaxes")

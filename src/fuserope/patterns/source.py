@@ -47,7 +47,6 @@ def missed(node: fx.Node, reason: Reason, detail: str, advice: str, *others: fx.
     return Missed(here, module_path(node), reason, node.name, detail, advice, related)
 
 
-def spelling(node: fx.Node) -> str:
+def target_name(node: fx.Node) -> str:
     """The name of the function or method that `node` calls."""
-    target = node.target
-    return target if isinstance(target, str) else getattr(target, "__name__", node.name)
+    return str(getattr(node.target, "__name__", node.target))
