@@ -155,6 +155,17 @@ class Plan:
         source, dim = self.batch_source
         return inputs[source].shape[dim]
 
+    def adjacent_axes(self, strides: Sequence[Sequence[int]]) -> set[int]:
+        """Those along which the matrices that it loads have stride 1, given the inputs' strides."""
+        return {
+            digit.axis
+            for value in self.values
+            if isinstance(value, Load) and axes_of(value.position) >= {KEY, VALUE}
+            for index, stride in zip(value.position, strides[value.source])
+            for digit, factor in index.terms
+            if factor * stride == 1
+        }
+
     def shape(self, layout: Layout, batch: Any) -> tuple[Any, ...]:
         if layout.batch_dim is None or self.batch_source is None:
             return layout.shape

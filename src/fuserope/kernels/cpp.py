@@ -7,7 +7,6 @@ is a plain strided load, which the C++ compiler vectorises.
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +22,7 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Var
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints, product
-from fuserope.kernels.code import Code
+from fuserope.kernels.cpp_code import OPERATIONS, STORED, CppCode, literal, narrowed, widened
 from fuserope.kernels.emit import Program
 from fuserope.kernels.lanes import lanes_of
 from fuserope.kernels.launch import Launch
@@ -31,31 +30,6 @@ from fuserope.kernels.schedule import Section
 
 MIN_ELEMENTS = 2**16
 """Below this, a call from Inductor's code costs more than it saves."""
-_STORED = {torch.bfloat16: "uint16_t", torch.float32: "float", torch.float64: "double"}
-_OPERATIONS = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "neg": "-{}",
-    "fma": "{} * {} + {}",
-    "sqrt": "std::sqrt({})",
-    "rsqrt": "1 / std::sqrt({})",
-    "clamp_min": "{0} < {1} ? {1} : {0}",
-    "cast": "{}",
-    "live_lanes": "{}",
-}
-_PREAMBLE = """#include <cmath>
-#include <cstdint>
-
-typedef uint32_t __attribute__((may_alias, aligned(2))) Pair;
-union Word { float number; uint32_t bits; };
-static inline float number(uint32_t bits) { Word word; word.bits = bits; return word.number; }
-static inline uint32_t bits(float number) { Word word; word.number = number; return word.bits; }
-static inline float to_bf16(float x) {
-    return number(x != x ? 0x7FC00000 : (bits(x) + 0x7FFF + (bits(x) >> 16 & 1)) & 0xFFFF0000);
-}
-"""
 
 
 def is_worthwhile(plan: Plan, hints: Hints) -> bool:
@@ -63,7 +37,7 @@ def is_worthwhile(plan: Plan, hints: Hints) -> bool:
     dtypes = {value.dtype for value in plan.values}
     size = sum(hints.of(product(output.layout.shape)) for output in plan.outputs)
     gathers = any(value.op == "take" for value in plan.values)
-    return dtypes <= _STORED.keys() and not (plan.writes or gathers) and size >= MIN_ELEMENTS
+    return dtypes <= STORED.keys() and not (plan.writes or gathers) and size >= MIN_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -86,20 +60,18 @@ def emit_cpp(sections: Sequence[Section], layouts: Sequence[Layout]) -> Program:
     printer = _Printer(layouts)
     code = printer.code
     code.line("#pragma omp parallel num_threads(threads)")
-    with printer.braces(""):
+    with code.braces(""):
         for section in sections:
             printer.section(section)
     typed = tuple((slot, layouts[slot].dtype) for slot in sorted(code.buffers))
     numbers = tuple(sorted(code.numbers))
     parameters = [
         "int threads",
-        *(f"{_STORED[dtype]}* __restrict {code.buffer(slot)}" for slot, dtype in typed),
+        *(f"{STORED[dtype]}* __restrict {code.buffer(slot)}" for slot, dtype in typed),
         *(f"double {code.number(slot)}" for slot in numbers),
         *(f"int64_t {name}" for name in code.sizes.values()),
     ]
-    body = "\n".join(code.lines)
-    name = f"rope_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
-    source = f'{_PREAMBLE}\nextern "C" void {name}({", ".join(parameters)}) {{\n{body}\n}}\n'
+    name, source = code.function("rope", parameters)
     return CppProgram(name, source, typed, numbers, tuple(code.sizes), "1", 0, True)
 
 
@@ -109,15 +81,9 @@ def _held_as(dtype: torch.dtype) -> str:
 
 class _Printer:
     def __init__(self, layouts: Sequence[Layout]) -> None:
-        self.code, self.layouts = Code(), layouts
+        self.code, self.layouts = CppCode(), layouts
         self.coordinates: dict[Var, str] = {}
         self.halves: dict[Expr, tuple[Expr, str]] = {}
-
-    @contextmanager
-    def braces(self, header: str) -> Iterator[None]:
-        with self.code.block(f"{header} {{".strip()):
-            yield
-        self.code.line("}")
 
     @contextmanager
     def _loops(self, variables: Sequence[Var], outermost: str, innermost: str) -> Iterator[None]:
@@ -129,7 +95,7 @@ class _Printer:
                         self.code.line(f"#pragma omp {pragma}")
                 i = self.coordinates[var] = self.code.name("i")
                 loop = f"for (int64_t {i} = 0; {i} < {self.code.size(var.extent)}; {i}++)"
-                stack.enter_context(self.braces(loop))
+                stack.enter_context(self.code.braces(loop))
             yield
 
     def section(self, section: Section) -> None:
@@ -153,8 +119,7 @@ class _Printer:
             word = f"bits({values.pop(low)}) >> 16 | (bits({values.pop(high)}) & 0xFFFF0000)"
             self.code.line(f"*(Pair*)&{self._element(low)} = {word};")
         for place, value in values.items():
-            stored = f"bits({value}) >> 16" if place.dtype == torch.bfloat16 else value
-            self.code.line(f"{self._element(place)} = {stored};")
+            self.code.line(f"{self._element(place)} = {narrowed(value, place.dtype)};")
 
     def _pairs(self, accesses: Iterable[Expr]) -> dict[Expr, Expr]:
         """Neighbours in bfloat16 are one 32-bit word, which needs no shuffle to take apart."""
@@ -190,16 +155,14 @@ class _Printer:
             first, selection = self.halves[term]
             return f"number(*(Pair*)&{self._element(first)} {selection})"
         if term.op == "load":
-            element = self._element(term)
-            return f"number(uint32_t({element}) << 16)" if narrow else element
+            return widened(self._element(term), term.dtype)
         if term.op in ("number", "nothing"):
-            literal = float(term.attrs[0] if term.attrs else 0).hex()
-            return literal.replace("inf", "INFINITY").replace("nan", "NAN")
+            return literal(float(term.attrs[0] if term.attrs else 0))
         if term.op == "argument":
             return self.code.number(term.attrs[0])
         if term.op == "lane_sum":
             return self._sum(term)
-        text = _OPERATIONS[term.op].format(*map(self._term, term.args))
+        text = OPERATIONS[term.op].format(*map(self._term, term.args))
         return f"to_bf16({text})" if narrow and term.op not in ("neg", "live_lanes") else text
 
     def _sum(self, term: Expr) -> str:

@@ -21,20 +21,23 @@ from torch import fx
 
 from fuserope.compat.decode import specialise
 from fuserope.compat.tracing import unset_fake_temporarily
-from fuserope.ir.decode import CAUSAL_CONV, GATED_DELTA
+from fuserope.ir.decode import CAUSAL_CONV, GATED_DELTA, KEY, VALUE
 from fuserope.ir.decode_text import describe
 from fuserope.ir.remarks import Fused, Reason
 from fuserope.kernels.cache import LruCache
+from fuserope.kernels.decode import loops
 from fuserope.kernels.decode.step import Lowering, Step
 from fuserope.kernels.launch import runs_kernels
 from fuserope.passes.check_decode import mismatch
 from fuserope.passes.context import Context
 from fuserope.passes.insert import Inserter
+from fuserope.patterns.decode.addresses import Strided
 from fuserope.patterns.decode.memory import Memories, reads_only_sizes
 from fuserope.patterns.decode.placement import Refused
 from fuserope.patterns.decode.region import Region, find_region
 from fuserope.patterns.decode.seeds import find_seed
 from fuserope.patterns.flow import Flow
+from fuserope.patterns.near_miss import ADVICE
 from fuserope.patterns.source import location, missed, module_path
 from fuserope.patterns.trace import example, tensor_arguments
 
@@ -47,12 +50,14 @@ _VERDICTS: LruCache[Step | tuple[Reason, str]] = LruCache(1024)
 def fuse_decode(flow: Flow, context: Context) -> None:
     memories = Memories(flow)
     for kind in (CAUSAL_CONV, GATED_DELTA):
+        judged: set[fx.Node] = set()  # a step of several tokens has several seeds
         for node in list(flow.graph.nodes):
             if node not in flow.facts or not (seed := find_seed(memories, node, kind)):
                 continue
             try:
-                if not (region := find_region(seed)):
+                if not (region := find_region(seed)) or {node, *region.nodes} <= judged:
                     continue
+                judged.update(region.nodes)
                 step = _checked_step(node, region, flow, context)
             except Refused as refused:
                 remark = missed(refused.node, refused.reason, refused.detail, refused.advice)
@@ -62,12 +67,23 @@ def fuse_decode(flow: Flow, context: Context) -> None:
             memories = Memories(flow)
 
 
-def _lowerings(device: torch.device, context: Context) -> list[Lowering]:
+def _lowerings(seed: fx.Node, region: Region, context: Context) -> list[Lowering]:
     """From the fastest to the safest."""
+    device, plan, options = example(seed).device, region.plan, context.options
     if runs_kernels(device):
-        return [Lowering.EXACT, Lowering.CAUTIOUS] if context.options.exact else [Lowering.FAST]
-    inline = context.inductor and not context.options.exact
-    return [Lowering.INLINE if inline else Lowering.REFERENCE]
+        return [Lowering.EXACT, Lowering.CAUTIOUS] if options.exact else [Lowering.FAST]
+    if options.exact or not context.inductor:
+        return [Lowering.REFERENCE]
+    if device.type == "cpu":
+        adjacent = plan.adjacent_axes([Strided.of(example(x)).strides for x in region.inputs])
+        if adjacent == {VALUE} and loops.is_worthwhile(plan):
+            return [Lowering.LOOPS, Lowering.INLINE]
+        # Inductor makes one pass over such a state, but would transpose it for `INLINE`.
+        if adjacent == {KEY} and not options.strict:
+            reason = Reason.LEFT_TO_INDUCTOR
+            detail = "this step is faster under Inductor, because its state's keys are adjacent"
+            raise Refused(seed, reason, detail, ADVICE[reason])
+    return [Lowering.INLINE]
 
 
 def _checked_step(seed: fx.Node, region: Region, flow: Flow, context: Context) -> Step:
@@ -75,7 +91,7 @@ def _checked_step(seed: fx.Node, region: Region, flow: Flow, context: Context) -
     if device.type not in ("cpu", "cuda"):
         detail = f"the step runs on {device.type}"
         raise Refused(seed, Reason.UNSUPPORTED_TENSOR, detail, "Use a CPU or a CUDA device.")
-    steps = [Step(region.plan, lowering, device) for lowering in _lowerings(device, context)]
+    steps = [Step(region.plan, how, device) for how in _lowerings(seed, region, context)]
     verdict = _VERDICTS.get_or_make(steps[0].name, lambda: _first_sound(steps, region, flow))
     if isinstance(verdict, Step):
         return verdict

@@ -13,6 +13,7 @@ from torch import Tensor
 from fuserope.compat.dispatch import autocast_off
 from fuserope.ir.decode import Plan
 from fuserope.kernels.cache import LruCache
+from fuserope.kernels.decode.loops import Loops
 from fuserope.kernels.decode.orders import Choice, Method, exact_choices
 from fuserope.kernels.decode.program import Program
 from fuserope.kernels.decode.reference import run_reference
@@ -24,6 +25,7 @@ class Lowering(Enum):
     EXACT = "kernels that reproduce ATen's bits where its order is known"
     CAUTIOUS = "kernels around ATen's own sums and functions"
     REFERENCE = "PyTorch ops in eager's layouts"
+    LOOPS = "C++ loops, which sum in their own order"
     INLINE = "PyTorch ops for Inductor to compile"
 
 
@@ -34,9 +36,9 @@ class Step:
         self.plan, self.lowering, self.device = plan, lowering, device
         digest = hashlib.sha256(repr((plan, lowering.name, device)).encode()).hexdigest()
         self.name = f"{plan.kind}_step_{digest[:12]}"
-        self.exact = lowering not in (Lowering.FAST, Lowering.INLINE)
-        self._programs: LruCache[Program] = LruCache(128)
-        self._first: Program | None = None
+        self.exact = lowering not in (Lowering.FAST, Lowering.LOOPS, Lowering.INLINE)
+        self._programs: LruCache[Program | Loops] = LruCache(128)
+        self._first: Program | Loops | None = None
 
     @property
     def source(self) -> str:
@@ -49,11 +51,14 @@ class Step:
         method = Method.FORMULA if self.lowering is Lowering.FAST else Method.ATEN
         return (method,) * len(self.plan.calls)
 
-    def program(self, inputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Sequence[Tensor]) -> Program | Loops:
         batch = self.plan.batch(inputs)
         key = batch, *[(x.stride(), x.data_ptr() % 16) for x in inputs]
         if not (program := self._programs.get(key)):
-            program = Program(self.plan, self.choices(batch), batch, self.device, self.exact)
+            if self.lowering is Lowering.LOOPS:
+                program = Loops(self.plan, inputs)
+            else:
+                program = Program(self.plan, self.choices(batch), batch, self.device, self.exact)
             self._first = self._first or program
             self._programs.put(key, program)
         return program
