@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 BATCH, HEAD, KEY, VALUE = AXES = range(4)
+AXIS_NAMES = "row", "head", "key", "channel"
+"""In generated code."""
 GATED_DELTA, CAUSAL_CONV = "gated_delta", "causal_conv"
 MAX_KEYS = 1024
 """A kernel holds all of a head's keys at once."""
@@ -165,6 +167,15 @@ class Plan:
             for digit, factor in index.terms
             if factor * stride == 1
         }
+
+    def spell(self, digit: Digit, names: Sequence[str] = AXIS_NAMES, divide: str = "//") -> str:
+        """`digit` as an expression, without the steps that change nothing."""
+        text = names[digit.axis]
+        if digit.divisor > 1:
+            text += f" {divide} {digit.divisor}"
+        if digit.divisor * digit.extent < self.extents[digit.axis]:
+            text += f" % {digit.extent}"
+        return text
 
     def shape(self, layout: Layout, batch: Any) -> tuple[Any, ...]:
         if layout.batch_dim is None or self.batch_source is None:

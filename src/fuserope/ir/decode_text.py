@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 
 from fuserope.ir.decode import (
-    AXES,
     CAUSAL_CONV,
     KEY,
     VALUE,
@@ -83,10 +82,9 @@ def _position(plan: Plan, position: Position) -> str:
 
 
 def _index(plan: Plan, index: Index) -> str:
-    letters = dict(zip(AXES, "bhkc" if plan.kind == CAUSAL_CONV else "bhkv"))
+    letters = "bhkc" if plan.kind == CAUSAL_CONV else "bhkv"
     parts = []
-    for (axis, divisor, extent), factor in index.terms:
-        text = letters[axis] + (f"//{divisor}" if divisor > 1 else "")
-        text += f"%{extent}" if divisor * extent < plan.extents[axis] else ""
+    for digit, factor in index.terms:
+        text = plan.spell(digit, letters).replace(" ", "")
         parts.append(text + (f"*{factor}" if factor > 1 else ""))
     return "+".join([*parts, str(index.offset)] if index.offset or not parts else parts)

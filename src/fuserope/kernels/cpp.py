@@ -6,13 +6,11 @@ is a plain strided load, which the C++ compiler vectorises.
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -43,15 +41,12 @@ def is_worthwhile(plan: Plan, hints: Hints) -> bool:
 @dataclass(frozen=True)
 class CppProgram(Program):
     def load(self, device: torch.device, misaligned: frozenset[int], contract: bool) -> Launch:
-        function: Any = getattr(build(self.source), self.name)
-        function.restype, function.argtypes = (
-            None,
-            [
-                ctypes.c_int,
-                *[ctypes.c_void_p] * len(self.buffers),
-                *[ctypes.c_double] * len(self.numbers),
-                *[ctypes.c_int64] * len(self.sizes),
-            ],
+        function = build(
+            self.source,
+            self.name,
+            pointers=len(self.buffers),
+            numbers=len(self.numbers),
+            sizes=len(self.sizes),
         )
         return lambda _, *args: function(torch.get_num_threads(), *args)
 

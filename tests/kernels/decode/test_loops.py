@@ -65,7 +65,7 @@ def test_a_state_inside_a_pool_leaves_its_neighbours_alone(any_size):
 
 
 def test_without_the_loops_inductor_compiles_the_step(any_size, monkeypatch):
-    def fail(_):
+    def fail(*args, **kwargs):
         raise OSError("no compiler")
 
     monkeypatch.setattr(loops, "build", fail)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from fuserope.ir.decode import (
-    BATCH,
+    AXIS_NAMES,
     HEAD,
     KEY,
     VALUE,
@@ -36,7 +36,6 @@ from fuserope.kernels.decode.orders import Choice, SumOrder
 from fuserope.kernels.decode.tiles import Tile
 
 _TYPES = {torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
-_AXIS_NAMES = {BATCH: "row", HEAD: "head", KEY: "key", VALUE: "channel"}
 _OPS = {
     "cast": "{}",
     "add": "{} + {}",
@@ -250,7 +249,7 @@ class Emitter:
         parts = [f"t{tensor}", *([str(offset)] if offset else [])]
         terms = [(digit, n * step) for at, step in zip(position, strides) for digit, n in at.terms]
         for digit, stride in sorted(terms):
-            coordinate = self._digit(digit)
+            coordinate = self.plan.spell(digit)
             if digit.axis in axes:
                 large = stride * digit.extent >= 2**31
                 name = _Name(
@@ -262,23 +261,15 @@ class Emitter:
         blocks = {KEY: self.keys, VALUE: self.tile.values}
         masks = [
             _spread(
-                _Name(f"({_AXIS_NAMES[axis]} < {self.plan.extents[axis]})", frozenset([axis])), axes
+                _Name(f"({AXIS_NAMES[axis]} < {self.plan.extents[axis]})", frozenset([axis])), axes
             )
             for axis in sorted(axes)
             if self.plan.extents[axis] % blocks[axis]
         ]
         return ", ".join(filter(None, [" + ".join(parts), value, " & ".join(masks)]))
 
-    def _digit(self, digit: Digit) -> str:
-        text = _AXIS_NAMES[digit.axis]
-        if digit.divisor > 1:
-            text += f" // {digit.divisor}"
-        if digit.divisor * digit.extent < self.plan.extents[digit.axis]:
-            text += f" % {digit.extent}"
-        return text
-
     def _variable(self, tensor: int, digit: Digit, stride: int) -> str:
-        name = f"t{tensor}_{_AXIS_NAMES[digit.axis]}"
+        name = f"t{tensor}_{AXIS_NAMES[digit.axis]}"
         while self.variable_strides.setdefault(name, stride) != stride:
             name += "_"
         return name

@@ -7,7 +7,6 @@ wherever it is needed.
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ from torch import Tensor
 from fuserope.compat.cpp import build
 from fuserope.compat.dispatch import allocator
 from fuserope.ir.decode import (
-    BATCH,
+    AXIS_NAMES,
     GATED_DELTA,
     HEAD,
     KEY,
@@ -28,7 +27,6 @@ from fuserope.ir.decode import (
     VALUE,
     Apply,
     Constant,
-    Digit,
     Load,
     Plan,
     Position,
@@ -41,7 +39,6 @@ from fuserope.kernels.cpp_code import OPERATIONS, STORED, CppCode, literal, narr
 
 MIN_ELEMENTS = 2**17
 """Of all the states together. Below this, a call from Inductor's code costs more than it saves."""
-_NAMES = {BATCH: "row", HEAD: "head", KEY: "key", VALUE: "channel"}
 _MATRIX = frozenset([KEY, VALUE])
 _ARITHMETIC = OPERATIONS | {"addcmul": "{0} + {3} * {1} * {2}"}
 # The compiler does not vectorise these.
@@ -104,9 +101,7 @@ class Loops:
         name, source = printer.function()
         self.sources = [source]
         self._sizes = batch, *printer.strides.values()
-        self._run = getattr(build(source), name)
-        pointers, sizes = [ctypes.c_void_p] * len(tensors), [ctypes.c_int64] * len(self._sizes)
-        self._run.restype, self._run.argtypes = None, [ctypes.c_int, *pointers, *sizes]
+        self._run = build(source, name, pointers=len(tensors), sizes=len(self._sizes))
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs = [self._allocate(*layout) for layout in self._layouts]
@@ -203,7 +198,7 @@ class _Printer:
     def _value(self, number: int) -> str:
         name, axes = f"v{number}", self.axes[number]
         if axes != _MATRIX:
-            return name + "".join(f"[{_NAMES[axis]}]" for axis in axes)
+            return name + "".join(f"[{AXIS_NAMES[axis]}]" for axis in axes)
         if number not in self.code.known:
             self.code.line(f"const float {name} = {self._text(number)};")
             self.code.known[number] = name
@@ -223,7 +218,7 @@ class _Printer:
     def _element(self, tensor: int, position: Position) -> str:
         parts = []
         for dim, (at, stride) in enumerate(zip(position, self.tensors[tensor].stride())):
-            terms = [f"{self._digit(digit)} * {factor}" for digit, factor in at.terms]
+            terms = [f"{self.plan.spell(digit, divide='/')} * {n}" for digit, n in at.terms]
             if not (index := " + ".join([str(at.offset)] * bool(at.offset) + terms)):
                 continue
             if stride != 1:
@@ -231,11 +226,6 @@ class _Printer:
                 index = f"({index}) * {name}"
             parts.append(index)
         return f"t{tensor}[{' + '.join(parts) or 0}]"
-
-    def _digit(self, digit: Digit) -> str:
-        text = _NAMES[digit.axis] + (f" / {digit.divisor}" if digit.divisor > 1 else "")
-        wraps = digit.divisor * digit.extent < self.plan.extents[digit.axis]
-        return f"{text} % {digit.extent}" if wraps else text
 
     @contextmanager
     def _loops(self, axes: frozenset[int]) -> Iterator[None]:
@@ -249,6 +239,6 @@ class _Printer:
     def _loop(self, axis: int, pragma: str = "") -> Iterator[None]:
         if pragma:
             self.code.line(f"#pragma omp {pragma}")
-        i = _NAMES[axis]
+        i = AXIS_NAMES[axis]
         with self.code.braces(f"for (int64_t {i} = 0; {i} < {self.plan.extents[axis]}; {i}++)"):
             yield
