@@ -13,6 +13,7 @@ y = (new * q).sum(-2)
 from __future__ import annotations
 
 import logging
+import math
 import operator
 from collections.abc import Sequence
 
@@ -21,7 +22,7 @@ from torch import fx
 
 from fuserope.compat.decode import specialise
 from fuserope.compat.tracing import unset_fake_temporarily
-from fuserope.ir.decode import CAUSAL_CONV, GATED_DELTA, KEY, VALUE
+from fuserope.ir.decode import CAUSAL_CONV, GATED_DELTA, KEY, VALUE, Plan
 from fuserope.ir.decode_text import describe
 from fuserope.ir.remarks import Fused, Reason
 from fuserope.kernels.cache import LruCache
@@ -42,6 +43,9 @@ from fuserope.patterns.source import location, missed, module_path
 from fuserope.patterns.trace import example, tensor_arguments
 
 log = logging.getLogger("fuserope")
+
+LARGE_CONVOLUTION = 2**12
+"""Channels times rows. Below this, a step's time on the CPU is mostly that of calling ATen."""
 
 # By the name of the step that was tried first: the one that passed, or why none did.
 _VERDICTS: LruCache[Step | tuple[Reason, str]] = LruCache(1024)
@@ -78,12 +82,21 @@ def _lowerings(seed: fx.Node, region: Region, context: Context) -> list[Lowering
         adjacent = plan.adjacent_axes([Strided.of(example(x)).strides for x in region.inputs])
         if adjacent == {VALUE} and loops.is_worthwhile(plan):
             return [Lowering.LOOPS, Lowering.INLINE]
-        # Inductor makes one pass over such a state, but would transpose it for `INLINE`.
-        if adjacent == {KEY} and not options.strict:
+        if not options.strict and (cause := _why_inlining_loses(plan, adjacent)):
             reason = Reason.LEFT_TO_INDUCTOR
-            detail = "this step is faster under Inductor, because its state's keys are adjacent"
+            detail = f"this step is faster under Inductor, because {cause}"
             raise Refused(seed, reason, detail, ADVICE[reason])
     return [Lowering.INLINE]
+
+
+def _why_inlining_loses(plan: Plan, adjacent: set[int]) -> str | None:
+    """Where Inductor makes better code for the CPU from the model's nodes than from the plan."""
+    if adjacent == {KEY}:  # one pass over the state, where the plan would have it transposed
+        return "its state's keys are adjacent"
+    convolves = any(call.op == "convolution" for call in plan.calls)
+    if convolves and math.prod(plan.extents) >= LARGE_CONVOLUTION:
+        return "ATen's convolution runs either way, and fusing would copy its weights"
+    return None
 
 
 def _checked_step(seed: fx.Node, region: Region, flow: Flow, context: Context) -> Step:

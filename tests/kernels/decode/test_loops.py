@@ -1,4 +1,4 @@
-"""The C++ loops that large gated-delta steps get on the CPU."""
+"""Which decode steps get C++ loops on the CPU, and which are left to Inductor."""
 
 import pytest
 import torch
@@ -11,12 +11,16 @@ from fuserope.testing import assert_fuses
 
 from support.decode_steps import (
     DELTA_STEPS,
+    concatenated,
+    conv_inputs,
     delta_inputs,
     drafts,
     normed,
     plain,
     recur,
+    rolled,
     values_first,
+    wrong_sign_and_order,
 )
 
 
@@ -33,7 +37,8 @@ def in_cpp(step, *args):
 
 @pytest.mark.parametrize("step", [*DELTA_STEPS, recur])
 def test_each_spelling(step, any_size):
-    assert in_cpp(step, *delta_inputs("cpu"))
+    sums_the_new_state = step is not wrong_sign_and_order
+    assert in_cpp(step, *delta_inputs("cpu")) == sums_the_new_state
 
 
 @pytest.mark.parametrize(
@@ -80,3 +85,19 @@ def test_a_state_with_adjacent_keys_keeps_its_nodes_unless_strict(step):
     report = assert_fuses(step, *args, count=1, backend="fuserope")
     assert [miss.reason for miss in report.missed] == ["left_to_inductor"] and not report.fused
     assert assert_fuses(step, *args, backend="fuserope", options={"fuserope.strict": True}).fused
+
+
+@pytest.mark.parametrize(
+    ("step", "channels", "options", "left"),
+    [
+        (concatenated, 2048, {}, True),
+        (concatenated, 2040, {}, False),
+        (concatenated, 2048, {"fuserope.strict": True}, False),
+        (concatenated, 2048, {"fuserope.exact": True}, False),
+        (rolled, 2048, {}, False),
+    ],
+)
+def test_a_large_call_of_atens_convolution_keeps_its_nodes(step, channels, options, left):
+    args = conv_inputs("cpu", 2, channels)
+    report = assert_fuses(step, *args, count=1, backend="fuserope", options=options)
+    assert [miss.reason for miss in report.missed] == ["left_to_inductor"] * left

@@ -57,7 +57,10 @@ def is_worthwhile(plan: Plan) -> bool:
         return False
     if plan.extents[VALUE] > MAX_KEYS:  # vectors live on the stack
         return False
-    for value, (axes, _) in zip(plan.values, _places(plan)):
+    places = _places(plan)
+    if max(place.passes for place in places) < 2:  # no sum over the new state, so no pass is saved
+        return False
+    for value, (axes, _) in zip(plan.values, places):
         if value.dtype not in (torch.float32, torch.bfloat16, None):
             return False
         if axes == _MATRIX and isinstance(value, Apply) and value.op in _FUNCTIONS:
