@@ -10,6 +10,7 @@ import fuserope
 ROOT = Path(fuserope.__file__).parent
 BELOW = {
     "passes": {"patterns", "kernels", "ir", "compat", "options"},
+    "runtime": {"ir", "compat"},
     "report": {"patterns", "ir", "compat"},
     "patterns": {"ir", "compat"},
     "kernels": {"ir", "compat"},

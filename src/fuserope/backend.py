@@ -12,6 +12,8 @@ from torch import fx
 
 from fuserope.compat import accelerate_patch, dynamo_patch
 from fuserope.compat.backends import DYNAMO_SIGNALS, Inductor, register_backend, reset_cuda_graphs
+from fuserope.compat.tracing import compiled_forward
+from fuserope.compat.versions import warn_if_untested
 from fuserope.ir.remarks import Missed
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
@@ -21,6 +23,7 @@ from fuserope.passes.snapshot import Snapshot
 from fuserope.report.graphs import listing
 from fuserope.report.recording import publish, wants_graphs
 from fuserope.report.strict import MissedFusionError, enforce, violations
+from fuserope.runtime.guard import guarded
 
 
 class Backend:
@@ -30,6 +33,7 @@ class Backend:
         self.__name__ = name
         self.inductor = inductor
         self.defaults = Options(exact=not inductor)
+        self._cut_off: dict[int, list[Missed]] = {}
 
     def __call__(
         self,
@@ -39,14 +43,15 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
+        warn_if_untested()
         ours, theirs = split_options(options or {}, self.defaults)
         inductor = Inductor(mode, theirs) if self.inductor or mode or theirs else None
-        context, original = Context(ours, self.inductor), Snapshot(module)
+        context, original = Context(ours, self.inductor, self._cut_off), Snapshot(module)
         before = listing(module) if wants_graphs() else {}
         nodes = len(module.graph.nodes)
         rewrite(module, context, original)
         after = listing(module) if before else {}
-        compiled = module.forward
+        compiled = None
         if self.inductor and inductor and not (ours.strict and violations(context.remarks)):
             try:
                 removed = nodes - len(module.graph.nodes)
@@ -61,11 +66,16 @@ class Backend:
         publish(module, context.remarks, before, after)
         if ours.strict:
             enforce(context.remarks)
-        return compiled
+        compiled = compiled or compiled_forward(module)
+        if context.inputs is None:
+            return compiled
+        original.drop_metadata()
+        return guarded(compiled, original.as_module, context.inputs)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
         forget(self)
+        self._cut_off.clear()
         if self.inductor:
             reset_cuda_graphs()
 
@@ -96,6 +106,7 @@ def _observe(backend: Any, options: Mapping[str, Any]) -> Capture | None:
 
 def register() -> None:
     """Make the names known where the entry points are not installed, as in a source tree."""
+    warn_if_untested()
     for backend in (fuserope, fuserope_eager):
         register_backend(backend.__name__, backend)
     dynamo_patch.install(_observe)

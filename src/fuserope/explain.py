@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -59,7 +58,8 @@ def compile_and_run(
     compile_kwargs: Mapping[str, Any],
 ) -> tuple[Report, Any]:
     """Returns the report and the model's result."""
-    fresh = copy.copy(backend)  # Dynamo reuses compiled code only for an equal backend.
+    # Dynamo reuses compiled code only for an equal backend.
+    fresh = Backend(backend.__name__, inductor=backend.inductor)
     model = uncompiled(model)
     with (
         isolated(fresh),

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from fuserope.compat.autograd import in_dual_level
 from fuserope.kernels.decode import conv, delta
 
 __all__ = [
@@ -106,6 +108,10 @@ def gated_delta_rule(
 
 
 def _refuse_gradients(**tensors: Tensor | None) -> None:
+    if in_dual_level():
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Tensor) and unpack_dual(tensor).tangent is not None:
+                raise RuntimeError(f"{name} has a tangent, but this op has no forward-mode AD")
     if torch.is_grad_enabled():
         for name, tensor in tensors.items():
             if getattr(tensor, "requires_grad", False):

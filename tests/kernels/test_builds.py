@@ -9,7 +9,7 @@ import torch
 from fuserope.kernels.launch import HAS_TRITON, Target
 
 from support import spellings
-from support.plans import cuda_plan, programs
+from support.plans import cuda_plan, machine_code, programs
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 TARGETS = [*(Target("cuda", arch) for arch in (80, 90, 100, 120)), Target("hip", "gfx942")]
@@ -36,6 +36,14 @@ def test_no_product_is_contracted_into_a_sum(target):
     code = assembly(plan_of(spellings.rotate_half, tables=torch.float32), target)
     assert re.search(r"\b(mul\.rn\.f32|v_(pk_)?mul_f32)", code)
     assert not re.search(r"\b(fma\.rn\.f32|v_(pk_)?(fma|fmac|mac)_f32)", code)
+
+
+@pytest.mark.parametrize("target", TARGETS[:-1], ids=lambda target: str(target.arch))
+@pytest.mark.parametrize("turn", [spellings.matrix_columns, spellings.rolled, spellings.flipped])
+def test_the_assembler_contracts_nothing_either(turn, target, tmp_path):
+    (program,) = programs(plan_of(turn, tables=torch.float32), target)
+    code = machine_code(program.kernel().compile(target), tmp_path)
+    assert "FMUL" in code and "FFMA" not in code
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))

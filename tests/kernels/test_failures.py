@@ -29,7 +29,7 @@ def empty_caches(monkeypatch):
     yield
     for op in PlanOp._defined.values():
         for executable in op._kernels.values():
-            executable.broken = False
+            executable.fallback.broken = False
 
 
 def three_layers(x, cos, sin):

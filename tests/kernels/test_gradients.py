@@ -159,7 +159,9 @@ def test_the_forward_keeps_its_bits_and_saves_only_inputs(device):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         outputs = compiled(*args)
     assert all(map(torch.equal, outputs, region()(*args)))
-    assert {x.data_ptr() for x in saved} == {x.data_ptr() for x in args}
+    # An input that eager does not save is copied, in case the caller overwrites it.
+    matches = [[n for n, x in enumerate(args) if torch.equal(x, y)] for y in saved]
+    assert all(matches) and {n for found in matches for n in found} == set(range(len(args)))
 
 
 @pytest.mark.parametrize("use", [lambda q, k: q.sum() + k.sum(), lambda q, k: k.square().mean()])

@@ -1,9 +1,14 @@
 """What only a real GPU shows: large offsets, long axes, alignment, streams and graphs."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
 import fuserope
+from fuserope.kernels import launch
+from fuserope.kernels.plan_op import PlanOp
 
 from support import programs, spellings
 
@@ -135,3 +140,32 @@ def test_inductor_modes_capture_the_kernel(mode):
         args = arguments()
         assert_same([x.clone() for x in compiled(*args)], normed(*args))
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_tritons_launch_hooks_see_our_kernels():
+    from triton.knobs import runtime
+
+    args, seen = arguments(), []
+    compiled = fused(normed, args)
+    runtime.launch_enter_hook.add(hook := lambda metadata: seen.append(metadata.get()["name"]))
+    try:
+        got = compiled(*args)
+    finally:
+        runtime.launch_enter_hook.remove(hook)
+    compiled(*args)
+    assert len(seen) == 1 and seen[0].startswith("rope_")
+    assert_same(got, normed(*args))
+
+
+def test_a_binary_that_triton_loaded_outlives_its_kernel(monkeypatch):
+    """A captured graph may still launch it. This is the path that ROCm takes."""
+    loaded = []
+    monkeypatch.setattr(launch, "static_launcher", lambda c, *_: loaded.append(weakref.ref(c)))
+    args = arguments(h=7, d=24)
+    assert_same(fused(normed, args)(*args), normed(*args))
+    for op in PlanOp._defined.values():
+        for kernels in op._kernels.values():
+            kernels._calls.clear(), kernels._variants.clear()
+            kernels._recent = lambda *_: None
+    gc.collect()
+    assert loaded and all(reference() for reference in loaded)

@@ -23,7 +23,7 @@ from fuserope.passes import fuse_rope, pipeline
 from fuserope.patterns import rivalry
 from fuserope.testing import assert_fuses, assert_refuses
 
-from support.stacks import Stack, inputs
+from support.stacks import inputs
 
 MISTAKES = []
 """Programs of `(x, cos, sin)`, each with its reason and with words that its report must have."""
@@ -264,7 +264,12 @@ def graph_break(monkeypatch):
         print(end="")  # fault
         return x * cos + rotate_half(x) * sin
 
-    return explain(Stack(debugged, debugged)), debugged
+    def layers(x, cos, sin):
+        for _ in range(2):
+            x = debugged(x, cos, sin)
+        return x
+
+    return explain(layers), debugged
 
 
 def separate_buffers(monkeypatch):
@@ -299,7 +304,32 @@ def left_to_inductor(monkeypatch):
     return fuserope.explain(attention, backend="fuserope")(*torch.randn(3, 5, 8)), attention
 
 
+def left_outside(monkeypatch):
+    def clamped(x, cos, sin):
+        x = F.rms_norm(x, (8,))  # fault
+        return sound(x.clamp(-3, 3), cos, sin)
+
+    return explain(clamped), clamped
+
+
+def no_kernels(monkeypatch):
+    return explain(sound, *(x.to("meta") for x in inputs())), sound
+
+
+def gradient_differs(monkeypatch):
+    def half_tracked(x, cos, sin):
+        with torch.no_grad():
+            lo, hi = x.chunk(2, -1)  # fault
+        return x * cos + torch.cat((-hi, lo), -1) * sin
+
+    x, cos, sin = inputs()
+    return explain(half_tracked, x.requires_grad_(), cos, sin), half_tracked
+
+
 SITUATIONS = [
+    left_outside,
+    no_kernels,
+    gradient_differs,
     kernel_failed,
     mismatch,
     internal_error,

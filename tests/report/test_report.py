@@ -1,8 +1,10 @@
 import json
 import re
+import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
 from itertools import pairwise
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -183,3 +185,32 @@ def test_names_and_source_text_are_escaped():
     page = Page(report._repr_html_())
     assert "em" not in page.tags
     assert page.text.count(markup) >= 8
+
+
+def test_save_keeps_a_renamed_copy_of_its_own_files(report, tmp_path):
+    report.save(tmp_path)
+    copies = {
+        "kernel_tuned.py": f"kernel_{report.fused[0].op}.py",
+        "graph_7_after.txt": "graph_0_after.txt",
+    }
+    for copy, original in copies.items():
+        (tmp_path / copy).write_bytes((tmp_path / original).read_bytes())
+    fuserope.Report().save(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"index.html", "report.json", *copies}
+
+
+def test_save_replaces_a_folder_of_format_1(report, tmp_path):
+    shutil.copytree(Path(__file__).parent / "saved_1", tmp_path, dirs_exist_ok=True)
+    assert len(list(tmp_path.iterdir())) == 5
+    fuserope.Report().save(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"index.html", "report.json"}
+
+
+@pytest.mark.parametrize("text", ["", '{"graphs": [', "[]", '{"graphs": [], "fused": [3]}'])
+def test_save_removes_nothing_if_the_earlier_list_is_damaged(text, report, tmp_path):
+    report.save(tmp_path)
+    (tmp_path / "report.json").write_text(text)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(FileExistsError, match=r"report\.json"):
+        fuserope.Report().save(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,11 +1,14 @@
 """The plans and kernels that a function would get on a GPU, made without one."""
 
+import subprocess
+
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fuserope.ir.gradient import backward_plan
 from fuserope.ir.sizes import Hints
 from fuserope.kernels.recipe import Recipe
+from fuserope.passes.snapshot import Snapshot
 from fuserope.patterns.extract import extract
 from fuserope.patterns.flow import Flow
 from fuserope.patterns.grouping import Grouping
@@ -21,7 +24,7 @@ def dynamo_graph(function, *args):
         pass
 
     def capture(module, inputs):
-        graphs.append(module)
+        graphs.append(torch.fx.GraphModule(module, Snapshot(module).graphs[module]))
         raise Captured
 
     torch.compiler.reset()
@@ -40,7 +43,7 @@ def cuda_plan(function, *args):
         _move_to_cuda(module := dynamo_graph(function, *args))
         meanings = Meanings(Flow(module, Mode.current(), Tracer()))
     grouping = Grouping(meanings, find_rotations(meanings)[0], lambda device: False)
-    return extract(meanings, *grouping.legal_region(grouping.next_group(), set())).plan
+    return extract(meanings, *grouping.legal_region(grouping.next_group(), {})).plan
 
 
 def _move_to_cuda(module):
@@ -63,3 +66,11 @@ def programs(plan, target, needs_grad=None):
     if needs_grad:
         plan = backward_plan(plan, needs_grad, Hints(()))
     return Recipe(False, ()).fitted(plan, (), target)[1].programs
+
+
+def machine_code(compiled, folder):
+    """The SASS of a kernel for NVIDIA, which shows what the assembler has made of its PTX."""
+    import triton
+
+    (path := folder / "kernel.cubin").write_bytes(compiled.kernel)
+    return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)

@@ -13,6 +13,7 @@ from torch._dynamo.backends import registry
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
 from fuserope.compat.partitions import only_real_inputs
+from fuserope.compat.versions import misfit
 
 # Raised through a backend to steer Dynamo. They are not failures.
 DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
@@ -43,7 +44,8 @@ class Inductor:
         patches = self._compiler.config
         patches[key] = {**patches.get(key, getattr(config, key)), "fuserope": salt}
         # Before torch 2.14, the gradient of a transposed Q would first be copied to be contiguous.
-        with autograd_config.patch(guess_tangent_strides_as_outputs=True):
+        option = "guess_tangent_strides_as_outputs"
+        with autograd_config.patch({option: True} if hasattr(autograd_config, option) else {}):
             inner = functools.partial(_compile_graph, removed)
             return compile_fx(module, inputs, inner, config_patches=patches)
 
@@ -64,10 +66,12 @@ def _wants_channels_last(module: fx.GraphModule, removed: int, inference: bool) 
     That makes a tower slower, so the nodes that were fused away must still count.
     """
     from torch._inductor import config
-    from torch._inductor.graph import GraphLowering
 
     graph, wanted = module.graph, config.layout_optimization
-    if graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+    convolves = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    if convolves and not misfit("torch._inductor.graph:GraphLowering.decide_layout_opt(gm)"):
+        from torch._inductor.graph import GraphLowering
+
         with graph.inserting_before(graph.output_node()):
             padding = [graph.call_function(tuple) for _ in range(removed)]
         wanted = GraphLowering.decide_layout_opt(module, is_inference=inference)

@@ -12,24 +12,30 @@ import dataclasses
 import functools
 import inspect
 import logging
+import pkgutil
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, output_graph, side_effects, variables
-from torch._dynamo.variables import builder
+from torch._dynamo import convert_frame, variables
 
-# What the patch wraps, and the parameters that it expects each to begin with.
-_WRAPPED = (
-    (convert_frame, "compile_frame", "code globals locals builtins closure compiler_fn one_graph"),
-    (variables.TensorVariable, "call_method", "self tx name args kwargs"),
-    (output_graph.SubgraphTracer, "create_proxy", "self kind target args kwargs"),
-    (side_effects.SideEffects, "check_allowed_side_effect", "self item"),
-    (builder, "wrap_fx_proxy", "tx proxy"),
+from fuserope.compat.versions import misfit
+
+_TENSOR = "torch._dynamo.variables:TensorVariable"
+_TRACER = "torch._dynamo.output_graph:SubgraphTracer"
+_SIDE_EFFECTS = "torch._dynamo.side_effects:SideEffects"
+_NEEDED = (
+    "torch._dynamo.convert_frame:compile_frame"
+    "(code, globals, locals, builtins, closure, compiler_fn, one_graph)",
+    f"{_TENSOR}.call_method(self, tx, name, args, kwargs)",
+    f"{_TRACER}.create_proxy(self, kind, target, args, kwargs)",
+    f"{_SIDE_EFFECTS}.check_allowed_side_effect(self, item)",
+    "torch._dynamo.variables.builder:wrap_fx_proxy(tx, proxy)",
+    "torch._dynamo.config:enable_dynamo_decompositions",
 )
 # These instructions change only the temporaries of a comprehension or of a call.
 _TEMPORARIES = {"FOR_ITER", "LIST_APPEND", "LIST_EXTEND", "DICT_MERGE", "DICT_UPDATE", "MAKE_CELL"}
@@ -39,6 +45,8 @@ class Frame(NamedTuple):
     code: CodeType
     line: int
     globals: Mapping[str, Any]
+    in_own_context: bool
+    """Whether a context manager other than torch's is open, which may swallow an exception."""
 
 
 class Observer(Protocol):
@@ -52,7 +60,7 @@ class Observer(Protocol):
         "scalar" makes an `item` node. "lengths" makes a `clone` node, and a list that holds it.
         """
 
-    def created(self, node: fx.Node) -> None:
+    def created(self, node: fx.Node, stack: Iterable[Frame]) -> None:
         """Dynamo has made `node`, and will compute its fake value next."""
 
     def side_effect(self) -> None:
@@ -75,12 +83,7 @@ Start = Callable[[Any, Mapping[str, Any]], Observer | None]
 
 def incompatibility() -> str | None:
     """Why the patch does not fit this version of torch, if it does not."""
-    for owner, name, parameters in _WRAPPED:
-        function, expected = getattr(owner, name, None), parameters.split()
-        found = list(inspect.signature(function).parameters) if callable(function) else []
-        if found[: len(expected)] != expected:
-            return f"torch {torch.__version__} has no `{name}({', '.join(expected)}, ...)`"
-    return None
+    return misfit(*_NEEDED)
 
 
 def install(start: Start) -> None:
@@ -160,11 +163,12 @@ def _observer(output: Any) -> Observer | None:
 def _hooks() -> Iterator[None]:
     """Dynamo's compile lock is held meanwhile, so no other thread sees these."""
     with ExitStack() as stack:
-        for owner, name, hook in (
-            (variables.TensorVariable, "call_method", _call_method),
-            (output_graph.SubgraphTracer, "create_proxy", _create_proxy),
-            (side_effects.SideEffects, "check_allowed_side_effect", _check_side_effect),
+        for path, name, hook in (
+            (_TENSOR, "call_method", _call_method),
+            (_TRACER, "create_proxy", _create_proxy),
+            (_SIDE_EFFECTS, "check_allowed_side_effect", _check_side_effect),
         ):
+            owner = pkgutil.resolve_name(path)
             stock = getattr(owner, name)
             if not getattr(stock, "patched_by_fuserope", False):
                 wrapper = functools.wraps(stock)(hook(stock))
@@ -220,7 +224,7 @@ def _add_call(tx: Any, method: str, tensor: Any) -> Any:
     allowed, tx.fake_mode.allow_scalar_outputs = tx.fake_mode.allow_scalar_outputs, True
     try:
         with torch._dynamo.config.patch(capture_scalar_outputs=True):
-            return builder.wrap_fx_proxy(tx, proxy)
+            return variables.builder.wrap_fx_proxy(tx, proxy)
     finally:
         tx.fake_mode.allow_scalar_outputs = allowed
 
@@ -228,7 +232,7 @@ def _add_call(tx: Any, method: str, tensor: Any) -> Any:
 def _stack(tx: Any) -> Iterator[Frame]:
     """The frames being traced, innermost first."""
     while tx is not None:
-        yield Frame(tx.f_code, tx.lineno, tx.f_globals)
+        yield Frame(tx.f_code, tx.lineno, tx.f_globals, bool(tx.active_generic_context_managers))
         tx = getattr(tx, "parent", None)
 
 
@@ -236,7 +240,7 @@ def _create_proxy(stock: Any) -> Any:
     def create_proxy(self: Any, *args: Any, **kwargs: Any) -> Any:
         proxy = stock(self, *args, **kwargs)
         if observer := _observer(self.output_graph):
-            observer.created(proxy.node)
+            observer.created(proxy.node, _stack(self.output_graph.current_tx))
         return proxy
 
     return create_proxy

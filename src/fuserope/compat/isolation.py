@@ -94,7 +94,9 @@ def _forget_code(code: CodeType, backend: object) -> None:
         return
     for entry in ours:
         guards: Any = entry.guard_manager
-        if getattr(guards, "extra_state", None) is not None:
+        if invalidate := getattr(frames, "_invalidate_cache_entry", None):
+            invalidate(guards, _tombstone())
+        elif getattr(guards, "extra_state", None) is not None:
             guards.extra_state.invalidate(entry, _tombstone())
     # Dynamo looked at this code, so it was not skipping it before.
     default = frames._FrameAction.DEFAULT

@@ -12,12 +12,19 @@ _CODES = {"i32": "i", "i64": "l", "fp32": "f", "fp64": "d"}
 _SCRATCH = ("global_scratch_size", "profile_scratch_size")
 _STATIC = getattr(torch._C, "_StaticCudaLauncher", None)
 
+Launcher = Callable[..., None]
 
-def static_launcher(compiled: Any, types: Iterable[str], device: int) -> Callable[..., None] | None:
+
+def static_launcher(
+    compiled: Any, types: Iterable[str], device: int, watched: Launcher
+) -> Launcher | None:
     """Launches through torch's own launcher, which needs no C compiler. None where it cannot.
 
-    The result takes the number of programs, then arguments of the Triton `types`.
+    The result takes the number of programs, then arguments of the Triton `types`. torch's launcher
+    calls none of Triton's launch hooks, so `watched` takes over while a profiler has set one.
     """
+    from triton.knobs import runtime
+
     metadata = compiled.metadata
     scratch = [getattr(metadata, name) for name in _SCRATCH if hasattr(metadata, name)]
     if _STATIC is None or torch.version.hip or any(scratch):
@@ -29,7 +36,12 @@ def static_launcher(compiled: Any, types: Iterable[str], device: int) -> Callabl
     stream = torch._C._cuda_getCurrentRawStream
 
     def launch(programs: int, *args: Any) -> None:
-        run(function, programs, 1, 1, warps, shared, codes, args + unused, stream(device))
+        # Each is a chain of hooks, unless the user has assigned a function or None.
+        enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            watched(programs, *args)
+        else:
+            run(function, programs, 1, 1, warps, shared, codes, args + unused, stream(device))
 
     return launch
 

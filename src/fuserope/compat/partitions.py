@@ -10,10 +10,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fuserope.compat.versions import misfit
+
+_NEEDED = (
+    "torch._inductor.scheduler:Scheduler.get_graph_partition_signature(self, partitions)",
+    "torch._inductor.ir:GraphPartitionSignature(symbol_inputs, input_nodes, output_nodes, "
+    "input_deallocation)",
+    "torch._inductor.ir:NoneLayout",
+)
+
 
 @contextmanager
 def only_real_inputs() -> Iterator[None]:
     """While Inductor compiles one of our graphs, no partition gets such a `None`."""
+    if misfit(*_NEEDED):
+        yield
+        return
     from torch._inductor.ir import NoneLayout
     from torch._inductor.scheduler import Scheduler
 

@@ -10,9 +10,11 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
@@ -26,7 +28,9 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
+    "compiled_forward",
     "enable_python_dispatcher",
+    "has_address",
     "inner_tensors",
     "python_source",
     "pytree",
@@ -48,6 +52,18 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for two live tensors exactly when they share memory."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def has_address(tensor: torch.Tensor) -> bool:
+    """Whether the real tensor that this fake one stands for has a `data_ptr`."""
+    plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return plain and torch._C._has_storage(tensor) and not is_functorch_wrapped_tensor(tensor)
+
+
+def compiled_forward(module: fx.GraphModule) -> Any:
+    """Dynamo's modules print their Python code on the first call, unless asked for it earlier."""
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
 
 
 @contextmanager

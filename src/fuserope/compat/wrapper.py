@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from fuserope.compat.versions import misfit
 
 Replay = Callable[..., bool]
 """Repeats a call, given the addresses of its input buffers and its results. False if it cannot."""
@@ -19,6 +22,17 @@ Replayer = Callable[[Sequence[Any], Sequence[int]], "Replay | None"]
 MAX_REPLAYS = 256
 LARGE_BYTES = 2**24
 """A buffer of this size takes so long to fill that allocating it again costs nothing."""
+
+_HOOKS = "torch._inductor.codegen.custom_extern_kernel_codegen"
+_NEEDED = (
+    "torch._inductor.codegen.wrapper:ExternKernelAllocLine(wrapper, node)",
+    "torch._inductor.codegen.wrapper:AllocateLine(wrapper, node)",
+    "torch._inductor.codegen.wrapper:NullLine(wrapper)",
+    "torch._inductor.codegen.wrapper:MemoryPlanningLine.plan(self, state)",
+    "torch._inductor.sizevars:SizeVarAllocator.optimization_hint(self, expr, fallback)",
+    "torch._inductor.ir:MultiOutput",
+    "torch._inductor.ir:NoneLayout",
+)
 
 _profiling = torch._C._autograd._profiler_enabled
 
@@ -31,8 +45,9 @@ def bypass_dispatcher(op: Any, run: Callable[..., Any], replayer: Replayer | Non
 
         y if op.replay(key, x.data_ptr(), y.data_ptr()) else op.into(key, (x,), (y,), view_of_x)
     """
-    from torch._inductor.codegen import custom_extern_kernel_codegen as hooks
-
+    if misfit(f"{_HOOKS}:CUSTOM_EXTERN_KERNEL_CODEGEN", f"{_HOOKS}:CustomCodegen(python)"):
+        return
+    hooks = importlib.import_module(_HOOKS)
     name, replays = f"torch.ops.{op}", dict[Any, Replay]()
 
     def direct(*args: Any, **kwargs: Any) -> Any:
@@ -61,11 +76,21 @@ def bypass_dispatcher(op: Any, run: Callable[..., Any], replayer: Replayer | Non
             return False
 
     def write_call(node: Any, write: Callable[[Any], None]) -> None:
+        if misfit(*_NEEDED):  # Asked only now, because Inductor is slow to import.
+            del hooks.CUSTOM_EXTERN_KERNEL_CODEGEN[name]
+            _write_stock_call(node)
+            return
         for line in _lines(node, name, fills=replayer is not None):
             write(line)
 
     op.direct, op.into, op.replay = direct, into, replay
     hooks.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = hooks.CustomCodegen(python=write_call)
+
+
+def _write_stock_call(node: Any) -> None:
+    from torch._inductor.virtualized import V
+
+    V.graph.wrapper_code.generate_fallback_kernel(node)
 
 
 def _lines(node: Any, name: str, fills: bool) -> list[Any]:

@@ -30,12 +30,14 @@ class Evaluator:
 
     def element(self, value: Value, at: Index) -> Expr:
         """Raises `Split` if no one expression serves all the elements that `at` ranges over."""
-        if (value, at) not in self._known:
-            try:
+        try:
+            while move := getattr(self, f"_{value.op}_source", None):  # a loop takes any depth
+                value, at = move(value, at)
+            if (value, at) not in self._known:
                 self._known[value, at] = getattr(self, f"_{value.op}", self._pointwise)(value, at)
-            except (Split, Unsupported) as problem:
-                problem.value = getattr(problem, "value", None) or value  # type: ignore[union-attr]
-                raise
+        except (Split, Unsupported) as problem:
+            problem.value = getattr(problem, "value", None) or value  # type: ignore[union-attr]
+            raise
         return self._known[value, at]
 
     def pieces(self, value: Value, box: Box) -> list[tuple[Box, Expr]]:
@@ -59,23 +61,23 @@ class Evaluator:
     def _table(self, value: Value, at: Index) -> Expr:
         return expr.node("known", (), value.dtype, (index.look_up(value.attrs, at[0]),))
 
-    def _permute(self, value: Value, at: Index) -> Expr:
+    def _permute_source(self, value: Value, at: Index) -> tuple[Value, Index]:
         source = tuple(at[value.attrs.index(dim)] for dim in range(len(at)))
-        return self.element(value.args[0], source)
+        return value.args[0], source
 
-    def _slice(self, value: Value, at: Index) -> Expr:
+    def _slice_source(self, value: Value, at: Index) -> tuple[Value, Index]:
         dim, start, step = value.attrs
-        return self.element(value.args[0], resized(at, dim, at[dim] * step + start))
+        return value.args[0], resized(at, dim, at[dim] * step + start)
 
-    def _flip(self, value: Value, at: Index) -> Expr:
+    def _flip_source(self, value: Value, at: Index) -> tuple[Value, Index]:
         (dim,) = value.attrs
-        return self.element(value.args[0], resized(at, dim, at[dim] * -1 + (value.shape[dim] - 1)))
+        return value.args[0], resized(at, dim, at[dim] * -1 + (value.shape[dim] - 1))
 
-    def _expand(self, value: Value, at: Index) -> Expr:
+    def _expand_source(self, value: Value, at: Index) -> tuple[Value, Index]:
         (x,) = value.args
-        return self.element(x, tuple(Affine() if n == 1 else c for c, n in zip(at, x.shape)))
+        return x, tuple(Affine() if n == 1 else c for c, n in zip(at, x.shape))
 
-    def _reshape(self, value: Value, at: Index) -> Expr:
+    def _reshape_source(self, value: Value, at: Index) -> tuple[Value, Index]:
         first = value
         while first.args[0].op == "reshape":
             (first,) = first.args
@@ -85,31 +87,31 @@ class Evaluator:
         except Unsupported as problem:
             problem.value = first  # the one that a region can do without
             raise
-        return self.element(x, source)
+        return x, source
 
-    def _take(self, value: Value, at: Index) -> Expr:
+    def _take_source(self, value: Value, at: Index) -> tuple[Value, Index]:
         (x, positions), (dim, wraps) = value.args, value.attrs
         position = self.element(positions, at)
         if position.op == "known":
             coordinate = position.attrs[0]
         else:
             coordinate = Affine.of(Var(("read", wraps), x.shape[dim], position))
-        return self.element(x, resized(at, dim, coordinate))
+        return x, resized(at, dim, coordinate)
 
-    def _choose(self, value: Value, at: Index) -> Expr:
+    def _choose_source(self, value: Value, at: Index) -> tuple[Value, Index]:
         mask, chosen, otherwise = value.args
         on = index.fixed(self.element(mask, at).attrs[0], self.hints)
-        return self.element(chosen if on else otherwise, at)
+        return chosen if on else otherwise, at
 
-    def _cat(self, value: Value, at: Index) -> Expr:
+    def _cat_source(self, value: Value, at: Index) -> tuple[Value, Index]:
         (dim,) = value.attrs
         for part in value.args[:-1]:
             if index.less(at[dim], part.shape[dim], self.hints):
-                return self.element(part, at)
+                return part, at
             at = resized(at, dim, at[dim] + -part.shape[dim])
-        return self.element(value.args[-1], at)
+        return value.args[-1], at
 
-    def _put(self, value: Value, at: Index) -> Expr:
+    def _put_source(self, value: Value, at: Index) -> tuple[Value, Index]:
         (base, part), (dim, start, step) = value.args, value.attrs
         place, phase = index.divide(at[dim] + normal(-start), step, self.hints)
         inside = (
@@ -117,7 +119,7 @@ class Evaluator:
             and not index.less(place, 0, self.hints)
             and index.less(place, part.shape[dim], self.hints)
         )
-        return self.element(part, resized(at, dim, place)) if inside else self.element(base, at)
+        return (part, resized(at, dim, place)) if inside else (base, at)
 
     def _cast(self, value: Value, at: Index) -> Expr:
         return expr.cast(self.element(value.args[0], at), value.dtype)

@@ -19,6 +19,8 @@ from fuserope.ir.values import Value, cast, pointwise, reduce, wide
 
 NORMS = ("rms_norm", "layer_norm")
 REDUCTIONS = ("sum", "mean", "var", "norm2", *NORMS)
+VECTORISED_WIDTH = 128
+"""From this many channels on, ATen's CUDA reductions read a row in vectors."""
 
 
 def library(

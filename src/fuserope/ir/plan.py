@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -82,6 +82,21 @@ class Plan:
         writes = [(names[write.target], names[write.value]) for write in self.writes]
         text = repr((self.device, self.inputs, self.numbers, self.symbols, lines, outputs, writes))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def slots_read(self, roots: Iterable[Value]) -> set[int]:
+        return {value.attrs[0] for value in values.in_order(roots) if value.op == "input"}
+
+    def without_unread_inputs(self) -> tuple[Plan, list[int]]:
+        """For a plan that writes to none. Also returns the slots that remain."""
+        kept = sorted(self.slots_read(self.results))
+
+        def renumber(old: Value, new: Value) -> Value:
+            if old.op != "input":
+                return new
+            return values.tensor_input(kept.index(old.attrs[0]), old.shape, old.dtype)
+
+        inputs = tuple(self.inputs[slot] for slot in kept)
+        return replace(self.rewritten(renumber), inputs=inputs), kept
 
     def rewritten(self, rule: Callable[[Value, Value], Value]) -> Plan:
         """The plan with `values.rewrite` applied to its results."""

@@ -36,6 +36,9 @@ class Reason(str, Enum):
     INTERNAL_ERROR = "internal_error"
     GRAPH_BREAK = "graph_break"
     LEFT_TO_INDUCTOR = "left_to_inductor"
+    LEFT_OUTSIDE = "left_outside"
+    NO_KERNELS = "no_kernels"
+    GRADIENT_DIFFERS = "gradient_differs"
 
     def __str__(self) -> str:
         return self.value
@@ -43,6 +46,7 @@ class Reason(str, Enum):
 
 ADVISORY = frozenset(
     {Reason.GRAPH_BREAK, Reason.SEPARATE_BUFFERS, Reason.HOST_SYNC, Reason.LEFT_TO_INDUCTOR}
+    | {Reason.LEFT_OUTSIDE, Reason.NO_KERNELS, Reason.GRADIENT_DIFFERS}
 )
 """The reasons that are no failure to fuse, which `fuserope.strict` lets pass."""
 

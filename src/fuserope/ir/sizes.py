@@ -20,7 +20,8 @@ Shape = tuple[Size, ...]
 
 @functools.lru_cache(maxsize=256)
 def symbol(number: int) -> sympy.Symbol:
-    return sympy.Symbol(f"s{number}", integer=True, positive=True)
+    """Of any sign, since it may stand for a Python int. torch has used what its guards give."""
+    return sympy.Symbol(f"s{number}", integer=True)
 
 
 def normal(size: Size) -> Size:
@@ -71,6 +72,13 @@ def host_function(code: str) -> Callable[[Sequence[int]], Any]:
 def span(shape: Shape, strides: Shape) -> Size:
     """How many elements of storage lie from a tensor's first element to its last."""
     return normal(1 + sum((size - 1) * stride for size, stride in zip(shape, strides)))
+
+
+def byte_length(tensor: torch.Tensor) -> int:
+    """How many bytes lie from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return int(tensor.numel() * tensor.itemsize)
+    return int(span(tensor.shape, tensor.stride()) * tensor.itemsize)
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

@@ -186,6 +186,13 @@ def components(x: Value, dim: int = -1) -> list[Value]:
     return [narrow(x, dim, i, 1) for i in range(x.shape[dim])]
 
 
+def viewed(value: Value) -> Value:
+    """The value whose memory `value` shows."""
+    while value.op in ("permute", "slice", "reshape", "expand"):
+        value = value.args[0]
+    return value
+
+
 def written(view: Value, base: Value, new: Value) -> Value:
     """What `base` holds after `new` is copied into `view`, a chain of views of it."""
     while view is not base:

@@ -36,6 +36,13 @@ def {name}(x):
     )
 """
 
+_PRODUCT = """
+@triton.jit
+def product(a, b):
+    tl.static_assert(a.dtype == tl.float32 and b.dtype == tl.float32)
+    return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, True, 1)
+"""
+
 # Triton's own rsqrt flushes denormals, and CUDA's rsqrtf does not.
 _RSQRT = """
 @triton.jit
@@ -118,6 +125,8 @@ class Dialect:
 
     def _wide(self, op: str, args: list[str], dtype: torch.dtype) -> str:
         single = dtype == torch.float32
+        if op == "mul" and single and self.target.pairs_products:
+            return f"{self._helper('product', _PRODUCT)}({', '.join(args)})"
         if op in _SIGNS:
             return f" {_SIGNS[op]} ".join(args)
         if op == "neg":

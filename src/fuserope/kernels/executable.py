@@ -7,12 +7,10 @@ It never checks a result and never waits for the device.
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fuserope.compat.wrapper import Replay
@@ -21,11 +19,12 @@ from fuserope.ir.sizes import Hints, symbol
 from fuserope.kernels import reference
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.calls import Call, Calls, as_real, key_function
+from fuserope.kernels.fallback import Fallback
 from fuserope.kernels.launch import Target
 from fuserope.kernels.lower import Lowered
 
-Lower = Callable[[Plan, Sequence[int], Target, bool], Lowered]
-"""Lowers a plan for the given sizes. The last argument says whether all inputs are aligned."""
+Lower = Callable[[Plan, Sequence[int], Target, frozenset[int]], Lowered]
+"""Lowers a plan for the given sizes. The last argument holds the misaligned inputs."""
 
 MAX_CALL_SHAPES = 256
 MAX_VARIANTS = 16
@@ -38,24 +37,16 @@ class Executable:
         self, plan: Plan, lower: Lower, regime: Callable[[Hints], Any], *, contract: bool = False
     ) -> None:
         self.plan, self.lower, self.regime, self.contract = plan, lower, regime, contract
-        self.broken = False
+        self.fallback = Fallback()
         self._key = key_function(plan)
         self._recent: Call = lambda args, offered: None
         self._calls: LruCache[Call] = LruCache(MAX_CALL_SHAPES)
         self._variants: LruCache[list[Calls]] = LruCache(MAX_VARIANTS)
 
     def run_or_fall_back(self, args: Sequence[Any], offered: Sequence[Tensor] = ()) -> list[Tensor]:
-        if not self.broken:
-            try:
-                return self.run(args, offered)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                results = reference.run(self.plan, args)  # raises if the input is at fault
-                self.broken = True
-                message = f"fuserope: a kernel failed, so PyTorch ops replace it: {error!r}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-                return results
+        return self.fallback.run(self.run, self._reference, args, offered)
+
+    def _reference(self, args: Sequence[Any], _: Sequence[Tensor]) -> list[Tensor]:
         return reference.run(self.plan, args)
 
     def run(self, args: Sequence[Any], offered: Sequence[Tensor] = ()) -> list[Tensor]:
@@ -69,7 +60,7 @@ class Executable:
         return results
 
     def replayer(self, args: Sequence[Any], offsets: Sequence[int]) -> Replay | None:
-        call = None if self.broken else self._calls.get(self._key(*args))
+        call = None if self.fallback.broken else self._calls.get(self._key(*args))
         bind = getattr(call, "replayer", None)
         return bind(*offsets, *args[len(offsets) :]) if bind else None
 
@@ -85,7 +76,7 @@ class Executable:
         valid = (v for v in variants if all(hints.of(a) > 0 for a in v.lowered.assumptions))
         if (variant := next(valid, None)) is None:
             plan = replace(self.plan, inputs=inputs)
-            lowered = self.lower(plan, sizes, Target.of(device), not misaligned)
+            lowered = self.lower(plan, sizes, Target.of(device), misaligned)
             launches = [p.load(device, misaligned, self.contract) for p in lowered.programs]
             variant = Calls.of(self.plan, inputs, lowered, launches, device)
             variants[:] = [variant, *variants[: MAX_VARIANTS - 1]]

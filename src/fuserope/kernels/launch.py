@@ -43,6 +43,7 @@ Launch = Callable[..., None]
 
 # Triton's interpreter and its settings are global state.
 _TRITON_LOCK = threading.RLock()
+_LOADED: dict[tuple[str, int], Any] = {}
 
 
 def interpreting() -> bool:
@@ -54,6 +55,13 @@ def runs_kernels(device: torch.device) -> bool:
     return HAS_TRITON and (device.type == "cuda" or (device.type == "cpu" and interpreting()))
 
 
+def why_no_kernels(device: torch.device) -> str | None:
+    """The CPU needs none. On any other device, a plan as PyTorch ops would fuse nothing."""
+    if device.type == "cpu" or runs_kernels(device):
+        return None
+    return "Triton is not installed" if device.type == "cuda" else f"it runs on {device.type}"
+
+
 @dataclass(frozen=True)
 class Target:
     """What a kernel is generated for."""
@@ -62,6 +70,11 @@ class Target:
     """`cuda`, `hip`, `interpreter` or `cpp`."""
     arch: int | str = 0
     multiprocessors: int = 132
+
+    @property
+    def pairs_products(self) -> bool:
+        """From sm_100 on, two products can be one instruction, which ptxas 12.9 contracts."""
+        return self.backend == "cuda" and int(self.arch) >= 100
 
     @classmethod
     def of(cls, device: torch.device) -> Target:
@@ -142,11 +155,16 @@ class Kernel:
         names = self.function.arg_names
         passed = [position for position, name in enumerate(names) if name in self.signature]
         types = [self.signature[names[position]] for position in passed]
-        launch = static_launcher(compiled, types, torch.cuda.current_device())
+        device = torch.cuda.current_device()
+
+        def by_triton(programs: int, *args: Any) -> None:
+            given = {**self.constants, **dict(zip((names[position] for position in passed), args))}
+            _loaded(compiled, device)[programs, 1, 1](*map(given.get, names))
+
+        launch = static_launcher(compiled, types, device, by_triton)
         if launch is None:
-            constants = self._trailing().values()
-            compiled[1, 1, 1]  # loads the binary
-            return lambda programs, *args: compiled[programs, 1, 1](*args, *constants)
+            kept, constants = _loaded(compiled, device), self._trailing().values()
+            return lambda programs, *args: kept[programs, 1, 1](*args, *constants)
         if passed == list(range(len(passed))):
             return launch
         return lambda programs, *args: launch(programs, *[args[position] for position in passed])
@@ -156,6 +174,13 @@ class Kernel:
 
         with _TRITON_LOCK, numpy.errstate(all="ignore"):
             self.function[(programs,)](*args, **self._trailing())
+
+
+def _loaded(compiled: Any, device: int) -> Any:
+    """Triton unloads a binary when its object dies, though a captured graph may still launch it."""
+    kept = _LOADED.setdefault((compiled.hash, device), compiled)
+    kept[1, 1, 1]  # loads the binary
+    return kept
 
 
 def _is_truncated(binary: bytes) -> bool:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fuserope.ir.formulas import NORMS
-from fuserope.ir.sizes import next_power_of_two
-from fuserope.ir.values import Value
+from fuserope.ir.formulas import NORMS, VECTORISED_WIDTH
+from fuserope.ir.sizes import next_power_of_two, quotient
+from fuserope.ir.values import Value, viewed
 
 WARP = 32
 MANY_ROWS = 16
@@ -38,7 +38,19 @@ def aten_order(value: Value, rows: int) -> Order | None:
     odd = (rows * width) // ((rows * width) & -(rows * width))
     if value.op == "mean" and odd >= 2**24 and width & (width - 1):
         return None
-    return _reduction_order(width, rows, 8 if dtype.itemsize == 2 and value.op != "norm2" else 4)
+    vector = 8 if dtype.itemsize == 2 and value.op != "norm2" else 4
+    if width >= VECTORISED_WIDTH and not _rows_are_aligned(value, vector):
+        return None  # ATen adds the head of such a row apart from its vectors
+    return _reduction_order(width, rows, vector)
+
+
+def _rows_are_aligned(value: Value, vector: int) -> bool:
+    """Given that the first one is. A launch checks that, but only to 16 bytes."""
+    rows = value.args[0]
+    if vector * rows.dtype.itemsize > 16 and viewed(rows).op == "input":
+        return False
+    steps = (stride for size, stride in zip(rows.shape[:-1], value.attrs[0]) if size != 1)
+    return all(quotient(step, vector) is not None for step in steps)
 
 
 def _halving(threads: int) -> tuple[int, ...]:
@@ -58,7 +70,7 @@ def _norm_order(op: str, width: int, dtype: torch.dtype) -> Order | None:
 
 def _reduction_order(width: int, rows: int, vector: int) -> Order | None:
     """`Reduce.cuh`: a block of 512 threads is shared between the row and its neighbours."""
-    if width < 128:
+    if width < VECTORISED_WIDTH:
         vector = 1
     elif width % vector:
         return None

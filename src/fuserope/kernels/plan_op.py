@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from fuserope.compat.autograd import register_history
 from fuserope.compat.wrapper import Replay
 from fuserope.ir.plan import Plan
 from fuserope.ir.sizes import Hints
 from fuserope.kernels import reference
 from fuserope.kernels.executable import Executable
+from fuserope.kernels.history import Backward, recorder
 from fuserope.kernels.library import LIBRARY, define
 
 
@@ -45,28 +47,20 @@ class PlanOp:
         if kernels:
             self._kernels[-1 if device.type == "cpu" else device.index] = kernels
 
-    def differentiate(self, backward: PlanOp, needed: Sequence[bool], live: Sequence[bool]) -> None:
-        """`backward` takes the gradients of the `live` outputs to those of the `needed` inputs."""
-        count = len(self.plan.inputs)
+    def differentiate(self, nodes: Sequence[tuple[Backward, PlanOp]]) -> None:
+        """Each node comes with the op that runs its plan."""
+        if self._differentiable:
+            return
+        self._differentiable = True
+        record = recorder(self.plan, [(node, op._call) for node, op in nodes])
+        register_history(
+            LIBRARY,
+            self.overload,
+            lambda result, args: self._packed(record(unpacked(result), args)),
+        )
 
-        def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-            ctx.save_for_backward(*inputs[:count])
-            ctx.scalars = inputs[count:]
-            ctx.mark_non_differentiable(*(y for y, on in zip(unpacked(output), live) if not on))
-
-        def gradients(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-            args = *ctx.saved_tensors, *(g for g, on in zip(incoming, live) if on), *ctx.scalars
-            if torch.is_grad_enabled():  # for a gradient of the gradient
-                found = iter(reference.run(backward.plan, args, traced=True))
-            else:
-                found = iter(unpacked(backward.overload(*args)))
-            return *(next(found) if on else None for on in needed), *[None] * len(ctx.scalars)
-
-        if not self._differentiable:
-            self._differentiable = True
-            torch.library.register_autograd(
-                self.overload, gradients, setup_context=save, lib=LIBRARY
-            )
+    def _call(self, *args: Any) -> Sequence[Tensor]:
+        return unpacked(self.overload(*args))
 
     def _packed(self, outputs: list[Tensor]) -> Any:
         return outputs[0] if self._count == 1 else tuple(outputs) or None

@@ -1,17 +1,20 @@
 """Finds out which formula has the bits of this build of ATen on this device.
 
-A probe runs one library op alone, with float32 results where the op allows it. A whole region is a
-weak test of a sum's order, because bfloat16 outputs hide nearly every last-bit change of the sum.
+A probe runs one library op alone, in the dtypes of the model, since ATen may pick its kernel by
+them. A 16-bit result hides nearly every wrong last bit of a sum, so the rows of a reduction are
+first moved to where its result is about to round the other way.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from fuserope.compat.dispatch import autocast_off
 from fuserope.ir import formulas, values
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.sizes import Hints, Shape, dense_strides, product
@@ -25,6 +28,9 @@ from fuserope.kernels.orders import MANY_ROWS, aten_order
 log = logging.getLogger("fuserope.kernels")
 
 _ROWS = 128
+_POINTWISE_ROWS = 4096
+_KNOBS = 4
+"""Each 16-bit element can bring a result about 2⁸ times closer to a tie."""
 # Its reciprocal differs between float32 and float64 arithmetic.
 _ANY_NUMBER = 0.013
 _verdicts: LruCache[bool] = LruCache(512)
@@ -69,23 +75,20 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
     layouts: list[Layout] = []
     reduction = value.op in formulas.REDUCTIONS
 
-    def dtype_of(x: Value) -> torch.dtype:
-        return values.wide(x.dtype) if value.op in formulas.NORMS else x.dtype
-
     def shape_of(x: Value) -> Shape:
         if reduction:
             return (rows, x.shape[-1]) if x in (value, value.args[0]) else x.shape
-        return (rows, 64, 2)
+        return (_POINTWISE_ROWS, 64, 2)
 
     def stand_in(arg: Value) -> Value:
         if arg.op in SCALARS:
             return arg if arg.op == "number" else values.number(_ANY_NUMBER)
-        layouts.append(Layout(shape_of(arg), dense_strides(shape_of(arg)), dtype_of(arg)))
-        return values.tensor_input(len(layouts) - 1, shape_of(arg), dtype_of(arg))
+        layouts.append(Layout(shape_of(arg), dense_strides(shape_of(arg)), arg.dtype))
+        return values.tensor_input(len(layouts) - 1, shape_of(arg), arg.dtype)
 
     args = [stand_in(arg) for arg in value.args]
     strides = [layout.strides for layout in layouts[: len(value.attrs)]]
-    result = formulas.library(value.op, args, strides, shape_of(value), dtype_of(value))
+    result = formulas.library(value.op, args, strides, shape_of(value), value.dtype)
     layout = Layout(result.shape, dense_strides(result.shape), result.dtype)
     return Plan(device.type, tuple(layouts), 0, 0, (Output(result, layout),))
 
@@ -93,14 +96,37 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
 def _agrees(plan: Plan, choice: Any, device: torch.device) -> bool:
     choices = {plan.outputs[0].value: choice}
     kernel = Executable(plan, lambda p, sizes, to, _: lower(p, sizes, choices, to), lambda _: None)
-    draws = -(-_ROWS // plan.inputs[0].shape[0])
     try:
-        for seed in range(min(draws, 32)):
-            args = samples.random_inputs(plan, Hints(()), device, seed)
-            if problem := samples.difference(kernel.run(args), reference.run(plan, args)):
-                log.debug("%s with %s is not ATen's: %s", plan.outputs[0].value, choice, problem)
-                return False
+        with autocast_off():
+            problem = _difference(plan, kernel, device)
     except Exception:
         log.debug("the probe of %s failed", plan.outputs[0].value, exc_info=True)
         return False
-    return True
+    if problem:
+        log.debug("%s with %s is not ATen's: %s", plan.outputs[0].value, choice, problem)
+    return not problem
+
+
+def _difference(plan: Plan, kernel: Executable, device: torch.device) -> str | None:
+    value, rows = plan.outputs[0].value, plan.inputs[0].shape[0]
+    many = plan if rows >= _ROWS else _alone(value, _ROWS, device)
+    first, *rest = samples.random_inputs(many, Hints(()), device)
+    batches = list(first.split(rows))[:32]
+    if value.op in formulas.REDUCTIONS and value.dtype.itemsize == 2:
+        batches += _near_ties(many, first, rest).split(rows)
+    batches = [batch.clone() for batch in batches if len(batch) == rows]  # each is aligned
+    got = torch.cat([kernel.run([batch, *rest])[0] for batch in batches])
+    want = torch.cat([reference.run(plan, [batch, *rest])[0] for batch in batches])
+    return samples.difference([got], [want])
+
+
+def _near_ties(plan: Plan, rows: Tensor, rest: Sequence[Tensor]) -> Tensor:
+    """Raises a few elements of each row, as far as ATen's first result for the row stays equal."""
+    rows = rows.clone()
+    knobs = rows.view(torch.int16)[:, 1 : 1 + _KNOBS].zero_()
+    before = reference.run(plan, [rows, *rest])[0][:, 0]
+    for knob in knobs.unbind(1):
+        for bit in reversed(range(15)):  # a search by halves, among the positive numbers
+            knob += 1 << bit
+            knob -= (reference.run(plan, [rows, *rest])[0][:, 0] != before).short() << bit
+    return rows

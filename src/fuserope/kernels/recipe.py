@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fuserope.ir import formulas
 from fuserope.ir.plan import Plan
 from fuserope.ir.sizes import Hints
-from fuserope.ir.values import Unsupported, Value
+from fuserope.ir.values import Unsupported, Value, viewed
 from fuserope.kernels.launch import Target
 from fuserope.kernels.lower import BY_ATEN, Lowered, lower
 from fuserope.kernels.probes import candidates, row_count
@@ -24,18 +24,32 @@ class Recipe:
     ordered: bool = True
     """Whether the kernel may sum in ATen's order at all."""
 
-    def choices(self, plan: Plan, hints: Hints, aligned: bool = True) -> dict[Value, Any]:
+    def choices(
+        self, plan: Plan, hints: Hints, misaligned: Set[int] = frozenset()
+    ) -> dict[Value, Any]:
+        """`misaligned` holds the inputs that do not start at a multiple of 16 bytes."""
         chosen = {}
         for value in filter(formulas.is_library, plan.values):
-            options = candidates(value, row_count(value, hints))
-            # ATen's norms take another path on misaligned rows.
-            if value.op in formulas.REDUCTIONS and not (
-                self.ordered and (aligned or not self.exact)
-            ):
-                options = []
+            sums = value.op in formulas.REDUCTIONS
+            options = (
+                [] if sums and not self.ordered else candidates(value, row_count(value, hints))
+            )
             known = [choice for choice in options if (value, choice) in self.confirmed]
+            shifted = (
+                x.op == "input" and x.attrs[0] in misaligned for x in map(viewed, value.args)
+            )
+            if sums and known and any(shifted):  # ATen then takes another path
+                known = [BY_ATEN]
             chosen[value] = (known or ([BY_ATEN] if self.exact else [*options, None]))[0]
         return chosen
+
+    def refused(self, plan: Plan, hints: Hints) -> list[Value]:
+        """The library ops that lose eager's bits because no formula passed its probe."""
+        return [
+            value
+            for value, choice in self.choices(plan, hints).items()
+            if choice not in (None, BY_ATEN) and (value, choice) not in self.confirmed
+        ]
 
     def is_exact(self, plan: Plan, hints: Hints) -> bool:
         chosen = self.choices(plan, hints).items()
@@ -46,10 +60,12 @@ class Recipe:
     def fitted(self, plan: Plan, sizes: Sequence[int], target: Target) -> tuple[Recipe, Lowered]:
         """Gives up ATen's order if the plan's pieces cut across it."""
         try:
-            return self, self.lower(plan, sizes, target, True)
+            return self, self.lower(plan, sizes, target)
         except Unsupported:
             recipe = replace(self, ordered=False)
-            return recipe, recipe.lower(plan, sizes, target, True)
+            return recipe, recipe.lower(plan, sizes, target)
 
-    def lower(self, plan: Plan, sizes: Sequence[int], target: Target, aligned: bool) -> Lowered:
-        return lower(plan, sizes, self.choices(plan, Hints(sizes), aligned), target)
+    def lower(
+        self, plan: Plan, sizes: Sequence[int], target: Target, misaligned: Set[int] = frozenset()
+    ) -> Lowered:
+        return lower(plan, sizes, self.choices(plan, Hints(sizes), misaligned), target)

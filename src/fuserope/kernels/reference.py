@@ -13,9 +13,7 @@ from fuserope.compat.dispatch import autocast_off
 from fuserope.ir import formulas
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints
-from fuserope.ir.values import Value
-
-_VIEWS = ("permute", "slice", "reshape", "expand")
+from fuserope.ir.values import Value, viewed
 
 
 def run(plan: Plan, args: Sequence[Any], *, traced: bool = False) -> list[Tensor]:
@@ -56,7 +54,7 @@ class _Machine:
     def outputs(self) -> list[Tensor]:
         results, taken = [], set()
         for output in self.plan.outputs:
-            owner, tensor = _owner(output.value), self.tensors[output.value]
+            owner, tensor = viewed(output.value), self.tensors[output.value]
             shape, strides = map(self.sizes.of_all, (output.layout.shape, output.layout.strides))
             reusable = owner.op != "input" and owner not in taken and not self.traced
             if reusable and tensor.stride() == strides and tensor.storage_offset() == 0:
@@ -69,7 +67,7 @@ class _Machine:
 
     def write(self) -> None:
         sources = [self.tensors[write.value] for write in self.plan.writes]
-        aliased = [_owner(write.value).op == "input" for write in self.plan.writes]
+        aliased = [viewed(write.value).op == "input" for write in self.plan.writes]
         sources = [x.clone() if alias else x for x, alias in zip(sources, aliased)]
         for write, source in zip(self.plan.writes, sources):
             if write.target.op == "take":
@@ -163,12 +161,6 @@ def as_returned(layout: Layout, sizes: Hints) -> tuple[Any, Any, torch.dtype]:
     if not layout.complex:
         return shape, strides, layout.dtype
     return shape[:-1], tuple(stride // 2 for stride in strides[:-1]), layout.dtype.to_complex()
-
-
-def _owner(value: Value) -> Value:
-    while value.op in _VIEWS:
-        value = value.args[0]
-    return value
 
 
 def _laid_out(x: Tensor, strides: tuple[int, ...]) -> Tensor:

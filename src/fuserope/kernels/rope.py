@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fuserope.compat.dispatch import real_execution
-from fuserope.ir.gradient import backward_plan, differentiable
+from fuserope.compat.tracing import storage_key
 from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import Hints
@@ -21,6 +22,7 @@ from fuserope.ir.values import Unsupported
 from fuserope.kernels import cpp, probes, reference, samples
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.executable import Executable
+from fuserope.kernels.history import Backward
 from fuserope.kernels.launch import Target, runs_kernels
 from fuserope.kernels.library import DEFINING
 from fuserope.kernels.plan_op import PlanOp
@@ -40,8 +42,12 @@ class Request:
     numbers: tuple[float, ...]
     """With `sizes`, the values at which the graph was traced."""
     needs_grad: tuple[bool, ...]
+    backward_groups: tuple[tuple[int, ...], ...]
+    """The outputs that need a gradient. Each group gets an autograd node of its own."""
     exact: bool
     inductor: bool
+    nodes: Hashable
+    """Equal for equal original nodes. Two regions with one plan can still differ in eager."""
 
     @property
     def has_kernels(self) -> bool:
@@ -56,9 +62,10 @@ class Request:
         """Without kernels, Inductor does better to compile the plan than to call it."""
         return self.inductor and not self.has_kernels
 
-    @property
-    def name(self) -> str:
-        traits = self.plan.digest, self.needs_grad, self.exact, self.inductor, self.inlined
+    def name(self, cautious: bool) -> str:
+        """With `cautious`, the op has only passed its check by leaving every library op to ATen."""
+        gradients = self.needs_grad, self.backward_groups
+        traits = self.plan.digest, gradients, self.exact, self.inductor, self.inlined, cautious
         return f"rope_{hashlib.sha256(repr(traits).encode()).hexdigest()[:12]}"
 
 
@@ -67,6 +74,8 @@ class Prepared:
     op: Any
     exact: bool
     source: str
+    extra_saved: frozenset[int]
+    """The inputs that the op saves for its backward pass, although eager's nodes do not."""
 
 
 class KernelFailure(Exception):
@@ -84,7 +93,8 @@ failures: LruCache[tuple[Reason, str]] = LruCache(128)
 
 def prepare(request: Request, eager: Eager) -> Prepared:
     """Build and check the op, once for equal requests. Raises `Unsupported` or `KernelFailure`."""
-    key = request.name, request.device, runs_kernels(request.device)
+    name, traced = request.name(False), repr((request.sizes, request.numbers))
+    key = name, request.nodes, traced, request.device, runs_kernels(request.device)
     with DEFINING:
         if failure := failures.get(key):
             raise KernelFailure(*failure)
@@ -96,7 +106,7 @@ def prepare(request: Request, eager: Eager) -> Prepared:
         except KernelFailure as mismatch:
             failure = mismatch.reason, str(mismatch)
         except Exception as error:
-            log.debug("%s failed", request.name, exc_info=True)
+            log.debug("%s failed", name, exc_info=True)
             failure = Reason.KERNEL_FAILED, f"{type(error).__name__}: {error}"
         failures.put(key, failure)
     message = f"fuserope: a region keeps its PyTorch ops ({failure[0]}): {failure[1]}"
@@ -105,29 +115,41 @@ def prepare(request: Request, eager: Eager) -> Prepared:
 
 
 def _prepare(request: Request, eager: Eager) -> Prepared:
-    plan, hints = request.plan, Hints(request.sizes)
-    backward = backward_plan(plan, request.needs_grad, hints) if any(request.needs_grad) else None
+    plan, hints, cautious = request.plan, Hints(request.sizes), False
+    nodes = [Backward.of(plan, g, request.needs_grad, hints) for g in request.backward_groups]
+    backward_kernels: Sequence[Executable | None] = [None] * len(nodes)
     if runs_kernels(request.device):
-        forward_kernels, exact, source = _checked_kernels(request, eager)
-        backward_kernels = _checked_backward(request, backward) if backward else None
+        forward_kernels, exact, source, cautious = _checked_kernels(request, eager)
+        backward_kernels = [_checked_backward(request, node.plan) for node in nodes]
     elif request.has_kernels:
-        forward_kernels, source = _checked_cpp(request, eager)
-        backward_kernels, exact = None, False
+        (forward_kernels, source), exact = _checked_cpp(request, eager), False
     else:
         source = Recipe(False, ()).fitted(plan, request.sizes, _SHOWN)[1].source
         if problem := _difference(request, plan, lambda args: reference.run(plan, args), eager, 0):
             raise KernelFailure(Reason.MISMATCH, problem)
-        forward_kernels, backward_kernels, exact = None, None, not request.inlined
-    op = PlanOp.named(request.name, plan, inlined=request.inlined)
+        forward_kernels, exact = None, not request.inlined
+    op = PlanOp.named(request.name(cautious), plan, inlined=request.inlined)
     op.use(request.device, forward_kernels)
-    if backward and not request.inlined:
-        gradient = PlanOp.named(f"{request.name}_backward", backward, inlined=False)
-        gradient.use(request.device, backward_kernels)
-        op.differentiate(gradient, request.needs_grad, differentiable(plan, request.needs_grad))
-    return Prepared(op.overload, exact, source)
+    if nodes and not request.inlined:
+        names = (f"{op.name}_backward{number or ''}" for number in range(len(nodes)))
+        gradients = [PlanOp.named(n, node.plan, inlined=False) for n, node in zip(names, nodes)]
+        for gradient, kernels in zip(gradients, backward_kernels):
+            gradient.use(request.device, kernels)
+        op.differentiate(list(zip(nodes, gradients)))
+    saved = {slot for node in nodes for slot in node.operands if slot < len(plan.inputs)}
+    extra = saved - _saved_by_eager(request, eager) if saved and not request.inductor else ()
+    return Prepared(op.overload, exact, source, frozenset(extra))
 
 
-def _checked_kernels(request: Request, eager: Eager) -> tuple[Executable, bool, str]:
+def _saved_by_eager(request: Request, eager: Eager) -> set[int]:
+    tensors = samples.random_inputs(request.plan, Hints(request.sizes), request.device)
+    saved: set[int] = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(storage_key(x)), lambda x: x):
+        eager([x.requires_grad_(needed) for x, needed in zip(tensors, request.needs_grad)])
+    return {slot for slot, x in enumerate(tensors) if storage_key(x) in saved}
+
+
+def _checked_kernels(request: Request, eager: Eager) -> tuple[Executable, bool, str, bool]:
     plan, hints, target = request.plan, Hints(request.sizes), Target.of(request.device)
     # The formulas are those of ATen's CUDA kernels; on CPU the bits depend on the position.
     known = probes.confirmed(plan, hints, request.device) if plan.device != "cpu" else set()
@@ -141,9 +163,20 @@ def _checked_kernels(request: Request, eager: Eager) -> tuple[Executable, bool, 
         kernels = _executable(plan, recipe)
         tolerance = 0 if exact else samples.tolerance(plan)
         if not (problem := _difference(request, plan, kernels.run, eager, tolerance) or ""):
-            return kernels, exact, lowered.source
-        log.debug("%s differs from eager: %s", request.name, problem)
+            if plan.device != "cpu" and recipe.refused(plan, hints):
+                _warn_of_lost_bits(request.device)
+            return kernels, exact, lowered.source, proposal is not recipes[0]
+        log.debug("%s differs from eager: %s", request.name(False), problem)
     raise KernelFailure(Reason.MISMATCH, problem)
+
+
+@functools.cache
+def _warn_of_lost_bits(device: torch.device) -> None:
+    message = (
+        f"fuserope: on {device}, ATen rounds or adds in another way than our kernels, so some "
+        "fused regions do not have eager's bits. Set the option `fuserope.exact` to keep them."
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _checked_cpp(request: Request, eager: Eager) -> tuple[Executable, str]:
@@ -152,7 +185,7 @@ def _checked_cpp(request: Request, eager: Eager) -> tuple[Executable, str]:
     kernels = _executable(plan, recipe)
     if problem := _difference(request, plan, kernels.run, eager, samples.tolerance(plan)):
         raise KernelFailure(Reason.MISMATCH, problem)
-    return kernels, recipe.lower(plan, request.sizes, Target.of(request.device), True).source
+    return kernels, recipe.lower(plan, request.sizes, Target.of(request.device)).source
 
 
 def _checked_backward(request: Request, plan: Plan) -> Executable:
@@ -181,8 +214,12 @@ def _difference(
 ) -> str | None:
     """Compares the outputs, and the inputs that the plan writes."""
     hints, written = Hints(request.sizes), sorted({write.slot for write in plan.writes})
-    theirs = samples.random_inputs(plan, hints, request.device)
-    ours = samples.random_inputs(plan, hints, request.device) if written else theirs
-    want = [*eager(theirs), *(theirs[slot] for slot in written)]
-    got = [*run([*ours, *request.numbers, *request.sizes]), *(ours[slot] for slot in written)]
-    return samples.difference(got, want, tolerance)
+    draw = functools.partial(samples.random_inputs, plan, hints, request.device)
+
+    def ours(tensors: list[Tensor]) -> list[Tensor]:
+        return [*run([*tensors, *request.numbers, *request.sizes]), *(tensors[n] for n in written)]
+
+    def theirs(tensors: list[Tensor]) -> list[Tensor]:
+        return [*eager(tensors), *(tensors[slot] for slot in written)]
+
+    return samples.compare(ours, theirs, draw, samples.narrows(plan), tolerance)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from fuserope.ir import index
@@ -89,9 +89,29 @@ def schedule(
         for piece in _pieces(store, layouts[store.slot], evaluator):
             extents = sorted((var.extent for var in piece.rows), key=str)
             groups[tuple(extents), min(wide, default=None)].append(piece)
-    if tiled:
-        return [_section(_fitted(group), hints, device) for group in groups.values()]
-    return [_section(group, hints, device, MAX_LANES) for group in groups.values()]
+    sections = [
+        _section(_fitted(group), hints, device)
+        if tiled
+        else _section(group, hints, device, MAX_LANES)
+        for group in groups.values()
+    ]
+    for section in sections:
+        _check_bounds([*section.terms, *(a.place for a in section.assignments)], layouts, hints)
+    return sections
+
+
+def _check_bounds(terms: Iterable[Expr], layouts: Sequence[Layout], hints: Hints) -> None:
+    """No access leaves its tensor. `hints` keeps that as a condition on any other sizes."""
+    for load in (term for term in terms if term.op == "load"):
+        slot, at = load.attrs
+        variables = {var for coordinate in at for var, _ in coordinate.terms}
+        if not all(hints.less(0, var.extent) for var in variables):
+            continue
+        for coordinate, size in zip(at, layouts[slot].shape):
+            low, high = coordinate.bounds(hints)
+            if hints.less(low, 0) or not hints.less(high, size):
+                raise Unsupported("it would address elements outside a tensor")
+        _check_bounds(in_order(var.source for var in variables if var.source), layouts, hints)
 
 
 def _pieces(store: Store, layout: Layout, evaluator: Evaluator) -> list[_Piece]:

@@ -74,5 +74,6 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: list[int]) -> Tensor:
 
 
 LIBRARY.impl("segment_attention", _run, "CompositeExplicitAutograd")
+LIBRARY.impl("segment_attention", torch.library.fallthrough_kernel, "Autograd")  # for tangents
 torch.library.register_fake("fuserope::segment_attention", _fake, lib=LIBRARY)
 segment_attention = torch.ops.fuserope.segment_attention.default

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fuserope.ir.decode import BATCH
 from fuserope.ir.sizes import span
 from fuserope.kernels.decode.reference import run_reference
 from fuserope.kernels.decode.step import Lowering, Step
-from fuserope.kernels.samples import difference
+from fuserope.kernels.samples import Run, compare, random_numbers
 from fuserope.patterns.decode.addresses import Strided
 from fuserope.patterns.decode.region import Region
 from fuserope.patterns.flow import Flow
@@ -27,15 +28,18 @@ _BATCH_SIZES = [2**n for n in range(1, 10)]
 def mismatch(step: Step, region: Region, flow: Flow) -> str | None:
     """How the step differs from eager, or None."""
     plan = step.plan
+
+    def with_states(run: Callable[[list[Tensor]], list[Tensor]]) -> Run:
+        return lambda inputs: run(inputs) + [inputs[source] for source in plan.mutated]
+
+    ours = with_states(lambda inputs: step(*inputs))
+    nodes = with_states(partial(_run_nodes, region, flow))
+    reference = with_states(partial(run_reference, plan, exact=True))
+    narrows = any(value.dtype and value.dtype.itemsize == 2 for value in plan.values)
     for batch in _regimes(step):
-        ours, theirs = (_random_inputs(region, batch, step.device) for _ in range(2))
-        if batch == plan.extents[BATCH]:
-            want = _run_nodes(region, flow, theirs)
-        else:
-            want = run_reference(plan, theirs, exact=True)
-        got = step(*ours) + [ours[source] for source in plan.mutated]
-        want += [theirs[source] for source in plan.mutated]
-        if found := difference(got, want, 0.0 if step.exact else _tolerance(step)):
+        theirs = nodes if batch == plan.extents[BATCH] else reference
+        draw = partial(_random_inputs, region, batch, step.device)
+        if found := compare(ours, theirs, draw, narrows, 0.0 if step.exact else _tolerance(step)):
             return found
     return None
 
@@ -52,9 +56,8 @@ def _regimes(step: Step) -> Iterator[int]:
                 yield batch
 
 
-def _random_inputs(region: Region, batch: int, device: torch.device) -> list[Tensor]:
-    """The same numbers every time, drawn without touching the user's generator."""
-    generator, plan = torch.Generator(device).manual_seed(0), region.plan
+def _random_inputs(region: Region, batch: int, device: torch.device, seed: int) -> list[Tensor]:
+    generator, plan = torch.Generator(device).manual_seed(seed), region.plan
     inputs = []
     for node in region.inputs:
         fake = example(node)
@@ -62,7 +65,7 @@ def _random_inputs(region: Region, batch: int, device: torch.device) -> list[Ten
         if batch != plan.extents[BATCH] and (dim := region.sizes.batch_dims.get(node)) is not None:
             shape = (*shape[:dim], shape[dim] // plan.extents[BATCH] * batch, *shape[dim + 1 :])
         size = int(span(shape, strides))
-        numbers = torch.randn(size, generator=generator, device=device, dtype=torch.float32)
+        numbers = random_numbers(size, torch.float32, generator, seed)
         numbers = numbers > 0 if fake.dtype == torch.bool else numbers.mul_(0.5).to(fake.dtype)
         inputs.append(numbers.as_strided(shape, strides))
     return inputs

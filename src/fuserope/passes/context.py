@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fuserope.ir.remarks import Remark
+from fuserope.ir.inputs import InputMemory
+from fuserope.ir.remarks import Missed, Remark
 from fuserope.options import Options
 
 
@@ -13,4 +14,8 @@ class Context:
     options: Options
     inductor: bool
     """Whether Inductor compiles the rest of the graph. Otherwise it runs as eager ops."""
+    cut_off: dict[int, list[Missed]] = field(default_factory=dict)
+    """Shared by the graphs of one backend; see `Leftovers`."""
     remarks: list[Remark] = field(default_factory=list)
+    inputs: list[InputMemory] | None = None
+    """Set once the graph has been changed."""

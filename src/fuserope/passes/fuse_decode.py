@@ -31,6 +31,7 @@ from fuserope.kernels.decode.step import Lowering, Step
 from fuserope.kernels.launch import runs_kernels
 from fuserope.passes.check_decode import mismatch
 from fuserope.passes.context import Context
+from fuserope.passes.fusable import obstacle
 from fuserope.passes.insert import Inserter
 from fuserope.patterns.decode.addresses import Strided
 from fuserope.patterns.decode.memory import Memories, reads_only_sizes
@@ -38,21 +39,24 @@ from fuserope.patterns.decode.placement import Refused
 from fuserope.patterns.decode.region import Region, find_region
 from fuserope.patterns.decode.seeds import find_seed
 from fuserope.patterns.flow import Flow
+from fuserope.patterns.leftovers import Leftovers
+from fuserope.patterns.meaning import Meanings
 from fuserope.patterns.near_miss import ADVICE
+from fuserope.patterns.placement import Illegal
 from fuserope.patterns.source import location, missed, module_path
-from fuserope.patterns.trace import example, tensor_arguments
+from fuserope.patterns.trace import example, outline, tensor_arguments
 
 log = logging.getLogger("fuserope")
 
 LARGE_CONVOLUTION = 2**12
 """Channels times rows. Below this, a step's time on the CPU is mostly that of calling ATen."""
 
-# By the name of the step that was tried first: the one that passed, or why none did.
+# For a step and the nodes that it replaces: the lowering that passed, or why none did.
 _VERDICTS: LruCache[Step | tuple[Reason, str]] = LruCache(1024)
 
 
 def fuse_decode(flow: Flow, context: Context) -> None:
-    memories = Memories(flow)
+    memories, leftovers = Memories(flow), Leftovers(Meanings(flow), {})
     for kind in (CAUSAL_CONV, GATED_DELTA):
         judged: set[fx.Node] = set()  # a step of several tokens has several seeds
         for node in list(flow.graph.nodes):
@@ -62,13 +66,22 @@ def fuse_decode(flow: Flow, context: Context) -> None:
                 if not (region := find_region(seed)) or {node, *region.nodes} <= judged:
                     continue
                 judged.update(region.nodes)
+                if remark := obstacle(flow, node):
+                    context.remarks.append(remark)
+                    continue
                 step = _checked_step(node, region, flow, context)
             except Refused as refused:
                 remark = missed(refused.node, refused.reason, refused.detail, refused.advice)
                 context.remarks.append(remark)
                 continue
-            context.remarks.append(_replace(node, region, step, flow))
+            call, fused = _replace(node, region, step, flow)
+            context.remarks.append(fused)
+            dropped = {
+                n: Illegal(r.reason, r.detail, r.node, n) for n, r in region.given_up.items()
+            }
+            leftovers.watch(call, None, dropped)
             memories = Memories(flow)
+    context.remarks += leftovers.remarks()
 
 
 def _lowerings(seed: fx.Node, region: Region, context: Context) -> list[Lowering]:
@@ -78,14 +91,13 @@ def _lowerings(seed: fx.Node, region: Region, context: Context) -> list[Lowering
         return [Lowering.EXACT, Lowering.CAUTIOUS] if options.exact else [Lowering.FAST]
     if options.exact or not context.inductor:
         return [Lowering.REFERENCE]
-    if device.type == "cpu":
-        adjacent = plan.adjacent_axes([Strided.of(example(x)).strides for x in region.inputs])
-        if adjacent == {VALUE} and loops.is_worthwhile(plan):
-            return [Lowering.LOOPS, Lowering.INLINE]
-        if not options.strict and (cause := _why_inlining_loses(plan, adjacent)):
-            reason = Reason.LEFT_TO_INDUCTOR
-            detail = f"this step is faster under Inductor, because {cause}"
-            raise Refused(seed, reason, detail, ADVICE[reason])
+    adjacent = plan.adjacent_axes([Strided.of(example(x)).strides for x in region.inputs])
+    if adjacent == {VALUE} and loops.is_worthwhile(plan):
+        return [Lowering.LOOPS, Lowering.INLINE]
+    if not options.strict and (cause := _why_inlining_loses(plan, adjacent)):
+        reason = Reason.LEFT_TO_INDUCTOR
+        detail = f"this step is faster under Inductor, because {cause}"
+        raise Refused(seed, reason, detail, ADVICE[reason])
     return [Lowering.INLINE]
 
 
@@ -101,11 +113,11 @@ def _why_inlining_loses(plan: Plan, adjacent: set[int]) -> str | None:
 
 def _checked_step(seed: fx.Node, region: Region, flow: Flow, context: Context) -> Step:
     device = example(seed).device
-    if device.type not in ("cpu", "cuda"):
-        detail = f"the step runs on {device.type}"
-        raise Refused(seed, Reason.UNSUPPORTED_TENSOR, detail, "Use a CPU or a CUDA device.")
     steps = [Step(region.plan, how, device) for how in _lowerings(seed, region, context)]
-    verdict = _VERDICTS.get_or_make(steps[0].name, lambda: _first_sound(steps, region, flow))
+    layouts = tuple((Strided.of(x), x.dtype) for x in map(example, region.inputs))
+    modes = tuple(flow.facts[node].mode.autocast for node in region.nodes)
+    key = steps[0].name, layouts, outline(region.nodes, region.inputs), modes
+    verdict = _VERDICTS.get_or_make(key, lambda: _first_sound(steps, region, flow))
     if isinstance(verdict, Step):
         return verdict
     advice = "Report this as a fuserope bug. Set the `fuserope` logger to DEBUG for details."
@@ -130,7 +142,7 @@ def _first_sound(steps: Sequence[Step], region: Region, flow: Flow) -> Step | tu
     return reason, detail
 
 
-def _replace(seed: fx.Node, region: Region, step: Step, flow: Flow) -> Fused:
+def _replace(seed: fx.Node, region: Region, step: Step, flow: Flow) -> tuple[fx.Node, Fused]:
     graph, mode = flow.graph, flow.facts[region.before].mode
     for symbol in region.sizes.fixed:
         specialise(example(seed), symbol)
@@ -157,7 +169,7 @@ def _replace(seed: fx.Node, region: Region, step: Step, flow: Flow) -> Fused:
     _erase(region, dict(zip(region.outputs, results)), flow)
     for node in dict.fromkeys([fused, *results]):
         flow.add(node, mode)
-    return remark
+    return fused, remark
 
 
 def _erase(region: Region, results: dict[fx.Node, fx.Node], flow: Flow) -> None:

@@ -16,12 +16,16 @@ from fuserope.ir.values import Unsupported
 from fuserope.kernels.launch import runs_kernels
 from fuserope.kernels.rope import KernelFailure, Prepared, Request, prepare
 from fuserope.passes.context import Context
+from fuserope.passes.fusable import obstacle
 from fuserope.passes.replace import Replacer
 from fuserope.patterns import describe, near_miss
 from fuserope.patterns.extract import Extraction, extract
 from fuserope.patterns.flow import Flow
 from fuserope.patterns.grouping import Grouping
-from fuserope.patterns.meaning import Meanings
+from fuserope.patterns.history import History
+from fuserope.patterns.leftovers import Leftovers
+from fuserope.patterns.lookalikes import explain_lookalike
+from fuserope.patterns.meaning import Meanings, numel
 from fuserope.patterns.operands import concrete
 from fuserope.patterns.placement import Illegal
 from fuserope.patterns.query_layout import with_queries_by_token
@@ -34,16 +38,19 @@ from fuserope.patterns.trace import example
 def fuse_rope(flow: Flow, context: Context) -> None:
     meanings = Meanings(flow)
     rotations, doubts = find_rotations(meanings)
-    misses = [near_miss.explain(meanings, doubt) for doubt in doubts]
+    misses = [near_miss.explain(meanings, d) or explain_lookalike(meanings, d) for d in doubts]
     context.remarks += [*filter(None, misses), *near_miss.on_unknown_tensors(meanings)]
-    _Fuser(meanings, rotations, context).run()
+    obstacles = [obstacle(flow, rotation.seeds[0]) for rotation in rotations]
+    context.remarks += filter(None, obstacles)
+    _Fuser(meanings, [r for r, found in zip(rotations, obstacles) if not found], context).run()
 
 
 class _Fuser:
     def __init__(self, meanings: Meanings, rotations: list[Rotation], context: Context) -> None:
         self.meanings, self.flow, self.context = meanings, meanings.flow, context
         self.grouping = Grouping(meanings, rotations, self._has_rival)
-        self.replacer = Replacer(meanings)
+        self.replacer, self.history = Replacer(meanings), History(meanings, context.inductor)
+        self.leftovers = Leftovers(meanings, context.cut_off)
 
     def _has_rival(self, device: torch.device) -> bool:
         """Whether a Triton kernel of ours takes the place of Inductor's."""
@@ -62,14 +69,16 @@ class _Fuser:
             except KernelFailure as failure:
                 remark = near_miss.remark(group[0].seeds[0], failure.reason, str(failure))
                 self.context.remarks.append(remark)
+        self.context.remarks += self.leftovers.remarks()
 
     def _fuse(self, group: Sequence[Rotation]) -> None:
         """Shrinks the region until it is legal and a kernel exists for it."""
-        dropped: set[fx.Node] = set()
+        dropped: dict[fx.Node, Illegal] = {}
         while True:
             region, placement = self.grouping.legal_region(group, dropped)
             try:
                 found = extract(self.meanings, region, placement)
+                self.history.check(found)
                 if self._leaves_to_inductor(found):
                     return
                 if self.context.inductor:  # which chooses the strides inside a graph too
@@ -77,13 +86,19 @@ class _Fuser:
                 prepared = self._prepare(found)
                 break
             except Illegal as refusal:
-                if refusal.drop in region.core:
+                if refusal.drop in region.core or refusal.drop in dropped:
                     raise
-                dropped.add(refusal.drop)
+                dropped[refusal.drop] = refusal
         seed = group[0].seeds[0]
         words = describe.layout(found), describe.norm(found), describe.formula(found)
         place, names = (location(seed), module_path(seed)), [n.name for n in region.nodes]
-        call = self.replacer.replace(found, prepared.op)
+        inputs = found.translator.inputs
+        copied = {
+            inputs[n] for n in prepared.extra_saved if self.history.may_change(inputs[n], found)
+        }
+        size = min(numel(rotation.source) for rotation in group)
+        call = self.replacer.replace(found, prepared.op, copied)
+        self.leftovers.watch(call, size, dropped)
         gone = tuple(name for name, n in zip(names, region.nodes) if n not in self.flow.facts)
         name = prepared.op.name().partition("::")[2]
         self.context.remarks.append(
@@ -114,8 +129,10 @@ class _Fuser:
             tuple(translator.symbols.free.values()),
             tuple(concrete(example(node)) for node in translator.numbers),
             found.needs_grad,
+            self.history.backward_groups(found),
             self.context.options.exact,
             self.context.inductor,
+            found.outline,
         )
         try:
             return prepare(request, found.run_original)

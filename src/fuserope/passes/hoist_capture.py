@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import linecache
 import logging
+import operator
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
@@ -26,6 +27,7 @@ from fuserope.passes.context import Context
 from fuserope.passes.hoist_segments import hoist_segments
 from fuserope.patterns import segments
 from fuserope.patterns.flow import Flow
+from fuserope.patterns.handlers import has_handler
 from fuserope.patterns.read_backs import (
     Declined,
     is_about_lengths,
@@ -138,7 +140,9 @@ class Capture:
         self.sites[site], self.expected = None, site
         return "scalar" if scalar else "lengths"
 
-    def created(self, node: fx.Node) -> None:
+    def created(self, node: fx.Node, stack: Iterable[Frame]) -> None:
+        if self.sites and node.op.startswith("call") and any(map(has_handler, stack)):
+            self._fail(list(self.sites)[-1], "a `try` or a `with` may handle an error after it")
         if self.expected:
             if node.graph is not self.graph:  # Dynamo has restarted, to place a graph break.
                 self.graph, self.open_split = node.graph, None
@@ -160,6 +164,8 @@ class Capture:
         elif source.target == "clone":
             segments.redirect_split(node)
             self.splits[node] = self.open_split = node
+        elif node.target is operator.floordiv and node.args[1] in self.origins:
+            raise Declined("Python divides by the value, which raises if it is 0", node)
         elif not passes_scalars_on(node) and not is_operator(node):
             raise Declined(_misuse(node), node)
         elif is_operator(node) or isinstance(node.target, HigherOrderOperator):
@@ -196,7 +202,7 @@ class Capture:
         """Each scalar must reach an op, and no shape or assertion may depend on it."""
         for item in items:
             # An assertion can pin the symbol to one value, after which no shape shows it.
-            if not unknown_symbols(example(item)) or any(map(is_asserted, item.users)):
+            if not unknown_symbols(example(item)) or is_asserted(item):
                 self._fail(self.origins[item], "a shape or an assertion depends on the value")
         output = module.graph.output_node()
         sites = {s: self.origins[x] for x in items for s in unknown_symbols(example(x))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -94,14 +95,15 @@ def _evaluate(node: fx.Node, mode: Mode) -> None:
 
 def _follow(flow: Flow, node: fx.Node) -> None:
     """Update the flow for a node with a new argument. A view now shows another storage."""
-    facts = flow.facts[node]
-    reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
-    moved = facts.pure and bool(storages(node) & facts.reads - reads)
-    if moved:
-        _evaluate(node, facts.mode)
-    flow.refresh(node)
-    for user in node.users if moved else ():
-        _follow(flow, user)
+    pending = [node]
+    while pending:
+        facts = flow.facts[node := heapq.heappop(pending)]
+        reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
+        if facts.pure and storages(node) & facts.reads - reads:
+            _evaluate(node, facts.mode)
+            for user in node.users:
+                heapq.heappush(pending, user)
+        flow.refresh(node)
 
 
 def _writers(flow: Flow, node: fx.Node) -> list[fx.Node]:

@@ -41,8 +41,9 @@ def hoist_read_backs(flow: Flow, context: Context) -> None:
         return
     context.remarks += _merge(flow)
     values = EqualValues(flow)
+    on_device = {node for node in flow.facts if _is_on_device(node)}
     for node in [node for node in flow.graph.nodes if _is_read_back(node)]:
-        if _compute_on_host(values, node):
+        if _compute_on_host(values, node, on_device):
             what = "read-back (computed on the host instead)"
             context.remarks.append(Hoisted(location(node), module_path(node), what, 1))
     _move_up(flow)
@@ -71,10 +72,9 @@ def _merge(flow: Flow) -> Iterator[Hoisted]:
         erase_idle(values, nodes)
 
 
-def _compute_on_host(values: EqualValues, read: fx.Node) -> bool:
+def _compute_on_host(values: EqualValues, read: fx.Node, on_device: set[fx.Node]) -> bool:
     """Repeat the integer work behind `read` on the CPU tensors that it started from, if any."""
     flow, source = values.flow, read.all_input_nodes[0]
-    on_device = {node for node in flow.facts if _is_on_device(node)}
     if source not in on_device:
         return False
     chain = sorted(upstream(values, [source], on_device))
@@ -132,14 +132,16 @@ def _move_up(flow: Flow) -> None:
         for node, facts in flow.facts.items()
         if node.op.startswith("call") and facts.pure and not _has_floats(node)
     }
-    barriers = [node for node in flow.graph.nodes if _is_barrier(flow, node)]
-    for node in sorted(upstream(values, reads, movable) & movable):
-        first = next(iter(flow.graph.nodes))
-        writes = [w for s in flow.facts[node].reads for w in flow.writes_between(s, first, node)]
-        earlier = [barrier for barrier in barriers if barrier < node]
-        anchor = max([*node.all_input_nodes, *writes, *earlier], default=node.prev)
-        if anchor is not node.prev:
-            anchor.append(node)
+    moving, first = upstream(values, reads, movable) & movable, next(iter(flow.graph.nodes))
+    barrier = first
+    for node in list(flow.graph.nodes):
+        if _is_barrier(flow, node):
+            barrier = node
+        elif node in moving:
+            read = flow.facts[node].reads
+            writes = [w for storage in read for w in flow.writes_between(storage, barrier, node)]
+            if (anchor := max([*node.all_input_nodes, *writes, barrier])) is not node.prev:
+                anchor.append(node)
 
 
 def _has_floats(node: fx.Node) -> bool:
@@ -148,8 +150,13 @@ def _has_floats(node: fx.Node) -> bool:
 
 
 def _is_barrier(flow: Flow, node: fx.Node) -> bool:
-    """Inputs, assertions and changes of state. Grad mode and autocast leave integers alone."""
-    if node.op == "placeholder":
-        return True
-    harmless = target_name(node) in ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
-    return not (flow.facts[node].pure or tensors_in(example(node)) or harmless)
+    """Inputs, and effects that must have happened if the read-back raises.
+
+    Grad mode and autocast leave integers alone, and a write to a temporary is never seen.
+    """
+    facts = flow.facts[node]
+    if facts.pure:
+        return node.op == "placeholder"
+    if facts.trace and tensors_in(example(node)):
+        return facts.trace.random or any(map(flow.is_foreign, facts.writes))
+    return target_name(node) not in ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")

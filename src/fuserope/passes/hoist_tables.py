@@ -27,7 +27,7 @@ from fuserope.patterns.flow import Flow
 from fuserope.patterns.source import location, missed, module_path, target_name
 from fuserope.patterns.tables import (
     allocates,
-    is_embedding,
+    embeddings,
     is_integral,
     is_trigonometry,
     layer_buffer_name,
@@ -62,8 +62,7 @@ def _headlines(values: EqualValues, tables: set[fx.Node]) -> set[fx.Node]:
     for node in sorted(tables):
         if following.intersection(values.sources[node]):
             following.add(node)
-    rotary = {node for node in trigonometry if not is_embedding(flow, node, following)}
-    return rotary | (work - implied - following)
+    return (trigonometry - embeddings(flow, following)) | (work - implied - following)
 
 
 def _hoisted(flow: Flow, groups: list[list[fx.Node]], headlines: set[fx.Node]) -> Iterator[Hoisted]:
@@ -87,10 +86,9 @@ def _separate_buffers(flow: Flow) -> Iterator[Missed]:
     groups = [g for g in equal_groups(loose) if len(set(map(strict.final, g))) > 1]
     repeated = {node for group in groups for node in group}
     headlines = _headlines(loose, table_work(loose, repeated))
-    for group in groups:
-        buffers = upstream(loose, group[:1], set(flow.facts))
-        owned = [x for x in buffers if x.op == "placeholder" and layer_buffer_name(x) != x]
-        if group[0] in headlines and owned:
+    for group in (group for group in groups if group[0] in headlines):
+        buffers = upstream(loose, group[:1], flow.facts)
+        if any(x.op == "placeholder" and layer_buffer_name(x) != x for x in buffers):
             yield missed(
                 group[0],
                 Reason.SEPARATE_BUFFERS,

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from torch import fx
+from torch import Tensor, fx
 
+from fuserope.compat.tracing import has_address, inner_tensors, storage_key
+from fuserope.ir.inputs import InputMemory
 from fuserope.ir.remarks import Reason
+from fuserope.ir.sizes import byte_length
 from fuserope.passes.context import Context
 from fuserope.passes.fuse_decode import fuse_decode
 from fuserope.passes.fuse_rope import fuse_rope
@@ -18,7 +21,7 @@ from fuserope.passes.localise import localise
 from fuserope.passes.snapshot import Snapshot
 from fuserope.patterns.flow import Flow
 from fuserope.patterns.source import missed
-from fuserope.patterns.trace import Mode, Tracer
+from fuserope.patterns.trace import Mode, Tracer, example
 
 log = logging.getLogger("fuserope")
 
@@ -36,19 +39,43 @@ PASSES: list[Callable[[Flow, Context], None]] = [
 def rewrite(module: fx.GraphModule, context: Context, original: Snapshot) -> None:
     """Run every pass on `module` and its nested graphs. If one raises, undo them all."""
     try:
-        for flow in Flow(module, Mode.current(), Tracer()).walk():
+        root = Flow(module, Mode.current(), Tracer())
+        inputs, before = list(_input_memories(root)), _outline(root)
+        for flow in root.walk():
             for run in PASSES:
                 run(flow, context)
             flow.graph.lint()
             flow.module.recompile()
+        context.inputs = inputs if _outline(root) != before else None
     except Exception as error:
         abandon(module, context, original, error)
+
+
+def _outline(root: Flow) -> list[tuple[fx.Node, list[fx.Node]]]:
+    return [(node, node.all_input_nodes) for flow in root.walk() for node in flow.graph.nodes]
+
+
+def _input_memories(flow: Flow) -> Iterator[InputMemory]:
+    for position, node in enumerate(flow.graph.find_nodes(op="placeholder")):
+        given = example(node)
+        for part, x in enumerate(inner_tensors(given) if isinstance(given, Tensor) else ()):
+            if has_address(x):
+                storage, static = (
+                    storage_key(x),
+                    all(type(n) is int for n in (*x.shape, *x.stride())),
+                )
+                written, length = (
+                    bool(flow.writers.get(storage)),
+                    byte_length(x) if static else None,
+                )
+                yield InputMemory(position, None if x is given else part, storage, written, length)
 
 
 def abandon(module: fx.GraphModule, context: Context, original: Snapshot, error: Exception) -> None:
     """Put the original graphs back, and leave one remark that says why."""
     log.debug("the rewrite failed", exc_info=error)
     original.restore()
+    context.inputs = None
     nodes = list(module.graph.nodes)
     first = next((node for node in nodes if node.op.startswith("call")), nodes[0])
     detail = f"the graph is unchanged, because of {type(error).__name__}: {error}"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from fuserope.compat.symbols import specialise
+from fuserope.compat.tracing import without_guards
 from fuserope.passes.insert import Inserter, between, substitute
 from fuserope.patterns.extract import Extraction
 from fuserope.patterns.flow import storages
@@ -22,15 +23,17 @@ class Replacer:
         self.meanings, self.flow, self.graph = meanings, meanings.flow, meanings.flow.graph
         self.insert = Inserter(self.flow)
 
-    def replace(self, found: Extraction, op: Any) -> fx.Node:
-        """Returns the node that calls `op`."""
+    def replace(self, found: Extraction, op: Any, copied: Container[fx.Node]) -> fx.Node:
+        """Returns the node that calls `op`. It gets a copy of each `copied` input."""
         flow, placement, region = self.flow, found.placement, set(found.region.nodes)
         for symbol, owner in found.translator.symbols.fixed.items():
             specialise(symbol, owner)
+        for condition in found.translator.symbols.conditions:
+            bool(condition)  # adds a guard, unless torch has one already
         anchor, mode = placement.anchor, flow.facts[placement.anchor].mode
         following = anchor.next
         with self.graph.inserting_before(following):
-            call, results = self._call(found, op)
+            call, results = self._call(found, op, copied)
         added = between(anchor, following)
         for node in placement.delayed:
             following.prepend(node)
@@ -48,10 +51,13 @@ class Replacer:
             flow.add(node, mode)
         return call
 
-    def _call(self, found: Extraction, op: Any) -> tuple[fx.Node, Sequence[fx.Node]]:
+    def _call(
+        self, found: Extraction, op: Any, copied: Container[fx.Node]
+    ) -> tuple[fx.Node, Sequence[fx.Node]]:
         translator, exports = found.translator, found.placement.exports
         sizes = [self.insert.symbols[symbol] for symbol in translator.symbols.free]
-        call = self.graph.call_function(op, (*translator.inputs, *translator.numbers, *sizes))
+        inputs = [self._copy(node) if node in copied else node for node in translator.inputs]
+        call = self.graph.call_function(op, (*inputs, *translator.numbers, *sizes))
         fakes = tuple(map(example, exports))
         call.meta = dict(found.region.rotations[0].seeds[0].meta)
         call.meta["example_value"] = fakes[0] if len(fakes) == 1 else fakes or None
@@ -61,6 +67,12 @@ class Replacer:
         for pick, export in zip(picks, exports):
             pick.meta = dict(export.meta)
         return call, picks
+
+    def _copy(self, source: fx.Node) -> fx.Node:
+        node, fake = self.graph.call_method("clone", (source,)), example(source)
+        with without_guards(fake.fake_mode), torch.enable_grad():
+            node.meta["example_value"] = fake.clone()
+        return node
 
     def _release_metadata(self, found: Extraction) -> None:
         """`x.size()` or `y.type_as(x)` must not keep `x` alive, nor come before its new place."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from torch import fx
 
 
@@ -10,11 +12,31 @@ class Snapshot:
 
     def __init__(self, root: fx.GraphModule) -> None:
         modules = [module for module in root.modules() if isinstance(module, fx.GraphModule)]
+        self.root = root
         self.graphs = {module: _copy(module.graph) for module in modules}
 
     def restore(self) -> None:
         for module, graph in self.graphs.items():
             module.graph = _copy(graph)
+
+    def drop_metadata(self) -> None:
+        """After this it can only be run, and keeps no fake tensor alive."""
+        for graph in self.graphs.values():
+            for node in graph.nodes:
+                node.meta = {}
+
+    def as_module(self, module: fx.GraphModule | None = None) -> fx.GraphModule:
+        """A new module that runs these graphs."""
+        module = self.root if module is None else module
+        graph, attributes = self.graphs[module], {}
+        for node in graph.nodes:
+            if node.op in ("get_attr", "call_module"):
+                value = operator.attrgetter(node.target)(module)
+                nested = isinstance(value, fx.GraphModule)
+                attributes[node.target] = self.as_module(value) if nested else value
+        copy = fx.GraphModule(attributes, _copy(graph))
+        copy.meta = module.meta
+        return copy
 
 
 def _copy(graph: fx.Graph) -> fx.Graph:

@@ -44,6 +44,7 @@ class EqualValues:
         self._interned: dict[Hashable, int] = {}
         self._forms: dict[int, tuple[int, list[int]]] = {}
         self._foreign: dict[Storage, Any] = {}
+        self._shared: set[Storage] = set()
         for node in flow.graph.nodes:
             key = name_input(node) if node.op == "placeholder" else self._describe(node)
             self._record(node, self._intern(key))
@@ -96,10 +97,14 @@ class EqualValues:
                     self._foreign[key] = tensor.dtype
         for storage in facts.writes:
             self._write(node, storage, number)
+        if node in self.flow.opaque:  # it may keep its arguments, to write to them another time
+            self._shared |= facts.reads
+            for storage in self._shared.union(self._foreign):
+                self._versions[storage] = self._intern((node, storage))
 
     def _write(self, node: fx.Node, storage: Storage, number: int) -> None:
         if dtype := self._foreign.get(storage):
-            # Inputs can overlap at run time, with no guard to say so.
+            # As in `Flow.writes_between`, inputs of one dtype may overlap.
             for other in [key for key, kind in self._foreign.items() if kind == dtype]:
                 self._versions[other] = self._intern((node, other))
         else:

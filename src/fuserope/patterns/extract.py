@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from fuserope.patterns.meaning import Meanings
 from fuserope.patterns.operands import concrete, free_symbols
 from fuserope.patterns.placement import Illegal, Placement
 from fuserope.patterns.rules import Kind
-from fuserope.patterns.trace import call, example, tensors_in
+from fuserope.patterns.trace import call, example, outline, tensors_in
 from fuserope.patterns.translate import Translator
 
 
@@ -47,6 +47,12 @@ class Extraction:
         )
         return tuple(tracked and example(node).requires_grad for node in self.translator.inputs)
 
+    @property
+    def outline(self) -> Hashable:
+        flow, nodes = self.translator.flow, self.region.nodes
+        modes = tuple(flow.facts[node].mode.autocast for node in nodes)
+        return outline(nodes, self.translator.inputs), modes
+
     def run_original(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """What eager gives for the plan's outputs."""
         flow, known = self.translator.flow, dict(zip(self.translator.inputs, tensors))
@@ -59,9 +65,10 @@ class Extraction:
                 return torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
             return known[node] if node in known else concrete(example(node))
 
+        tracked = any(tensor.requires_grad for tensor in tensors)
         last_use = {x: node for node in self.region.nodes for x in node.all_input_nodes}
         for node in self.region.nodes:
-            with flow.facts[node].mode.without_autograd():
+            with flow.facts[node].mode.without_autograd(), torch.set_grad_enabled(tracked):
                 known[node] = call(node, *fx.map_arg((node.args, node.kwargs), argument))
             for source in node.all_input_nodes:
                 if last_use[source] is node and source not in self.placement.exports:

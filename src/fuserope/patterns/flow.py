@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -30,6 +31,10 @@ from fuserope.patterns.trace import (
 )
 
 Storage = int
+
+_KNOWN_PACKAGES = ("torch", "_operator", "builtins", "math", "einops", "fuserope")
+_RUNS_HOOKS = ("backward", "grad")
+_REBINDS = ("set_", "shallow_copy_data_", "resize_", "resize_as_", "resize_storage_bytes_")
 
 
 @dataclass(frozen=True)
@@ -59,9 +64,13 @@ class Flow:
         self.facts: dict[fx.Node, Facts] = {}
         self.creators: dict[Storage, fx.Node] = {}
         self.writers: dict[Storage, list[fx.Node]] = defaultdict(list)
+        """In the graph's order."""
+        self.opaque: set[fx.Node] = set()
+        """The nodes that may touch any memory, whether or not it is among their arguments."""
         self.children: dict[str, Flow] = {}
         self._foreign: dict[Storage, torch.dtype] = {}
         self._stale = _reshaped_in_place(self.graph)
+        self._rebound = _rebound_storages(self.graph)
         saved: dict[fx.Node, Mode] = {}
         for node in self.graph.nodes:
             self.add(node, mode)
@@ -77,11 +86,15 @@ class Flow:
         """Take in a node, whose `example_value` is set."""
         reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
         stale = any(node <= self._stale.get(id(x), node.prev) for x in _tensors_near(node))
+        stale |= not self._rebound.isdisjoint(reads | storages(node))
         trace = None if stale or is_unpacking(node) else self.tracer.trace(node, mode)
         if trace:
             sources = tensor_arguments(node)
             writes = frozenset[Storage]().union(*(storages(sources[i]) for i in trace.writes))
             pure = not (writes or trace.random or _has_hidden_effects(trace))
+        elif self._is_opaque(node, mode):
+            writes, pure = reads, False
+            self.opaque.add(node)
         elif node.op in ("placeholder", "get_attr", "output") or _is_bookkeeping(node):
             writes, pure = frozenset(), node.op != "output"
         else:
@@ -97,7 +110,7 @@ class Flow:
                 if storage_key(inner) not in reads
             }
         for storage in writes:
-            self.writers[storage].append(node)
+            insort(self.writers[storage], node)
 
     def refresh(self, node: fx.Node) -> None:
         """Take in a node again, after its arguments have changed."""
@@ -110,6 +123,7 @@ class Flow:
         for storage in self.facts[node].writes:
             self.writers[storage].remove(node)
         self.facts[node] = replace(self.facts[node], writes=frozenset())
+        self.opaque.discard(node)
 
     def erase(self, node: fx.Node) -> None:
         """Remove a node that has no users, from the graph too."""
@@ -118,6 +132,7 @@ class Flow:
         for storage in storages(node):
             if self.creators.get(storage) is node:
                 del self.creators[storage]
+        self.opaque.discard(node)
         self.graph.erase_node(node)
 
     def is_tracked(self, node: fx.Node) -> bool:
@@ -128,16 +143,34 @@ class Flow:
     def writes_between(self, storage: Storage, start: fx.Node, end: fx.Node) -> list[fx.Node]:
         """The nodes strictly between the two that may write to `storage`.
 
-        Graph inputs can overlap at run time without a guard to say so. A write to one therefore
-        counts as a write to every input of that dtype.
+        Graph inputs can overlap at run time. Those of one dtype often do, so a write to one counts
+        as a write to all of them. Any other overlap is left to `runtime.guard`.
         """
         aliases = [storage]
         if dtype := self._foreign.get(storage):
             aliases = [other for other in self.writers if self._foreign.get(other) == dtype]
-        found = {
-            node for key in aliases for node in self.writers.get(key, ()) if start < node < end
-        }
+        found = {node for node in self.opaque if start < node < end}
+        for writers in (self.writers.get(key, []) for key in aliases):
+            found.update(writers[bisect_right(writers, start) : bisect_left(writers, end)])
         return sorted(found)
+
+    def is_foreign(self, storage: Storage) -> bool:
+        """Whether code outside the graph may hold this memory: an input, or an unknown result."""
+        return storage in self._foreign
+
+    def _is_opaque(self, node: fx.Node, mode: Mode) -> bool:
+        """torch's own functions touch only their arguments. Other code may touch anything."""
+        if node.op not in ("call_function", "call_method"):
+            return node.op == "call_module"
+        if isinstance(node.target, HigherOrderOperator):
+            bodies = self._bodies(node, mode)
+            known = bodies or _name(node).startswith("triton_kernel")
+            return not known or any(body.opaque for body in bodies)
+        if _name(node) in _RUNS_HOOKS:
+            return True
+        owner = getattr(node.target, "__objclass__", node.target)  # as for `Tensor.set_`
+        package = (getattr(owner, "__module__", None) or "").partition(".")[0]
+        return node.op == "call_function" and package not in _KNOWN_PACKAGES
 
     def _may_write(self, node: fx.Node, mode: Mode) -> bool:
         if is_conversion(node):
@@ -147,13 +180,16 @@ class Flow:
             return bool(trace.writes)
         if isinstance(node.target, OpOverload):
             return node.target._schema.is_mutable
-        bodies = [self._child(n, mode) for n in node.all_input_nodes if n.op == "get_attr"]
-        flows = [body for body in bodies if body]
+        flows = self._bodies(node, mode)
         if not (isinstance(node.target, HigherOrderOperator) and flows):
             return True
         return any(
             key in flow._foreign and on for flow in flows for key, on in flow.writers.items()
         )
+
+    def _bodies(self, node: fx.Node, mode: Mode) -> list[Flow]:
+        found = (self._child(n, mode) for n in node.all_input_nodes if n.op == "get_attr")
+        return [body for body in found if body]
 
     def _child(self, attribute: fx.Node, mode: Mode) -> Flow | None:
         name = str(attribute.target)
@@ -194,11 +230,21 @@ def _reshaped_in_place(graph: fx.Graph) -> dict[int, fx.Node]:
     """Fake values show their final shape, so they mislead up to the last `unsqueeze_` on them."""
     last = {}
     for node in graph.nodes:
-        name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-        name = name.split(".")[0]
+        name = _name(node)
         if not name.startswith("__") and _changes_shape(name) and node.all_input_nodes:
             last[id(example(node.all_input_nodes[0]))] = node
     return last
+
+
+def _rebound_storages(graph: fx.Graph) -> frozenset[Storage]:
+    """After `x.data = y`, fake values cannot tell which memory `x` had at which time."""
+    rebinding = (node for node in graph.nodes if _name(node) in _REBINDS)
+    return frozenset(s for node in rebinding for x in node.all_input_nodes for s in storages(x))
+
+
+def _name(node: fx.Node) -> str:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return str(name).split(".")[0]
 
 
 def _mode_after(node: fx.Node, mode: Mode, saved: dict[fx.Node, Mode]) -> Mode:
@@ -206,6 +252,8 @@ def _mode_after(node: fx.Node, mode: Mode, saved: dict[fx.Node, Mode]) -> Mode:
     args: Any = node.args
     if name == "_set_grad_enabled":
         return replace(mode, grad=args[0])
+    if name in ("_enter_dual_level", "_exit_dual_level"):
+        return replace(mode, tangents="enter" in name)
     if name == "_enter_inference_mode":
         saved[node] = mode
         return replace(mode, grad=not args[0], inference=args[0])

@@ -60,7 +60,7 @@ class Grouping:
         self._solitary = len(group)
 
     def legal_region(
-        self, group: Sequence[Rotation], dropped: set[fx.Node]
+        self, group: Sequence[Rotation], dropped: dict[fx.Node, Illegal]
     ) -> tuple[Region, Placement]:
         """Adds to `dropped` the nodes that stand in the way. Raises `Illegal` if one is needed."""
         tables = self.takes_tables(example(group[0].source).device)
@@ -71,7 +71,7 @@ class Grouping:
             except Illegal as refusal:
                 if refusal.drop in region.core or refusal.drop in dropped:
                     raise
-                dropped.add(refusal.drop)
+                dropped[refusal.drop] = refusal
 
     def _current(self, rotation: Rotation) -> Rotation | None:
         """An earlier rewrite may have replaced the tensor that it rotates, or a shared node."""
@@ -93,7 +93,7 @@ class Grouping:
                 seen.add(node)
                 pending += producers(self.meanings, node)
         try:
-            _, placement = self.legal_region([*group, rotation], set())
+            _, placement = self.legal_region([*group, rotation], {})
         except Illegal:
             return False
         # An attention that would have to wait shows that the two belong to different ones.

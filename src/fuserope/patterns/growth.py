@@ -238,11 +238,15 @@ class _Growth:
         widens = example(node).dtype.itemsize > example(sources[0]).dtype.itemsize
         return not meaning.kind & ~(_MOVES | Kind.CAST if widens else _MOVES)
 
-    def _is_norm(self, node: fx.Node, steps: int = 8) -> bool:
-        kind = self.meanings.of(node).kind
-        if kind & Kind.REDUCE or not steps or not kind:
-            return bool(kind & Kind.REDUCE)
-        return any(self._is_norm(source, steps - 1) for source in self.meanings.sources(node))
+    def _is_norm(self, node: fx.Node) -> bool:
+        """Whether a statistic is among the last few steps that lead to `node`."""
+        level = {node}
+        for _ in range(9):
+            kinds = {n: self.meanings.of(n).kind for n in level}
+            if any(kind & Kind.REDUCE for kind in kinds.values()):
+                return True
+            level = {x for n in level if kinds[n] for x in self.meanings.sources(n)}
+        return False
 
     def _pads_gradient(self, view: fx.Node) -> bool:
         """The gradient of a slice of packed QKV would be written out at the packed size."""

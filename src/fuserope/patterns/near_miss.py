@@ -29,6 +29,8 @@ ADVICE = {
     Reason.INTERMEDIATE_USED: "Use this value after the rotation, or compute it separately.",
     Reason.TOO_LARGE: "Apply the long chain of ops once, before the tensor is split into halves.",
     Reason.LEFT_TO_INDUCTOR: "Nothing, unless you need eager's bits here: then set fuserope.exact.",
+    Reason.NO_KERNELS: "Run on the CPU, or on a CUDA or ROCm device with Triton installed.",
+    Reason.GRADIENT_DIFFERS: "Move this out of the rotation, or compute it separately.",
     Reason.KERNEL_FAILED: "Check that Triton works on this device; if it does, report a bug.",
     Reason.MISMATCH: "Report this as a fuserope bug, with the torch version and the device.",
 }
@@ -43,7 +45,7 @@ def remark(node: fx.Node, reason: Reason, detail: str, *others: fx.Node) -> Miss
 def explain(meanings: Meanings, doubt: Doubt) -> Missed | None:
     seed, refutation = doubt.seed, doubt.refutation
     trigonometric = _has_cos_and_sin(meanings, seed) or _has_signed_swap(meanings, seed)
-    moves = [node for node in sorted(doubt.cone) if _moves_channels(meanings, node)]
+    moves = [node for node in sorted(doubt.cone) if moves_channels(meanings, node)]
     if refutation and doubt.source:
         if not (trigonometric or (refutation.crosses_channels and _has_tables(meanings, seed))):
             return None
@@ -54,13 +56,13 @@ def explain(meanings: Meanings, doubt: Doubt) -> Missed | None:
     operands = meanings.sources(seed)[:2]
     if not trigonometric or len(operands) < 2:
         return None
-    paths = [_activations(meanings, operand) for operand in operands]
-    if not any(_moves_channels(meanings, node) for path in paths for node in path):
+    paths = [activations(meanings, operand) for operand in operands]
+    if not any(moves_channels(meanings, node) for path in paths for node in path):
         return None
     common = [node for node in paths[0] if node in paths[1]]
     if not common:
         path = max(
-            paths, key=lambda p: sum(_moves_channels(meanings, n) for n in p if n in doubt.cone)
+            paths, key=lambda p: sum(moves_channels(meanings, n) for n in p if n in doubt.cone)
         )
         ends = [next((n for n in p if n not in doubt.cone), p[-1]) for p in paths]
         names = " and ".join(f"`{end.name.removeprefix('l_').strip('_')}`" for end in ends)
@@ -96,14 +98,14 @@ def on_unknown_tensors(meanings: Meanings) -> Iterator[Missed]:
             yield remark(node, Reason.UNSUPPORTED_TENSOR, why)
 
 
-def _ancestors(meanings: Meanings, node: fx.Node, limit: int) -> list[fx.Node]:
+def ancestors(meanings: Meanings, node: fx.Node, limit: int) -> list[fx.Node]:
     found = [node]
     for ancestor in found:
         found += [p for p in meanings.sources(ancestor) if p not in found and len(found) < limit]
     return found
 
 
-def _factors(meanings: Meanings, node: fx.Node) -> list[fx.Node]:
+def factors_of(meanings: Meanings, node: fx.Node) -> list[fx.Node]:
     """The operands of the product that `node` is, casts and signs aside."""
     for _ in range(4):
         sources = meanings.sources(node)
@@ -119,39 +121,43 @@ def _has_cos_and_sin(meanings: Meanings, seed: fx.Node) -> bool:
     """Names count as evidence here, because tables often come in as arguments."""
     found = []
     for operand in meanings.sources(seed):
-        tables = sorted(_factors(meanings, operand), key=numel)
+        tables = sorted(factors_of(meanings, operand), key=numel)
         tables = [t for t in tables if concrete(example(t).shape[-1:]) not in ((), (1,))]
-        names = " ".join(node.name for table in tables for node in _ancestors(meanings, table, 6))
+        names = " ".join(node.name for table in tables for node in ancestors(meanings, table, 6))
         found.append(set(re.findall(r"(?<![a-z])(cos|sin)(?:e|ine)?(?![a-z])", names)))
     return len(found) == 2 and all(found) and found[0] | found[1] == {"cos", "sin"}
 
 
-def _has_signed_swap(meanings: Meanings, node: fx.Node, steps: int = 4) -> bool:
-    """Whether `cat((-x2, x1))` of two equal parts of one tensor comes shortly before `node`."""
-    for source in meanings.sources(node) if steps else ():
-        kind, parts = meanings.of(source).kind, meanings.sources(source)
-        if numel(source) != numel(node) or kind & Kind.COMBINE:
-            continue
-        if kind & Kind.JOIN and [target_name(part) for part in parts].count("neg") == 1:
-            cuts = [meanings.sources(p)[0] if target_name(p) == "neg" else p for p in parts]
-            widths = {concrete(example(cut).shape[-1:]) for cut in cuts}
-            one_tensor = len(set(cuts)) == 2 and storages(cuts[0]) == storages(cuts[-1])
-            if one_tensor and len(widths) == 1 and min(widths) > (1,) and example(source).dim() > 2:
-                return True
-        if _has_signed_swap(meanings, source, steps - 1):
+def _has_signed_swap(meanings: Meanings, seed: fx.Node) -> bool:
+    """Whether `cat((-x2, x1))` of two equal parts of one tensor comes shortly before `seed`."""
+    level = {seed}
+    for _ in range(4):
+        level = {x for node in level for x in meanings.sources(node) if numel(x) == numel(seed)}
+        level = {x for x in level if not meanings.of(x).kind & Kind.COMBINE}
+        if any(_is_signed_swap(meanings, node) for node in level):
             return True
     return False
 
 
+def _is_signed_swap(meanings: Meanings, node: fx.Node) -> bool:
+    parts = meanings.sources(node)
+    if not meanings.of(node).kind & Kind.JOIN or list(map(target_name, parts)).count("neg") != 1:
+        return False
+    cuts = [meanings.sources(part)[0] if target_name(part) == "neg" else part for part in parts]
+    widths = {concrete(example(cut).shape[-1:]) for cut in cuts}
+    one_tensor = len(set(cuts)) == 2 and storages(cuts[0]) == storages(cuts[-1])
+    return one_tensor and len(widths) == 1 and min(widths) > (1,) and example(node).dim() > 2
+
+
 def _has_tables(meanings: Meanings, seed: fx.Node) -> bool:
     """Whether both products broadcast a factor that varies along tokens and channels."""
-    products = [_factors(meanings, operand) for operand in meanings.sources(seed)]
+    products = [factors_of(meanings, operand) for operand in meanings.sources(seed)]
     tables = [min(factors, key=numel) for factors in products if factors]
     varying = [sum(size > 1 for size in concrete(example(table).shape)) for table in tables]
     return len(tables) == 2 and all(numel(t) < numel(seed) for t in tables) and min(varying) >= 2
 
 
-def _activations(meanings: Meanings, start: fx.Node) -> list[fx.Node]:
+def activations(meanings: Meanings, start: fx.Node) -> list[fx.Node]:
     """The ancestors of `start` along its largest operands, nearest first."""
     found = [start]
     for node in found:
@@ -163,7 +169,7 @@ def _activations(meanings: Meanings, start: fx.Node) -> list[fx.Node]:
     return found
 
 
-def _moves_channels(meanings: Meanings, node: fx.Node) -> bool:
+def moves_channels(meanings: Meanings, node: fx.Node) -> bool:
     meaning, sources = meanings.of(node), meanings.sources(node)
     if meaning.kind & Kind.JOIN or meaning.ops & {
         "roll",

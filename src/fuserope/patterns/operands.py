@@ -47,6 +47,8 @@ class Symbols:
         """The symbols that the plan takes as arguments, with their traced values."""
         self.fixed: dict[sympy.Symbol, torch.SymInt] = {}
         """The pinned symbols that were met, each with a size that uses it."""
+        self.conditions: list[torch.SymBool] = []
+        """What else the plan relies on, and the graph must be guarded by."""
         self._names: dict[sympy.Symbol, Any] = {}
 
     def size(self, size: Any) -> Size:
@@ -62,6 +64,12 @@ class Symbols:
                 self._names[symbol] = sizes.symbol(len(self.free))
                 self.free[symbol] = value
         return sizes.normal(expr.xreplace(self._names))
+
+    def is_negative(self, number: Any) -> bool:
+        negative = bool(concrete(number) < 0)
+        if isinstance(number, torch.SymInt):
+            self.conditions.append(number < 0 if negative else number >= 0)
+        return negative
 
     def shape(self, tensor: Tensor) -> Shape:
         return (*map(self.size, tensor.shape), *[2] * tensor.is_complex())
@@ -85,6 +93,8 @@ class Operand:
     symbols: Symbols
     read: Callable[[], Value]
     read_constant: Callable[[], Value | None]
+    offset: Any = 0
+    """In bytes, from the start of the input or the new tensor that this is a view of."""
 
     @cached_property
     def value(self) -> Value:

@@ -81,7 +81,8 @@ class _Placer:
                 continue
             facts = self.flow.facts[node]
             name = getattr(node.target, "__name__", "")
-            if not (facts.pure or facts.trace or facts.reads or name.endswith(_MODE_SWITCHES)):
+            known = facts.pure or facts.trace or facts.reads or name.endswith(_MODE_SWITCHES)
+            if node in self.flow.opaque or not known:
                 why = "it has an unknown effect, such as a change of stream, amid the rotation"
                 raise Illegal(Reason.UNSUPPORTED_OP, why, node, self._optional(self.anchor, own[0]))
             for write in (write for write in writes if write < node):

@@ -108,13 +108,21 @@ def _products(term: Expr) -> list[list[Expr]]:
     return [] if term.op == "number" and term.attrs[0] == 0 else [_factors(term)]
 
 
+def _is_short(element: Expr) -> bool:
+    """Also when it is written out: `x = x * x`, again and again, has few nodes and many paths."""
+    lengths: dict[Expr, int] = {}
+    for term in in_order([element]):
+        lengths[term] = 1 + sum(lengths[arg] for arg in term.args)
+    return len(lengths) <= 64 and lengths[element] <= 4096
+
+
 def _partners(element: Expr, slot: int) -> tuple[Index, Index] | None:
     """Where the two products read x."""
 
     def is_x(term: Expr) -> bool:
         return term.op == "load" and term.attrs[0] == slot
 
-    if len(in_order([element])) > 64 or len(products := _products(element)) != 2:
+    if not _is_short(element) or len(products := _products(element)) != 2:
         return None
     found = []
     for factors in products:

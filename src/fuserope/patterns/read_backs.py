@@ -11,6 +11,7 @@ from torch import fx
 from fuserope.compat.tracing import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fuserope.patterns.source import target_name
 from fuserope.patterns.trace import is_unpacking
+from fuserope.patterns.walk import reached
 
 _ARITHMETIC = (
     *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg),
@@ -44,12 +45,14 @@ def passes_scalars_on(node: fx.Node) -> bool:
     return wrapper or node.op == "output" or is_unpacking(node)
 
 
-def is_asserted(node: fx.Node) -> bool:
+def is_asserted(number: fx.Node) -> bool:
     """Whether a number, or one computed from it, is checked at run time."""
-    if "assert" in target_name(node):
-        return True
-    number = not is_operator(node) and not isinstance(node.target, HigherOrderOperator)
-    return number and any(map(is_asserted, node.users))
+
+    def is_number(node: fx.Node) -> bool:
+        return not is_operator(node) and not isinstance(node.target, HigherOrderOperator)
+
+    derived = reached(number.users, lambda node: node.users if is_number(node) else ())
+    return any("assert" in target_name(node) for node in derived)
 
 
 def is_about_lengths(tensor: fx.Node, code: str) -> bool:

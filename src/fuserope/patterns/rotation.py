@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -83,9 +84,12 @@ def examine_again(meanings: Meanings, rotation: Rotation) -> Rotation | None:
 
 def producers(meanings: Meanings, node: fx.Node) -> list[fx.Node]:
     """The nodes whose work `node` reads: its arguments, and earlier writes to their memory."""
-    writers = meanings.flow.writers
-    earlier = [w for storage in meanings.reads(node) for w in writers.get(storage, ()) if w < node]
-    return meanings.sources(node) + ([] if meanings.is_view(node) else earlier)
+    found = list(meanings.sources(node))
+    for storage in () if meanings.is_view(node) else meanings.reads(node):
+        writers = meanings.flow.writers.get(storage, [])
+        end = bisect_left(writers, node)
+        found += writers[max(end - 4, 0) : end]  # those lead to the earlier ones
+    return found
 
 
 def _is_seed(meanings: Meanings, node: fx.Node) -> bool:
@@ -160,7 +164,7 @@ def _is_own_factor(
 
 
 def _reaching(meanings: Meanings, end: fx.Node, cone: frozenset[fx.Node]) -> set[fx.Node]:
-    writers = [w for s in storages(end) for w in meanings.flow.writers.get(s, ()) if w in cone]
+    writers = [node for node in cone if meanings.flow.facts[node].writes & storages(end)]
     found, pending = set(), [end, *writers]
     while pending:
         if (node := pending.pop()) not in found:

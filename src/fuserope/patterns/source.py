@@ -17,10 +17,14 @@ _CHILDREN = re.compile(r"\.__dict__\['_modules'\]|\._modules(?=\[)")
 _ACCESS = re.compile(r"\['([^']+)'\]|\[(\d+)\]")
 
 
+def is_in_torch(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
 def location(node: fx.Node) -> Location:
     """The innermost frame outside torch itself."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
-    frames = [frame for frame in frames if not frame["file"].startswith(_TORCH)] or frames
+    frames = [frame for frame in frames if not is_in_torch(frame["file"])] or frames
     if not frames:
         return Location("<unknown>", 0)
     frame = frames[-1]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 
 import torch
 from torch import Tensor, fx
 
 from fuserope.patterns.equal_values import EqualValues
-from fuserope.patterns.flow import Flow, storages
+from fuserope.patterns.flow import Flow, Storage, storages
 from fuserope.patterns.trace import example, fingerprint, tensor_arguments, tensors_in
+from fuserope.patterns.walk import reached
 
 TRIGONOMETRY = {"cos", "sin", "polar"}
 _PRODUCTS = {"mul", "addcmul"}
@@ -40,12 +41,14 @@ def is_trigonometry(flow: Flow, node: fx.Node) -> bool:
     return bool(names & TRIGONOMETRY) or ("exp" in names and _is_complex(node))
 
 
-def is_embedding(flow: Flow, node: fx.Node, tables: set[fx.Node]) -> bool:
-    """Whether `node` only goes, through other `tables`, into linear layers, as a time step does."""
-    return bool(node.users) and all(
-        is_embedding(flow, user, tables) if user in tables else op_names(flow, user) & _LINEAR
-        for user in node.users
-    )
+def embeddings(flow: Flow, tables: set[fx.Node]) -> set[fx.Node]:
+    """The `tables` that only go, through others, into linear layers, as a time step does."""
+    found: set[fx.Node] = set()
+    for node in sorted(tables, reverse=True):
+        ends = (u in found if u in tables else op_names(flow, u) & _LINEAR for u in node.users)
+        if node.users and all(ends):
+            found.add(node)
+    return found
 
 
 def table_work(values: EqualValues, repeated: set[fx.Node]) -> set[fx.Node]:
@@ -63,15 +66,19 @@ def table_work(values: EqualValues, repeated: set[fx.Node]) -> set[fx.Node]:
     return upstream(values, tables & repeated, repeated)
 
 
-def upstream(values: EqualValues, nodes: Iterable[fx.Node], within: set[fx.Node]) -> set[fx.Node]:
+def upstream(
+    values: EqualValues, nodes: Iterable[fx.Node], within: Container[fx.Node]
+) -> set[fx.Node]:
     """`nodes`, with all of `within` that they are computed from or filled in by."""
-    found, pending = set(), list(nodes)
-    while pending:
-        node = pending.pop()
-        if node not in found:
-            found.add(node)
-            pending += [source for source in _contributors(values, node) if source in within]
-    return found
+    filled: set[Storage] = set()
+
+    def contributors(node: fx.Node) -> list[fx.Node]:
+        fresh = storages(node) - filled
+        filled.update(fresh)
+        writers = [w for storage in fresh for w in values.flow.writers.get(storage, ())]
+        return [x for n in (node, *writers) for x in values.sources.get(n, ()) if x in within]
+
+    return set(reached(nodes, contributors))
 
 
 def layer_buffer_name(node: fx.Node) -> Hashable:
@@ -82,11 +89,6 @@ def layer_buffer_name(node: fx.Node) -> Hashable:
     if isinstance(value, torch.nn.Parameter):
         return node
     return re.sub(r"\d+", "", node.name), fingerprint(value)
-
-
-def _contributors(values: EqualValues, node: fx.Node) -> list[fx.Node]:
-    writers = [w for storage in storages(node) for w in values.flow.writers.get(storage, ())]
-    return values.sources.get(node, []) + [x for w in writers for x in values.sources[w]]
 
 
 def _is_complex(node: fx.Node) -> bool:

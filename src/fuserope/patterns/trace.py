@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -42,12 +42,15 @@ class Mode:
     inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
     """The device types with autocast on, each with its dtype."""
+    tangents: bool = False
+    """Whether the graph has turned forward-mode AD on."""
 
     @classmethod
     def current(cls) -> Mode:
         devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         autocast = tuple((device, torch.get_autocast_dtype(device)) for device in devices)
-        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return cls(grad, inference, autocast)
 
     @contextmanager
     def without_autograd(self) -> Iterator[None]:
@@ -147,6 +150,21 @@ def fingerprint(value: Any) -> Hashable:
     return (
         (type(value).__name__, repr(value)) if isinstance(value, (bool, float, complex)) else value
     )
+
+
+def outline(nodes: Sequence[fx.Node], given: Sequence[fx.Node]) -> Hashable:
+    """Equal where `nodes` make the same calls on the tensors `given`, whatever their names."""
+    places = {node: Slot(place) for place, node in enumerate((*given, *nodes))}
+
+    def argument(node: fx.Node) -> Any:
+        value = example(node)
+        if node in places or isinstance(value, Tensor):  # then at most its type matters
+            return places.get(node) or value.dtype
+        numbers = value if isinstance(value, (tuple, list)) else [value]
+        return [x.node.hint if isinstance(x, SYMBOLIC) else x for x in numbers]
+
+    calls = ((node.target, fx.map_arg((node.args, node.kwargs), argument)) for node in nodes)
+    return fingerprint(tuple(calls))
 
 
 class _Recorder(TorchDispatchMode):

@@ -42,6 +42,8 @@ class _Buffer:
 class _Tensor:
     buffer: _Buffer
     views: tuple[Callable[[Value], Value], ...] = ()
+    offset: Any = 0
+    """In bytes, within the buffer."""
 
 
 class Translator:
@@ -176,7 +178,8 @@ class Translator:
             if fakes[slot.index].device != results[0].device and tensor.buffer.literal is None:
                 raise Unsupported("its tensors are on different devices")
             read = (lambda: base) if base else partial(self._read, tensor)
-            return Operand(fakes[slot.index], self.symbols, read, partial(self._constant, tensor))
+            known = partial(self._constant, tensor)
+            return Operand(fakes[slot.index], self.symbols, read, known, tensor.offset)
 
         def apply(base: Value | None = None) -> list[Any]:
             given = {name: value for name, value in step.arguments.items() if name != "out"}
@@ -192,10 +195,11 @@ class Translator:
             self._write(target, apply()[0], node)
             slots[step.results[0].index] = target
         elif rule.kind == Kind.VIEW:
-            source = slots[step.arguments["self"].index]
+            source = slots[parent := step.arguments["self"].index]
             for i, slot in enumerate(step.results):
                 view = partial(lambda i, base: apply(base)[i], i)
-                slots[slot.index] = _Tensor(source.buffer, (*source.views, view))
+                offset = source.offset + _offset(fakes[slot.index]) - _offset(fakes[parent])
+                slots[slot.index] = _Tensor(source.buffer, (*source.views, view), offset)
         else:
             for slot, value in zip(step.results, apply()):
                 if not isinstance(value, Value):
@@ -218,6 +222,10 @@ class Translator:
         buffer.value = values.written(view, buffer.value, new)
         for value in values.in_order([buffer.value]):
             self.origins.setdefault(value, node)
+
+
+def _offset(tensor: Tensor) -> Any:
+    return tensor.storage_offset() * tensor.itemsize
 
 
 def _literal(step: Step, fakes: Sequence[Tensor], slots: dict[int, _Tensor]) -> _Tensor | None:

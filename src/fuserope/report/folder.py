@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from fuserope.report.page import HEAD
 
-PAGE = "index.html"
+PAGE, DATA = "index.html", "report.json"
 STAMP = "# Written by fuserope's Report.save, which replaces or removes this file next time.\n"
 """How every graph's and every kernel's file begins."""
+
+
+def graph_file(index: int, stage: str) -> str:
+    return f"graph_{index}_{stage}.txt"
+
+
+def kernel_file(op: str) -> str:
+    return f"kernel_{op}.py"
 
 
 def write(folder: Path, files: Mapping[str, str]) -> Path:
     """Returns the path of the page. Nothing is written if anything is in the way."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"cannot save a report in {folder}, which is not a folder")
-    listed = (*folder.glob("graph_*.txt"), *folder.glob("kernel_*.py"))
-    earlier = [path for path in listed if _begins(path, STAMP)]
-    if _begins(folder / PAGE, HEAD):
-        earlier += [folder / PAGE, folder / "report.json"]
+    earlier = _earlier_report(folder)
     for name in files:
         if (folder / name).exists() and folder / name not in earlier:
             raise FileExistsError(
@@ -32,6 +39,23 @@ def write(folder: Path, files: Mapping[str, str]) -> Path:
         if path.name not in files:
             path.unlink()
     return folder / PAGE
+
+
+def _earlier_report(folder: Path) -> list[Path]:
+    """The files that its `report.json` lists. A copy under another name belongs to the user."""
+    page = [folder / PAGE] if _begins(folder / PAGE, HEAD) else []
+    try:
+        listed = _listed(json.loads((folder / DATA).read_bytes()))
+    except (OSError, ValueError, LookupError, TypeError):
+        return page
+    stamped = [path for path in folder.iterdir() if path.name in listed and _begins(path, STAMP)]
+    return [*page, folder / DATA, *stamped] if page else stamped
+
+
+def _listed(data: Any) -> set[str]:
+    graphs = range(len(data["graphs"]))
+    names = {graph_file(index, stage) for index in graphs for stage in ("before", "after")}
+    return names | {kernel_file(record["op"]) for record in data["fused"]}
 
 
 def _begins(path: Path, start: str) -> bool:

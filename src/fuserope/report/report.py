@@ -10,7 +10,7 @@ from typing import Any
 
 from fuserope.ir.remarks import Fused, Hoisted, Missed, Remark
 from fuserope.report import page, text
-from fuserope.report.folder import PAGE, STAMP, write
+from fuserope.report.folder import DATA, PAGE, STAMP, graph_file, kernel_file, write
 from fuserope.report.graphs import Graph
 
 FORMAT_VERSION = 1
@@ -68,13 +68,13 @@ class Report:
         """
         files = {
             PAGE: page.document(self._remarks(), self.graphs),
-            "report.json": json.dumps(self.to_dict(), indent=2) + "\n",
+            DATA: json.dumps(self.to_dict(), indent=2) + "\n",
         }
         for index, graph in enumerate(self.graphs):
-            files[f"graph_{index}_before.txt"] = STAMP + graph.before
-            files[f"graph_{index}_after.txt"] = STAMP + graph.after
+            files[graph_file(index, "before")] = STAMP + graph.before
+            files[graph_file(index, "after")] = STAMP + graph.after
         for record in self.fused:
-            files[f"kernel_{record.op}.py"] = STAMP + record.kernel_source
+            files[kernel_file(record.op)] = STAMP + record.kernel_source
         return write(Path(folder), files)
 
     def _add(self, graph: Graph) -> None:

@@ -10,14 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuserope.ir.sizes import next_power_of_two
-from fuserope.kernels.decode.rows import FLOATS, SCHEMA, Rows, expect
+from fuserope.kernels.decode.rows import FLOATS, SCHEMA, Rows, apart_from, expect
 from fuserope.kernels.decode.specialise import Request, launch
+from fuserope.kernels.fallback import Fallback
 from fuserope.kernels.launch import runs_kernels
 from fuserope.kernels.library import define
 
 WIDTHS = range(2, 9)
 ACTIVATIONS = (None, "silu", "swish")
 _ENOUGH_PROGRAMS = 16384
+_FALLBACK = Fallback()
 
 
 def _check(
@@ -30,11 +32,11 @@ def _check(
     dtypes: Collection[torch.dtype] = FLOATS,
 ) -> None:
     if rows.query_start_loc is not None:
-        expect("x", x, ["tokens", "dim"], dtypes, x.device)
+        expect("x", x, ["tokens", "dim"], dtypes, None)
     else:
-        expect("x", x, ["rows", "dim", "tokens"][: max(x.ndim, 2)], dtypes, x.device)
+        expect("x", x, ["rows", "dim", "tokens"][: max(getattr(x, "ndim", 0), 2)], dtypes, None)
     expect("weight", weight, [x.shape[1], "width"], dtypes, x.device)
-    expect("bias", bias, [x.shape[1]], dtypes, x.device)
+    expect("bias", bias, [x.shape[1]], dtypes, x.device, optional=True)
     expect("conv_state", state, ["slots", x.shape[1], "columns"], dtypes, x.device)
     width, columns = weight.shape[1], state.shape[2]
     if not WIDTHS[0] <= width <= WIDTHS[-1]:
@@ -67,7 +69,20 @@ def causal_conv1d_reference(
     """`causal_conv1d` in plain PyTorch. It also takes float64, and it waits for the device."""
     rows = Rows(**metadata)
     _check(x, conv_state, weight, bias, activation, rows, (*FLOATS, torch.float64))
-    out = torch.zeros_like(x)
+    x, weight, bias = apart_from(conv_state, (x, weight, bias))
+    return _reference(x, torch.empty_like(x), conv_state, weight, bias, activation, rows)
+
+
+def _reference(
+    x: Tensor,
+    out: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    rows: Rows,
+) -> Tensor:
+    out.zero_()
     sources, results = _by_row(x, rows), _by_row(out, rows)
     wide, width = torch.promote_types(x.dtype, torch.float32), weight.shape[1]
     speculative = rows.num_accepted_tokens is not None
@@ -151,13 +166,13 @@ def _run(
     activation: str | None = None,
     *metadata: Any,
 ) -> Tensor:
-    out, rows = _fake(x, conv_state, weight, bias, activation, *metadata), Rows(*metadata)
-    if not runs_kernels(x.device):
-        named = rows._asdict()
-        return out.copy_(causal_conv1d_reference(x, conv_state, weight, bias, activation, **named))
-    if out.numel():
-        launch(request(x, out, conv_state, weight, bias, activation, rows))
-        torch.autograd.graph.increment_version(conv_state)
+    out = _fake(x, conv_state, weight, bias, activation, *metadata)
+    x, weight, bias, *rest = apart_from(conv_state, (x, weight, bias, *metadata))
+    arguments = x, out, conv_state, weight, bias, activation, Rows(*rest)
+    if not (runs_kernels(x.device) and out.numel()):
+        return _reference(*arguments)
+    _FALLBACK.run(lambda *given: launch(request(*given)), _reference, *arguments)
+    torch.autograd.graph.increment_version(conv_state)
     return out
 
 

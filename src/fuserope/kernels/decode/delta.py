@@ -10,13 +10,15 @@ from torch import Tensor
 
 from fuserope.ir.decode import MAX_KEYS
 from fuserope.ir.sizes import next_power_of_two
-from fuserope.kernels.decode.rows import FLOATS, SCHEMA, Rows, expect
+from fuserope.kernels.decode.rows import FLOATS, SCHEMA, Rows, apart_from, expect
 from fuserope.kernels.decode.specialise import Request, launch
 from fuserope.kernels.decode.tiles import state_tile
+from fuserope.kernels.fallback import Fallback
 from fuserope.kernels.launch import runs_kernels
 from fuserope.kernels.library import define
 
 _EPSILON = 1e-6
+_FALLBACK = Fallback()
 
 
 class Arguments(NamedTuple):
@@ -41,13 +43,13 @@ class Arguments(NamedTuple):
 
 
 def _keeps_snapshots(rows: Rows) -> bool:
-    return rows.cache_indices is not None and rows.cache_indices.ndim == 2
+    return getattr(rows.cache_indices, "ndim", 0) == 2
 
 
 def _check(given: Arguments, rows: Rows, dtypes: Collection[torch.dtype] = FLOATS) -> None:
     q, k, v, g, beta, state = given[:6]
     lead = "rows" if rows.query_start_loc is None else 1
-    expect("q", q, [lead, "tokens", "heads", "K"], dtypes, q.device)
+    expect("q", q, [lead, "tokens", "heads", "K"], dtypes, None)
     batch, tokens, heads, keys = q.shape
     if not (heads > 0 and 0 < keys <= MAX_KEYS):
         raise ValueError(
@@ -78,7 +80,12 @@ def gated_delta_rule_reference(
     rows = Rows(**{name: options.pop(name) for name in Rows._fields if name in options})
     given = Arguments(q, k, v, g, beta, initial_state, **options)
     _check(given, rows, (*FLOATS, torch.float64))
-    return _reference(given, rows)
+    return _reference(*_apart_from_the_state(given, rows))
+
+
+def _apart_from_the_state(given: Arguments, rows: Rows) -> tuple[Arguments, Rows]:
+    q, k, v, g, beta, *rest = apart_from(given.initial_state, (*given[:5], *rows))
+    return Arguments(q, k, v, g, beta, *given[5:]), Rows(*rest)
 
 
 def _reference(given: Arguments, rows: Rows) -> Tensor:
@@ -155,12 +162,16 @@ def _fake(*values: Any) -> Tensor:
 def _run(*values: Any) -> Tensor:
     given, rows = _split(values)
     _check(given, rows)
-    if not runs_kernels(given.q.device):
+    given, rows = _apart_from_the_state(given, rows)
+    if not (runs_kernels(given.q.device) and given.v.numel()):
         return _reference(given, rows)
+    return _FALLBACK.run(_launch, _reference, given, rows)
+
+
+def _launch(given: Arguments, rows: Rows) -> Tensor:
     out = given.v.new_empty(given.v.shape)
-    if out.numel():
-        launch(request(given, rows, out))
-        torch.autograd.graph.increment_version(given.initial_state)
+    launch(request(given, rows, out))
+    torch.autograd.graph.increment_version(given.initial_state)
     return out
 
 

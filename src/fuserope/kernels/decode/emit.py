@@ -34,6 +34,7 @@ from fuserope.ir.decode import (
 from fuserope.ir.sizes import next_power_of_two
 from fuserope.kernels.decode.orders import Choice, SumOrder
 from fuserope.kernels.decode.tiles import Tile
+from fuserope.kernels.launch import Target
 
 _TYPES = {torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
 _OPS = {
@@ -85,10 +86,14 @@ class Emitter:
         choices: Mapping[Call, Choice],
         strides: Sequence[Sequence[int]],
         tile: Tile,
-        cuda: bool,
+        target: Target,
+        exact: bool,
     ) -> None:
         self.plan, self.choices, self.strides = plan, choices, strides
-        self.tile, self.cuda = tile, cuda
+        self.tile, self.on_gpu = tile, target.backend != "interpreter"
+        self.ops = _OPS | (
+            {"mul": "aten.product({}, {})"} if exact and target.pairs_products else {}
+        )
         self.keys = next_power_of_two(plan.extents[KEY])
         self.loads: dict[str, str] = {}
         self.early: list[str] = []
@@ -163,10 +168,10 @@ class Emitter:
         texts = [_spread(operand, axes) for operand in operands]
         last = self.plan.values[value.operands[-1]]
         divisor = float(last.text) if value.op == "div" and isinstance(last, Constant) else None
-        if divisor and self.cuda:
-            text = f"{texts[0]} * {_literal(1 / divisor)}"  # as ATen does on a GPU
+        if divisor and self.on_gpu:
+            text = self.ops["mul"].format(texts[0], _literal(1 / divisor))  # as ATen does there
         else:
-            text = _OPS[value.op].format(*texts)
+            text = self.ops[value.op].format(*texts)
         if value.dtype in _TYPES:
             text = f"aten.rounded({text}, {_TYPES[value.dtype]})"
         return self._define(name, text, axes, late)
@@ -206,12 +211,12 @@ class Emitter:
         start, column = self._row(tensor, position)
         if not (width and self._reads_last_column(tensor, start, width)):
             self.loads[name] = self._access(tensor, position)
-            return self._define(name, f"{name}.to(tl.float32)", axes, late=len(axes) == 2)
+            return self._define(name, f"aten.widened({name})", axes, late=len(axes) == 2)
         row = f"row{tensor}_{sum(at.offset * n for at, n in zip(start, self.strides[tensor]))}"
         if row not in self.loads:
             self.loads[row] = self._row_access(tensor, start, width)
             shape = self.tile.values, width
-            self._define(row, f"tl.reshape({row}.to(tl.float32), {shape})", axes)
+            self._define(row, f"tl.reshape(aten.widened({row}), {shape})", axes)
         return self._define(name, f"aten.column({row}, {column})", axes)
 
     def _reads_last_column(self, tensor: int, start: Position, width: int) -> bool:

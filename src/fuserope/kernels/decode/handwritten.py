@@ -11,17 +11,31 @@ from fuserope.kernels.decode import intrinsics as aten
 
 @triton.jit
 def _tokens_of(row, starts, starts_stride, rows, tokens):
-    """A row's first token and length. Rows `rows` and `rows + 1` lie before and after the rest."""
+    """A row's first token and length, and whether it is real. One that is not only clears them.
+
+    A token is in no row if all starts up to some place lie above it, and none of the later ones.
+    Each row that runs backwards is such a place. Rows `rows` and `rows + 1` are the two ends.
+    """
     start = tl.full((), 0, tl.int64)
     end = start + tokens
+    real = row < rows
     if starts is not None:
-        first = tl.where(row < rows, row, rows)
-        last = tl.where(row < rows, row + 1, 0)
-        start = tl.load(starts + first * starts_stride, row != rows, 0).to(tl.int64)
-        end = tl.where(row > rows, end, tl.load(starts + last * starts_stride).to(tl.int64))
+        start = tl.load(starts + row * starts_stride, real, 0).to(tl.int64)
+        end = tl.load(starts + (row + 1) * starts_stride, real, 0).to(tl.int64)
+        real = real & (start <= end)
+        if real == 0:
+            place = tl.where(row > rows, -1, row)
+            start, end = tl.full((), 0, tl.int64), tl.full((), 0, tl.int64) + tokens
+            first = tl.full((), 0, tl.int64)
+            while first <= rows:
+                entry = first + tl.arange(0, 128)
+                found = tl.load(starts + entry * starts_stride, entry <= rows, 0).to(tl.int64)
+                start = tl.maximum(start, tl.max(tl.where(entry > place, found, 0)))
+                end = tl.minimum(end, tl.min(tl.where(entry <= place, found, end)))
+                first += 128
         start = tl.minimum(tl.maximum(start, 0), tokens)
         end = tl.minimum(tl.maximum(end, start), tokens)
-    return start, end - start
+    return start, end - start, real
 
 
 @triton.jit
@@ -49,7 +63,7 @@ def _window(place, history, history_stride, x, x_stride, mask, has_state, WIDTH:
     place, old = place[:, None], place[:, None] < WIDTH - 1
     past = tl.load(history + place * history_stride, mask & old & has_state, 0.0)
     new = tl.load(x + (place - (WIDTH - 1)) * x_stride, mask & ~old, 0.0)
-    return tl.where(old, past.to(tl.float32), new.to(tl.float32))
+    return tl.where(old, aten.widened(past), aten.widened(new))
 
 
 @triton.jit
@@ -74,8 +88,8 @@ def causal_conv1d(
     channel = ((program % blocks).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
     inside = (channel < channels) | WHOLE_BLOCKS
 
-    start, length = _tokens_of(row, starts, starts_stride, rows, tokens)
-    slot, live = _slot(indices, row * indices_stride, row < rows, row, slots, pad_slot_id)
+    start, length, real = _tokens_of(row, starts, starts_stride, rows, tokens)
+    slot, live = _slot(indices, row * indices_stride, real, row, slots, pad_slot_id)
     has_state = _entry(has_initial, row * has_initial_stride, row < rows, 1) != 0
     count = _entry(accepted, row * accepted_stride, row < rows, 1)
     live = live & (length > 0)
@@ -93,7 +107,7 @@ def causal_conv1d(
         mask = (token < length)[:, None] & inside
         total = tl.zeros((TOKENS, CHANNELS), tl.float32)
         if bias is not None:
-            total += tl.load(bias + channel * bias_stride, inside).to(tl.float32)
+            total += aten.widened(tl.load(bias + channel * bias_stride, inside))
         for tap in tl.static_range(WIDTH):
             factor = tl.load(
                 weight + channel * weight_channel_stride + tap * weight_tap_stride, inside
@@ -108,7 +122,7 @@ def causal_conv1d(
                 has_state,
                 WIDTH,
             )
-            total = tl.fma(factor.to(tl.float32), column, total)
+            total = tl.fma(aten.widened(factor), column, total)
         if SILU:
             total = aten.silu(total)
         aten.store(out + token[:, None] * out_token_stride, tl.where(live, total, 0.0), mask)
@@ -165,10 +179,10 @@ def gated_delta_rule(
     is_key, is_value = key < K, (value < V) | (V % VALUES == 0)
     inside = is_key[:, None] & is_value[None, :]
 
-    start, length = _tokens_of(row, starts, starts_stride, rows, tokens)
+    start, length, real = _tokens_of(row, starts, starts_stride, rows, tokens)
     has_state = _entry(has_initial, row * has_initial_stride, row < rows, 1) != 0
     count = _entry(accepted, row * accepted_stride, row < rows, 1)
-    live = (row < rows) & (length > 0)
+    live = real & (length > 0)
     if SNAPSHOTS:
         live = live & (count >= 1) & (tl.maximum(count, length) <= snapshots)
     entry = row * indices_stride
@@ -186,7 +200,7 @@ def gated_delta_rule(
     state += key.to(tl.int64)[:, None] * KEY_STRIDE + value.to(tl.int64)[None, :] * VALUE_STRIDE
 
     matrix = tl.load(state + slot * state_slot_stride, inside & live & has_state, 0.0)
-    matrix = matrix.to(tl.float32)
+    matrix = aten.widened(matrix)
     token, end = start, start + length
     while token < end:
         query = tl.load(q + token * q_token_stride, is_key, 0.0)
@@ -195,12 +209,12 @@ def gated_delta_rule(
         decay = tl.load(g + token * g_token_stride)
         step = tl.load(beta + token * beta_token_stride)
         tl.debug_barrier()  # keeps the compiler from delaying a load until its first use
-        query, keys = query.to(tl.float32), keys.to(tl.float32)
+        query, keys = aten.widened(query), aten.widened(keys)
         if NORM:
             query *= aten.rsqrt(tl.sum(query * query) + 1e-6)
             keys *= aten.rsqrt(tl.sum(keys * keys) + 1e-6)
-        matrix *= aten.exp(decay.to(tl.float32))
-        delta = (values.to(tl.float32) - tl.sum(matrix * keys[:, None], 0)) * step.to(tl.float32)
+        matrix *= aten.exp(aten.widened(decay))
+        delta = (aten.widened(values) - tl.sum(matrix * keys[:, None], 0)) * aten.widened(step)
         matrix = tl.fma(keys[:, None], delta[None, :], matrix)
         if KEYS != K:
             matrix = tl.where(inside, matrix, 0.0)  # an infinite delta would leave NaN there

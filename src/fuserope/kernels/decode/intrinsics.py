@@ -9,7 +9,8 @@ from triton.language.extra import libdevice
 
 from fuserope.kernels.launch import interpreting
 
-# The interpreter has no libdevice, and truncates where it should round to bfloat16.
+# The interpreter has no libdevice, truncates where it should round to bfloat16, and mishandles
+# bfloat16's denormals.
 INTERPRETED = tl.constexpr(interpreting())
 
 
@@ -28,9 +29,21 @@ def rounded(x, dtype: tl.constexpr):
 @triton.jit
 def store(pointer, x, mask=None):
     """Store the float32 `x`, rounded to the type of the memory."""
-    if INTERPRETED:
-        x = rounded(x, pointer.dtype.element_ty)
-    tl.store(pointer, x.to(pointer.dtype.element_ty), mask)
+    if INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:
+        bits = tl.where(x != x, 0x7FC0, rounded(x, tl.bfloat16).to(tl.uint32, bitcast=True) >> 16)
+        tl.store(pointer, bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask)
+    else:
+        tl.store(pointer, x.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def widened(x):
+    """What was loaded, as float32."""
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        result = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        result = x.to(tl.float32)
+    return result
 
 
 @triton.jit
@@ -47,6 +60,12 @@ def column(x, COLUMN: tl.constexpr):
         even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
         result = column(odd if COLUMN % 2 else even, COLUMN // 2)
     return result
+
+
+@triton.jit
+def product(a, b):
+    """See `Target.pairs_products`."""
+    return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, True, 1)
 
 
 @triton.jit

@@ -19,6 +19,7 @@ from fuserope.kernels.launch import (
     TYPE_NAMES,
     Kernel,
     Launch,
+    Target,
     function_from_source,
     interpreting,
 )
@@ -94,8 +95,8 @@ class Program:
         stores = [(n, store) for n, buffer in enumerate(buffers, first) for store in buffer.stores]
         stores += plan.updates if number == len(self._calls) else ()
         results = {call: n for n, call in enumerate(self._calls[:number], plan.inputs)}
-        strides, on_gpu = [x.stride() for x in tensors], self.device.type == "cuda"
-        emitter = Emitter(plan, self.choices, strides, self.tile, on_gpu)
+        strides, target = [x.stride() for x in tensors], Target.of(self.device)
+        emitter = Emitter(plan, self.choices, strides, self.tile, target, self.exact)
         source = emitter.emit(Stage(tuple(stores), results))
         kernel = make_kernel(plan, source, tensors, self.tile, self.exact)
         key = (

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from fuserope.ir.sizes import byte_length
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
@@ -22,18 +25,22 @@ def expect(
     tensor: Tensor | None,
     shape: Sequence[Any],
     dtypes: Collection[torch.dtype],
-    device: torch.device,
+    device: torch.device | None,
+    *,
+    optional: bool = False,
 ) -> None:
-    """A string in `shape` names a size that may be anything. An absent tensor passes."""
-    if tensor is None:
+    """A string in `shape` names a size that may be anything. So may a `device` of None."""
+    if tensor is None and optional:
         return
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     sizes = zip(shape, tensor.shape)
     if tensor.ndim != len(shape) or any(not isinstance(n, str) and n != m for n, m in sizes):
         wanted = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{wanted}], not {list(tensor.shape)}")
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if tensor.device != device:
+    if device and tensor.device != device:
         raise ValueError(
             f"{name} must be on {device}, like the first argument, not on {tensor.device}"
         )
@@ -42,6 +49,17 @@ def expect(
 def expect_writable(name: str, state: Tensor) -> None:
     if any(size > 1 and stride == 0 for size, stride in zip(state.shape, state.stride())):
         raise ValueError(f"{name} is written in place, so it cannot be an expanded tensor")
+
+
+def apart_from(state: Tensor, arguments: Sequence[Any]) -> list[Any]:
+    """`arguments`, with a copy of each tensor that the update of `state` might change."""
+    start = state.data_ptr()
+    end = start + byte_length(state)
+
+    def overlaps(x: Tensor) -> bool:
+        return (low := x.data_ptr()) < end and start < low + byte_length(x)
+
+    return [x.clone() if isinstance(x, Tensor) and overlaps(x) else x for x in arguments]
 
 
 class Row(NamedTuple):
@@ -68,15 +86,15 @@ class Rows(NamedTuple):
         return batch if self.query_start_loc is None else self.query_start_loc.shape[0] - 1
 
     def check(self, batch: int, pool_name: str, pool: Tensor, snapshots: bool = False) -> None:
-        device = pool.device
-        expect("query_start_loc", self.query_start_loc, ["rows + 1"], INTEGERS, device)
+        if_given = functools.partial(expect, device=pool.device, optional=True)
+        if_given("query_start_loc", self.query_start_loc, ["rows + 1"], INTEGERS)
         rows = self.count(batch)
         if rows < 0:
             raise ValueError("query_start_loc must have at least one entry")
         slots = [rows, "snapshots"] if snapshots else [rows]
-        expect("cache_indices", self.cache_indices, slots, INTEGERS, device)
-        expect("has_initial_state", self.has_initial_state, [rows], FLAGS, device)
-        expect("num_accepted_tokens", self.num_accepted_tokens, [rows], INTEGERS, device)
+        if_given("cache_indices", self.cache_indices, slots, INTEGERS)
+        if_given("has_initial_state", self.has_initial_state, [rows], FLAGS)
+        if_given("num_accepted_tokens", self.num_accepted_tokens, [rows], INTEGERS)
         expect_writable(pool_name, pool)
         if self.cache_indices is None and pool.shape[0] < rows:
             raise ValueError(
@@ -85,7 +103,7 @@ class Rows(NamedTuple):
             )
 
     def programs(self, batch: int) -> int:
-        """With `query_start_loc`, two more rows clear the tokens before and after the real ones."""
+        """With `query_start_loc`, two more rows clear the tokens before and after all others."""
         return self.count(batch) + 2 * (self.query_start_loc is not None)
 
     def arguments(self, batch: int, tokens: int, slots: int) -> list[Any]:

@@ -17,6 +17,7 @@ from fuserope.kernels.decode.loops import Loops
 from fuserope.kernels.decode.orders import Choice, Method, exact_choices
 from fuserope.kernels.decode.program import Program
 from fuserope.kernels.decode.reference import run_reference
+from fuserope.kernels.fallback import Fallback
 from fuserope.kernels.library import DEFINING, LIBRARY, define
 
 
@@ -38,6 +39,7 @@ class Step:
         self.name = f"{plan.kind}_step_{digest[:12]}"
         self.exact = lowering not in (Lowering.FAST, Lowering.LOOPS, Lowering.INLINE)
         self._programs: LruCache[Program | Loops] = LruCache(128)
+        self._fallback = Fallback()
         self._first: Program | Loops | None = None
 
     @property
@@ -65,8 +67,7 @@ class Step:
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         if self.lowering in (Lowering.REFERENCE, Lowering.INLINE):
-            with autocast_off():
-                return run_reference(self.plan, inputs, self.exact)
+            return self._reference(*inputs)
         if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
             with torch.cuda.device(self.device):
                 return self(*inputs)
@@ -90,9 +91,13 @@ class Step:
             define(self.name, schema, self._run, self._fake)
 
     def _run(self, *inputs: Tensor) -> Any:
-        outputs = self(*inputs)
+        outputs = self._fallback.run(self, self._reference, *inputs)
         torch.autograd.graph.increment_version([inputs[source] for source in self.plan.mutated])
         return _packed(outputs)
+
+    def _reference(self, *inputs: Tensor) -> list[Tensor]:
+        with autocast_off():
+            return run_reference(self.plan, inputs, self.lowering is not Lowering.INLINE)
 
     def _fake(self, *inputs: Tensor) -> Any:
         batch, layouts = self.plan.batch(inputs), [output.layout for output in self.plan.outputs]

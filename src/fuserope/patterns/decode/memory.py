@@ -14,6 +14,7 @@ from fuserope.compat.tracing import pytree, storage_key
 from fuserope.patterns.decode.addresses import Strided
 from fuserope.patterns.flow import Flow, storages
 from fuserope.patterns.trace import Slot, Step, Trace, example, is_unpacking, tensor_arguments
+from fuserope.patterns.walk import reached
 
 aten = torch.ops.aten
 Time = tuple[fx.Node, int]
@@ -83,10 +84,18 @@ class Memories:
     def view(self, node: fx.Node) -> View:
         """The tensor that `node` returns."""
         if node not in self._views:
-            fake = example(node)
-            own = View(Memory(node), Strided.of(fake), fake)
-            self._views[node] = self._through(node, own) or own
+            # Earlier views go first, so that a long chain of them needs no recursion.
+            for source in sorted(reached([node], self._unknown_parents)):
+                if isinstance(fake := example(source), Tensor) and source not in self._views:
+                    own = View(Memory(source), Strided.of(fake), fake)
+                    self._views[source] = self._through(source, own) or own
         return self._views[node]
+
+    def _unknown_parents(self, node: fx.Node) -> list[fx.Node]:
+        if not (self.trace(node) or is_unpacking(node)):
+            return []
+        parents = (x for x in node.all_input_nodes if storages(x) & storages(node))
+        return [x for x in parents if x not in self._views]
 
     def slots(self, node: fx.Node) -> list[View]:
         """The tensors of `node`'s trace."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import fx
@@ -10,6 +10,7 @@ from torch import fx
 from fuserope.ir.remarks import Reason
 from fuserope.patterns.decode.memory import Memories, Memory, Time, reads_only_sizes
 from fuserope.patterns.flow import storages
+from fuserope.patterns.walk import reached
 
 
 class Refused(Exception):
@@ -51,7 +52,8 @@ class Placement:
         self.earlier.append(Bound(memory.root, Reason.INTERMEDIATE_USED))
         node = self.start
         while node < self.end:
-            if storages(memory.root) & self.flow.facts[node].reads and self._touches(node):
+            reads = storages(memory.root) & self.flow.facts[node].reads
+            if (reads and self._touches(node)) or node in self.flow.opaque:
                 if node < max(writers):
                     self.earlier.append(Bound(node, Reason.MUTATION))
                 if node > min(writers):
@@ -76,12 +78,18 @@ class Placement:
     def _touches(self, node: fx.Node) -> bool:
         return not (node in self.absorbed or self.memories.is_view(node) or reads_only_sizes(node))
 
-    def _lasting_users(self, node: fx.Node) -> Iterator[fx.Node]:
-        for user in node.users:
-            if user in self.absorbed and self.flow.facts[user].writes & storages(node):
-                yield from self._lasting_users(user)
-            elif self._touches(user) or (self.memories.is_view(user) and self._lasts(user)):
-                yield user
+    def _lasting_users(self, root: fx.Node) -> list[fx.Node]:
+        """The users of `root`, or of an absorbed write to it, that the call does not replace."""
 
-    def _lasts(self, view: fx.Node) -> bool:
-        return next(self._lasting_users(view), None) is not None
+        def rewrites(user: fx.Node) -> bool:
+            return user in self.absorbed and bool(self.flow.facts[user].writes & storages(root))
+
+        def passes_on(node: fx.Node) -> list[fx.Node]:
+            return [user for user in node.users if rewrites(user) or self.memories.is_view(user)]
+
+        lasting: dict[fx.Node, list[fx.Node]] = {}
+        for node in sorted(reached([root], passes_on), reverse=True):
+            lasting[node] = [x for user in filter(rewrites, node.users) for x in lasting[user]]
+            others = (user for user in node.users if not rewrites(user))
+            lasting[node] += [user for user in others if self._touches(user) or lasting.get(user)]
+        return lasting[root]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
@@ -50,6 +51,8 @@ class Region:
     """Nodes that return the same tensor as another, such as a second `cache[layer]`."""
     before: fx.Node
     sizes: Sizes
+    given_up: Mapping[fx.Node, Refused] = field(default_factory=dict)
+    """The nodes that the step could compute but not legally replace."""
 
 
 def find_region(seed: Seed) -> Region | None:
@@ -65,7 +68,8 @@ def find_region(seed: Seed) -> Region | None:
         if refusals and seed.kind == GATED_DELTA and not growth.updates_state(goals[:count]):
             break
         try:
-            return _settle(growth, goals[:count])
+            region = _settle(growth, goals[:count])
+            return replace(region, given_up=dict(zip(reversed(goals), refusals)))
         except Refused as refused:
             refusals.append(refused)
     raise refusals[0]

@@ -79,6 +79,8 @@ def find_seed(memories: Memories, node: fx.Node, kind: str) -> Seed | None:
         return None
     if not memories.trace(node) or not isinstance(example(node), Tensor):
         return None
+    if any(0 in map(hint, tensor.shape) for tensor in trace.tensors):
+        return None
     for sizes in extents(trace, example(node)):
         for positions in tilings(memories.view(node).place.shape, sizes):
             evaluator = Evaluator(memories, memories.flow.facts[node].mode, sizes, set())

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuserope.ir import values
-from fuserope.ir.formulas import library
+from fuserope.ir.formulas import VECTORISED_WIDTH, library
 from fuserope.ir.sizes import Shape, normal, product
 from fuserope.ir.values import Unsupported, Value, cast, pointwise
 from fuserope.patterns.operands import Operand, Site, concrete
@@ -181,8 +182,17 @@ def _rows(x: Operand, dims: list[int] | None) -> tuple[Value, Shape]:
     return rows, (*layout.strides[:first], layout.strides[-1])
 
 
+def _check_alignment(x: Operand) -> None:
+    """ATen's CUDA kernels read vectors. Where none can start, they add in another order."""
+    vector = max(4 * x.fake.itemsize, 16)
+    if x.fake.is_cuda and not statically_known_true(x.offset % vector == 0):
+        raise Unsupported(f"it reads a slice that may not start at a multiple of {vector} bytes")
+
+
 def _statistic(out: Site, op: str, x: Operand, dims: list[int] | None, *numbers: Value) -> Value:
     rows, strides = _rows(x, dims)
+    if rows.shape[-1] >= VECTORISED_WIDTH:
+        _check_alignment(x)
     if not (rows.dtype == out.dtype or (rows.dtype.itemsize == 2 and out.dtype == torch.float32)):
         raise Unsupported("it casts while it reduces")
     result = library(op, [rows, *numbers], [strides], (*rows.shape[:-1], 1), out.dtype)
@@ -220,6 +230,9 @@ def _vector_norm(out: Site, self: Operand, ord: Any, dim: list[int] | None, **_:
 def _norm(out: Site, op: str, x: Operand, shape: list[Any], eps: Any, *affine: Any) -> list[Value]:
     """`affine` holds each optional parameter with the number that stands for its absence."""
     rows, strides = _rows(x, list(range(-len(shape), 0)))
+    for operand in filter(None, (x, *(given for given, _ in affine))):
+        if rows.shape[-1] % 4 == 0:
+            _check_alignment(operand)
     parameters = [
         values.reshape(given.value, rows.shape[-1:]) if given else values.number(absent)
         for given, absent in affine

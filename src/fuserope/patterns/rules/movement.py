@@ -31,7 +31,7 @@ def _paired(real: Value, imaginary: Value) -> Value:
 
 def _position(out: Site, index: Any, size: Size) -> Size:
     """Resolves an index that counts from the end."""
-    return normal(out.symbols.size(index) + (size if concrete(index) < 0 else 0))
+    return normal(out.symbols.size(index) + (size if out.symbols.is_negative(index) else 0))
 
 
 @rule(Kind.VIEW, "view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias")

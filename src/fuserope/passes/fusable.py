@@ -1,0 +1,21 @@
+"""The conditions under which no region is fused, whatever it holds."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from fuserope.ir.remarks import Missed, Reason
+from fuserope.kernels.launch import why_no_kernels
+from fuserope.patterns.flow import Flow
+from fuserope.patterns.near_miss import remark
+from fuserope.patterns.source import missed
+from fuserope.patterns.trace import example
+
+
+def obstacle(flow: Flow, seed: fx.Node) -> Missed | None:
+    if why := why_no_kernels(example(seed).device):
+        return remark(seed, Reason.NO_KERNELS, f"fuserope has no kernel for this, because {why}")
+    if flow.facts[seed].mode.tangents:
+        detail = "forward-mode AD is on, and a fused op would drop the tangents"
+        return missed(seed, Reason.GRADIENT_DIFFERS, detail, "Nothing: the result is eager's.")
+    return None

@@ -1,0 +1,21 @@
+"""The one way to follow a graph's edges. Recursion would fail on a deep graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import fx
+
+
+def reached(
+    starts: Iterable[fx.Node], following: Callable[[fx.Node], Iterable[fx.Node]]
+) -> Iterator[fx.Node]:
+    """`starts`, and all that `following` leads to from them: each once, and the nearest first."""
+    queue = list(dict.fromkeys(starts))
+    seen = set(queue)
+    for node in queue:
+        yield node
+        for other in following(node):
+            if other not in seen:
+                seen.add(other)
+                queue.append(other)

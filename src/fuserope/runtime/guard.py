@@ -1,0 +1,85 @@
+"""Runs the original graph for a call that breaks what the rewrite has assumed.
+
+Dynamo's guards miss two things. Inputs that were apart while tracing may overlap in a later call,
+so that a write to one changes another. And forward-mode AD may be on, which our ops do not follow.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import warnings
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fuserope.compat.autograd import in_dual_level
+from fuserope.compat.tracing import FakeTensor, inner_tensors
+from fuserope.ir.inputs import InputMemory
+from fuserope.ir.sizes import byte_length
+
+Run = Callable[..., Any]
+
+
+def guarded(rewritten: Run, original: Callable[[], Run], inputs: Sequence[InputMemory]) -> Run:
+    """`original` makes the function that runs the original nodes, when that is first needed."""
+    fallback = functools.cache(original)
+    overlaps = _Overlaps(inputs) if len(inputs) > 1 and any(x.written for x in inputs) else None
+
+    @functools.cache
+    def warn(cause: str) -> None:
+        message = f"fuserope: a call runs the original, unfused graph, because {cause}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def run(*args: Any) -> Any:
+        if in_dual_level():
+            warn("forward-mode AD is on")
+        elif overlaps and overlaps.occur_in(args):
+            warn("it writes to an input that overlaps another one")
+        else:
+            return rewritten(*args)
+        return fallback()(*args)
+
+    return run
+
+
+class _Overlaps:
+    """A model has hundreds of inputs, so the usual case runs no Python loop over them."""
+
+    def __init__(self, inputs: Sequence[InputMemory]) -> None:
+        self.inputs = sorted(inputs, key=lambda x: not x.written)
+        self.written = sum(x.written for x in inputs)
+        self.pick = operator.itemgetter(*(x.position for x in self.inputs))
+        self.parts = [(i, x.part) for i, x in enumerate(self.inputs) if x.part is not None]
+        self.lengths = [x.length or 0 for x in self.inputs]
+        self.dynamic = [i for i, x in enumerate(self.inputs) if x.length is None]
+        self.cleared: Any = None
+        """The latest addresses and lengths that were found to be apart."""
+
+    def occur_in(self, args: Sequence[Any]) -> bool:
+        tensors = list(self.pick(args))
+        for i, part in self.parts:
+            tensors[i] = inner_tensors(tensors[i])[part]
+        if isinstance(tensors[0], FakeTensor):  # DDP runs each piece once while it compiles
+            return False
+        starts, lengths = list(map(Tensor.data_ptr, tensors)), self.lengths.copy()
+        for i in self.dynamic:
+            lengths[i] = byte_length(tensors[i])
+        if (starts, lengths) != self.cleared:
+            if self._intersect(starts, list(map(operator.add, starts, lengths))):
+                return True
+            self.cleared = starts, lengths
+        return False
+
+    def _intersect(self, starts: list[int], ends: list[int]) -> bool:
+        by_start, by_end = sorted(starts), sorted(ends)
+        for x, start, end in zip(self.inputs[: self.written], starts, ends):
+            meeting = bisect_left(by_start, end) - bisect_right(by_end, start)  # itself included
+            if meeting > 1 and any(
+                other.storage != x.storage and max(start, low) < min(end, high)
+                for other, low, high in zip(self.inputs, starts, ends)
+            ):
+                return True
+        return False

@@ -1,0 +1,115 @@
+"""All that can be seen of one call, and the first difference between two such views."""
+
+import contextlib
+import random
+from typing import NamedTuple
+
+import torch
+
+from fuzz.inputs import arguments
+
+
+class Observation(NamedTuple):
+    facts: dict
+    tensors: list
+    """The results, the arguments, and all of each argument's storage."""
+    gradients: list | Exception
+    """For each backward pass, a gradient or None for each argument and result."""
+
+
+def observe(p, function, call):
+    given, r = arguments(p, call), random.Random(p.seed)
+    leaves = []
+    if p.outer == "train":
+        for name in [name for name in ("q", "k", "w", "cos") if name == "q" or r.random() < 0.6]:
+            leaves.append(x := given[name].detach().requires_grad_())
+            if name in ("q", "k"):  # no leaf, so that the program may write to it
+                x = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(
+                    x
+                )
+            given[name] = x
+    tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
+    whole = [x.detach().new_empty(0).set_(x.untyped_storage()) for x in tensors]
+    whole = [] if leaves else whole  # `empty_strided` leaves gaps
+    versions = [x._version for x in tensors]
+    torch.manual_seed(call)
+    with _context(p):
+        results = list(function(*given.values()))
+
+    seen = results + tensors
+    homes = [x.untyped_storage()._cdata if x.numel() else None for x in seen]
+    facts = {
+        "aliasing": [homes.index(home) if home else None for home in homes],
+        "rng": torch.rand(2, device=p.device).tolist(),
+        "identity": [[x is y for y in seen].index(True) for x in seen],
+        "written": [x._version != old for x, old in zip(tensors, versions) if x.numel()],
+    }
+    for i, x in enumerate(seen):
+        facts[f"meta {i}"] = x.shape, x.dtype, x.requires_grad, x.is_conj()
+        steps = [step for size, step in zip(x.shape, x.stride()) if size > 1 and x.numel()]
+        facts[f"strides {i}"] = steps, x.storage_offset() if steps else 0
+    values = [_plain(x) for x in seen + whole]
+    try:
+        gradients = _gradients(results, leaves, given, r) if leaves else []
+    except RuntimeError as error:
+        gradients = error
+    return Observation(facts, values, gradients)
+
+
+def _context(p):
+    if p.outer == "autocast":
+        return torch.autocast(p.device, torch.bfloat16)
+    contexts = {"no_grad": torch.no_grad, "inference": torch.inference_mode}
+    return contexts.get(p.outer, contextlib.nullcontext)()
+
+
+def _plain(x):
+    x = x.detach().resolve_conj().resolve_neg().to("cpu", copy=True)
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+def _gradients(results, leaves, given, r):
+    """Backward from all results at once, or from one after another, maybe after a late write."""
+    tracked = [x for x in results if x.grad_fn]
+    passes = [tracked] if r.random() < 0.6 else [[x] for x in tracked]
+    wanted = leaves + (tracked if r.random() < 0.5 else [])
+    if r.random() < 0.2:
+        given[r.choice(["q", "k", "w"])].detach().mul_(2)
+    generator, found = torch.Generator().manual_seed(0), []
+    for ends in filter(None, passes):
+        seeds = [torch.randn(x.shape, generator=generator).to(x) for x in ends]
+        found += torch.autograd.grad(ends, wanted, seeds, allow_unused=True)
+    return [x if x is None else _plain(x) for x in found]
+
+
+def difference(want, got, exact):
+    """Unless `exact`, values need only be close, and layouts and gradients are Inductor's own."""
+    for key, value in want.facts.items():
+        if got.facts[key] != value and (exact or key.startswith("meta") or key == "aliasing"):
+            return f"{key}: {value} but {got.facts[key]}"
+    coarse = 0.1 if any(x.dtype.itemsize == 2 for x in want.tensors) else 0.03
+    for i, (a, b) in enumerate(zip(want.tensors, got.tensors, strict=True)):
+        same = ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())
+        if not exact:
+            close = torch.isclose(a.double(), b.double(), coarse, coarse)
+            same |= close | ~a.isfinite() | ~b.isfinite()
+        if not same.all():
+            example = f"{a[~same][0].item()!r} but {b[~same][0].item()!r}"
+            return f"values {i}: {int((~same).sum())} of {a.numel()}, such as {example}"
+    return _gradient_difference(want.gradients, got.gradients, coarse)
+
+
+def _gradient_difference(want, got, tolerance):
+    """The backward pass keeps none of eager's roundings, so its values need only be close."""
+    if isinstance(want, Exception):
+        return None
+    if isinstance(got, Exception):
+        return f"backward raises {got}"
+    for i, (a, b) in enumerate(zip(want, got, strict=True)):
+        if (a is None) != (b is None):
+            return f"gradient {i}: {'None' if a is None else 'a tensor'} in eager only"
+        if a is not None and a.isfinite().all() and b.isfinite().all():
+            a, b = a.double(), b.double()
+            if (a - b).norm() > tolerance * (a.norm() + a.numel() ** 0.5):
+                return f"gradient {i}: off by {(a - b).norm():.3g}, at a norm of {a.norm():.3g}"
+    return None

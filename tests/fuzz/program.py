@@ -1,0 +1,141 @@
+"""A random program under construction, and the conditions under which it is called."""
+
+import linecache
+import random
+
+import torch
+import torch.nn.functional as F
+
+FLOATS = ["torch.float32"] * 3 + ["torch.bfloat16"] * 3 + ["torch.float16"] * 2 + ["torch.float64"]
+CONSTANTS = ["0.5", "2", "-1", "0.0", "-0.0", "0", "1", "1.0", "True", "0.1", "1e-40", "1e39"]
+CONSTANTS += ["70000.0", "16777217"]
+NUMBERS = [*CONSTANTS, "2**40+1", "float('inf')", "float('nan')", "s", "s", "n", "z", "z"]
+NUMBERS += ["q.shape[2]"]
+PARAMETERS = "q, k, cos, sin, w, z, cache, pos, inv, cu, s, n"
+OVERLAPS = [None] * 5 + ["k=q", "k~q", "cos~q", "sin=cos", "cache~k", "w~q", "k~cache", "sin~k"]
+OVERLAPS += ["cos~cache", "inv~cache"]
+"""With `=`, the first starts where the second does. With `~`, it starts a little further in."""
+MODES = [
+    "with torch.no_grad():",
+    "with torch.enable_grad():",
+    "with torch.autocast(DEV, torch.bfloat16):",
+    "with torch.autocast(DEV, enabled=False):",
+]
+
+
+@torch.library.custom_op("fuzz::use", mutates_args=())
+def use(x: torch.Tensor, n: int) -> torch.Tensor:
+    return (x + n).contiguous()
+
+
+@torch.library.custom_op("fuzz::bump", mutates_args=("x",))
+def bump(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+use.register_fake(lambda x, n: x.new_empty(x.shape))
+
+
+class Program:
+    """Depends on its seed alone. `body` writes its lines through `do` and `let`."""
+
+    def __init__(self, seed, body, device):
+        r = self.r = random.Random(seed)
+        self.seed, self.device = seed, device
+        self.lines, self.names, self.kept, self.count = [], [], [], 0
+        self.D = r.choice([2, 4, 8, 8, 12, 16, 16, 32, 64])
+        usual = r.choice(FLOATS)
+        self.types = {
+            name: eval(usual if r.random() < 0.75 else r.choice(FLOATS))
+            for name in ("q", "k", "cos", "w", "z", "cache")
+        }
+        self.noise = r.choice([0, 0.05, 0.1, 0.2])
+        self.dynamic = r.choice([False, False, None, True, True])
+        self.outer = r.choice(
+            ["no_grad", "no_grad", "grad", "inference", "autocast", *["train"] * 3]
+        )
+        self.layout = r.choice(["plain", "plain", "bshd", "packed", "offset", "gaps"])
+        self.special = r.random() < 0.5 and self.outer != "train"
+        first = self._size(), max(self._size(), 1), self._size()
+        same = self.dynamic is False or r.random() < 0.3
+        second = first if same else (self._size(), first[1], self._size())
+        self.calls = [(first, r.choice([None] * 15 + OVERLAPS)), (second, r.choice(OVERLAPS))]
+        self.positions = r.choice(["plain"] * 4 + ["negative", "int32", "duplicate"])
+        if self.positions == "duplicate" and device != "cpu":  # eager's own result would vary
+            self.positions = "plain"
+        self.shapes = None
+        """From batch and heads to the shape of each input, if those are not RoPE's."""
+        body(self)
+        self.source = "\n    ".join([f"def f({PARAMETERS}):", *self.lines]) + "\n"
+
+    def __str__(self):
+        about = f"{self.outer} dynamic={self.dynamic} {self.layout} D={self.D} {self.calls}"
+        return f"{about} pos={self.positions} special={self.special} {self.types}\n{self.source}"
+
+    def _size(self):
+        return self.r.choice([0, 1, 1, 1] + [2, 3, 4, 5] * 4)
+
+    def function(self):
+        name = f"<fuzz {self.seed}>"
+        scope = dict(torch=torch, F=F, use=use, bump=bump, DEV=self.device, __name__="fuzzed")
+        linecache.cache[name] = (len(self.source), None, self.source.splitlines(True), name)
+        exec(compile(self.source, name, "exec"), scope)
+        return scope["f"]
+
+    def do(self, line):
+        if self.r.random() < self.noise / 4:
+            self.lines.append(self.r.choice(MODES))
+            line = "    " + line
+        self.lines.append(line)
+        if self.r.random() < self.noise:
+            self.disturb()
+
+    def let(self, text):
+        self.count += 1
+        name = f"t{self.count}"
+        self.names.append(name)
+        self.do(f"{name} = {text}")
+        return name
+
+    def disturb(self):
+        r = self.r
+        x = r.choice(self.names[-5:] * 2 + self.names + ["q", "k", "cos", "sin", "w", "z", "cache"])
+        self.count += 1
+        keep = f"o{self.count}"
+        line = r.choice(
+            [
+                f"{x}.mul_(2)",
+                f"{x}.add_(1)",
+                f"{x}[..., :1].zero_()",
+                f"{x}.neg_()",
+                f"{x}.detach().mul_(0.5)",
+                f"{x}.data.add_(1)",
+                f"{x}.copy_({x}.flip(-1))",
+                f"torch.mul({x}, 3, out={x})",
+                f"{x}.uniform_()",
+                f"torch._foreach_mul_([{x}], 2.0)",
+                f"bump({x})",
+                f"{x}.unsqueeze_(0).squeeze_(0)",
+                f"{x}[..., ::2] = 1",
+                f"F.relu({x}, inplace=True)",
+                f"{x}.masked_fill_({x} > 0, 2)",
+                f"{keep} = {x}",
+                f"{keep} = {x}",
+                f"{keep} = {x}[..., 1:]",
+                f"{keep} = {x}.clone()",
+                f"{keep} = {x}.sum()",
+                f"{keep} = {x}.detach()",
+                f"{keep} = torch.rand_like({x})",
+                f"{keep} = F.dropout({x}, 0.5)",
+                f"{keep} = {x}.contiguous()",
+                f"{keep} = {x}.float()",
+                f"{keep} = torch.ones_like({x})",
+                f"{keep} = {x}.new_ones({x}.stride(0) + 1)",
+                f"{keep} = {x}.flatten()",
+                f"{keep} = use({x}.detach(), 1)",
+                "pos.copy_(pos.flip(0))",
+                "torch._dynamo.graph_break()",
+            ]
+        )
+        self.lines.append(line)
+        self.kept += [keep] * line.startswith(keep)

@@ -1,0 +1,147 @@
+"""The checks at compile time see one wrong rounding, and give one verdict in any order."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fuserope
+from fuserope.ir import formulas, values
+from fuserope.kernels import probes, reference
+from fuserope.kernels import rope as kernels
+from fuserope.kernels.cache import LruCache
+from fuserope.kernels.dialect import Dialect
+from fuserope.kernels.orders import Order, aten_order
+from fuserope.testing import assert_fuses, assert_refuses
+
+from support import spellings
+from support.programs import rope
+
+
+@pytest.fixture(autouse=True)
+def empty_caches(monkeypatch):
+    monkeypatch.setattr(kernels, "_prepared", LruCache(8))
+    monkeypatch.setattr(kernels, "failures", LruCache(8))
+    monkeypatch.setattr(probes, "_verdicts", LruCache(8))
+
+
+def narrowed_rope(x, cos, sin):
+    return (rope(x.float(), cos, sin) * 0.37).to(x.dtype)
+
+
+def two_tokens(device, dim=16):
+    x, cos, sin = (torch.randn(*lead, 2, dim, device=device) for lead in ((8,), (), ()))
+    return x.bfloat16(), cos, sin
+
+
+def test_a_contracted_product_is_seen_at_two_tokens(kernel_device, monkeypatch):
+    wide, products = Dialect._wide, {}
+
+    def contracting(self, op, args, dtype):
+        if op == "mul":
+            products["last"] = args
+        elif op in ("add", "sub"):
+            a, b = products["last"]
+            return wide(self, "fma", [a if op == "add" else f"({a} * -1.0)", b, args[0]], dtype)
+        return wide(self, op, args, dtype)
+
+    monkeypatch.setattr(Dialect, "_wide", contracting)
+    with pytest.warns(RuntimeWarning, match="mismatch"):
+        assert_refuses(narrowed_rope, *two_tokens(kernel_device), reason="mismatch")
+
+
+def test_a_wrong_last_rounding_is_seen_at_two_tokens(monkeypatch):
+    def multiply(a, b):
+        """Rounds only once, where eager rounds the factor to float32 first."""
+        return (a.double() * b).float() if isinstance(b, float) else a * b
+
+    monkeypatch.setitem(reference._POINTWISE, "mul", multiply)
+    with pytest.warns(RuntimeWarning, match="mismatch"):
+        assert_refuses(narrowed_rope, *two_tokens("cpu", 128), reason="mismatch")
+
+
+def shifted(copy):
+    def function(x, cos, sin):
+        y = rope(x, cos, sin)
+        y[1:, :, 4:] = copy(y[:-1, :, 4:])
+        return y
+
+    return function
+
+
+@pytest.mark.filterwarnings("ignore:fuserope")
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_two_regions_with_one_plan_are_each_checked(order):
+    args = torch.randn(6, 3, 8), torch.randn(3, 8), torch.randn(3, 8)
+    cases = [(assert_fuses, torch.clone), (assert_refuses, lambda view: view)]
+    for check, copy in (cases[number] for number in order):
+        check(shifted(copy), *args)
+
+
+def statistic(op, dtype, width=128, row_stride=None):
+    x = values.tensor_input(0, (128, width), dtype)
+    norm = op == "rms_norm"
+    args = [x, values.number(1), values.number(1e-6)] if norm else [x]
+    return formulas.library(
+        op, args, [(row_stride or width, 1)], (128, width if norm else 1), dtype
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("op", ["sum", "mean", "norm2", "rms_norm"])
+def test_a_probe_tells_orders_apart_in_every_dtype(op, dtype, kernel_device):
+    value, device = statistic(op, dtype), torch.empty(0, device=kernel_device).device
+    right = aten_order(value, 128)
+    upwards = Order(right.threads, right.vector, right.chained, right.folds[::-1])
+    assert not probes._passes(value, 128, upwards, device)
+    assert probes._passes(value, 128, right, device) == (kernel_device == "cuda")
+
+
+def test_rows_that_are_not_all_aligned_have_no_known_order():
+    assert aten_order(statistic("sum", torch.float32, row_stride=132), 128)
+    assert aten_order(statistic("sum", torch.float32, 64, row_stride=65), 128)
+    assert not aten_order(statistic("sum", torch.float32, row_stride=129), 128)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize(
+    "norm", [lambda x: F.normalize(x, dim=-1), lambda x: F.rms_norm(x, (256,))]
+)
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: x[:, 1:257],
+        lambda x: x.flatten()[:1028].view(4, 257)[:, :256],
+        lambda x: (x * 2).flatten()[1:1025].view(4, 256),
+    ],
+)
+def test_a_region_with_misaligned_rows_claims_only_the_bits_that_it_has(cut, norm, exact):
+    def function(x, cos, sin):
+        return rope(norm(cut(x)), cos, sin)
+
+    args = [torch.randn(4, width, device="cuda") for width in (260, 256, 256)]
+    report = assert_fuses(function, *args, count=1, options={"fuserope.exact": exact})
+    assert report.fused[0].exact or not exact
+
+
+@pytest.mark.gpu
+def test_a_refused_probe_warns_once_if_bits_are_lost(monkeypatch):
+    def function(x, w, cos, sin):
+        return spellings.rotate_half(spellings.library_rms(x, w), cos, sin)
+
+    monkeypatch.setattr(probes, "_passes", lambda *_: False)
+    kernels._warn_of_lost_bits.cache_clear()
+    for exact, expected in (True, 0), (False, 1):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for dim in 64, 128:
+                shapes = (9, dim), (dim,), (9, dim // 2), (9, dim // 2)
+                args = [torch.randn(shape, device="cuda") for shape in shapes]
+                options = {"fuserope.exact": exact}
+                report = fuserope.explain(function, backend="fuserope_eager", options=options)(
+                    *args
+                )
+                assert report.fused[0].exact == exact
+        assert sum("eager's bits" in str(warning.message) for warning in caught) == expected

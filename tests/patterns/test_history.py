@@ -1,0 +1,137 @@
+"""Autograd sees a fused call as it sees eager's nodes."""
+
+import pytest
+import torch
+import torch.autograd.forward_ad as forward_ad
+import torch.nn.functional as F
+
+from support.compare import assert_as_eager, reasons
+from support.programs import rms, rope
+from support.varlen import outer_ops
+
+
+def tensors(device, *shapes, grad=False):
+    return [torch.randn(shape, device=device, requires_grad=grad) for shape in shapes]
+
+
+def assert_close_to_eager(scenario, function, **settings):
+    return assert_as_eager(scenario, function, tolerance=1e-4, **settings)
+
+
+@pytest.mark.parametrize("norm", [lambda x: x, lambda x: rms(x.double()).float()])
+@pytest.mark.parametrize("backend", ["fuserope_eager", "fuserope"])
+def test_a_rotation_that_is_written_back(backend, norm, device):
+    def function(x, w, cos, sin):
+        q = x @ w
+        q[..., :4] = rope(norm(q[..., :4]), cos, sin)
+        return q
+
+    def scenario(run):
+        x, cos, sin = tensors(device, (3, 5, 8), (5, 4), (5, 4))
+        (w,) = tensors(device, (8, 8), grad=True)
+        return torch.autograd.grad(run(x, w, cos, sin).square().sum(), w)
+
+    assert assert_close_to_eager(scenario, function, backend=backend).fused
+
+
+def test_an_input_that_the_caller_overwrites_before_the_backward_pass(device):
+    def scenario(run):
+        (leaf,) = tensors(device, (3, 5, 8), grad=True)
+        x = leaf * 2
+        y = run(x, *tensors(device, (5, 8), (5, 8)))
+        x.zero_()
+        return torch.autograd.grad(y.sum(), leaf)
+
+    report = assert_close_to_eager(scenario, lambda x, cos, sin: rope(rms(x.double()), cos, sin))
+    assert report.fused[0].norm
+
+
+def test_tangents_inside_the_graph(device):
+    def function(x, cos, sin):
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(rope(forward_ad.make_dual(x, x * 2), cos, sin))[1]
+        return rope(tangent, cos, sin)
+
+    report = assert_as_eager(lambda run: run(*tensors(device, *[(4, 8)] * 3)), function)
+    assert len(report.fused) == 1 and reasons(report) == {"gradient_differs"}
+
+
+def test_a_view_taken_without_gradients(device):
+    def function(x, cos, sin):
+        with torch.no_grad():
+            low, high = x.chunk(2, -1)
+        return x * cos + torch.cat([-high, low], -1) * sin
+
+    def scenario(run):
+        (x,) = tensors(device, (3, 4, 8), grad=True)
+        return torch.autograd.grad(run(x, *tensors(device, (4, 8), (4, 8))).sum(), x)
+
+    assert reasons(assert_as_eager(scenario, function)) == {"gradient_differs"}
+
+
+def normed_and_rotated(x, cos, sin):
+    y = F.rms_norm(x, (8,))
+    return y, rope(y, cos, sin)
+
+
+def viewed_and_rotated(x, cos, sin):
+    y = x.transpose(0, 1).transpose(0, 1)
+    return y, rope(y, cos, sin)
+
+
+def rotated_and_joined(x, cos, sin):
+    y = rope(x, cos, sin)
+    return y, torch.cat([y, x], 0)
+
+
+@pytest.mark.parametrize("function", [normed_and_rotated, viewed_and_rotated, rotated_and_joined])
+def test_the_gradient_of_a_returned_intermediate(function, device):
+    def scenario(run):
+        y, z = run(*tensors(device, (3, 4, 8), grad=True), *tensors(device, (4, 8), (4, 8)))
+        return torch.autograd.grad(y.sum() + z.square().sum(), y)
+
+    assert len(assert_close_to_eager(scenario, function).fused) == 1
+
+
+def test_q_and_k_go_backward_one_after_the_other(device):
+    def function(x, wq, wk, cos, sin):
+        return rope(x @ wq, cos, sin), rope(x @ wk, cos, sin)
+
+    def scenario(run):
+        wq, wk = tensors(device, (8, 8), (8, 8), grad=True)
+        x, cos, sin = tensors(device, (3, 4, 8), (4, 8), (4, 8))
+        q, k = run(x, wq, wk, cos, sin)
+        q.sum().backward()
+        untouched = wk.grad is None
+        k.sum().backward()
+        return untouched, wq.grad, wk.grad
+
+    assert len(assert_close_to_eager(scenario, function).fused) == 1
+
+
+def test_q_and_k_that_meet_share_a_backward_call_and_a_missing_gradient_stays_none(device):
+    def function(q, k, cos, sin):
+        q, k = rope(q, cos, sin), rope(k, cos, sin)
+        return q @ k.mT, k
+
+    def scenario(run):
+        q, k = tensors(device, (3, 4, 8), (3, 4, 8), grad=True)
+        scores, cached = run(q, k, *tensors(device, (4, 8), (4, 8)))
+        found = torch.autograd.grad(cached.sum(), (q, k), allow_unused=True, retain_graph=True)
+        calls.append(outer_ops(scores.sum().backward))
+        return found, q.grad, k.grad
+
+    calls = []
+    assert_close_to_eager(scenario, function)
+    assert sum(n for name, n in calls[1].items() if "FusedRegionBackward" in name) == 1
+
+
+def test_a_result_needs_a_gradient_through_an_empty_part():
+    def function(x, cos, sin, prefix):
+        return torch.cat([prefix, rope(x, cos, sin)], 0)
+
+    def scenario(run):
+        args = tensors("cpu", (3, 4, 8), (4, 8), (4, 8)) + tensors("cpu", (0, 4, 8), grad=True)
+        return run(*args).requires_grad
+
+    assert assert_as_eager(scenario, function).fused

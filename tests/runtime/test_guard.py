@@ -1,0 +1,93 @@
+"""Calls that break an assumption of the rewrite give eager's results."""
+
+import warnings
+
+import pytest
+import torch
+import torch.autograd.forward_ad as forward_ad
+from torch.utils.checkpoint import checkpoint
+
+from support.compare import assert_as_eager
+from support.decode_steps import delta_inputs, in_place, plain
+from support.programs import rope
+
+BACKENDS = ["fuserope_eager", "fuserope"]
+
+
+def with_bystander(q, k, v, gate, beta, state, other):
+    state.mul_(gate.exp()[..., None, None])
+    delta = (v - (state * k[..., None]).sum(-2)) * beta[..., None]
+    state += k[..., None] * delta[..., None, :]
+    seen = other.clone()
+    return (state * q[..., None]).sum(-2), seen
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("step", [plain, in_place])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_key_that_later_lies_in_the_state(backend, step, device):
+    def scenario(run):
+        run(*delta_inputs(device))
+        q, k, *rest, state = delta_inputs(device)
+        return run(q, state.view(-1)[: k.numel()].view_as(k), *rest, state), state
+
+    with pytest.warns(RuntimeWarning, match="overlaps another"):
+        assert assert_as_eager(scenario, step, backend).fused
+
+
+def test_a_bystander_that_later_reads_the_state(device):
+    def scenario(run):
+        args = delta_inputs(device)
+        run(*args, args[-1][0].clone())
+        return run(*args, args[-1][0])
+
+    with pytest.warns(RuntimeWarning, match="overlaps another"):
+        assert assert_as_eager(scenario, with_bystander).fused
+
+
+def tables_around_a_write(x, angles, z):
+    x = checkpoint(rope, x, angles.cos(), angles.sin(), use_reentrant=False)
+    z.mul_(2)
+    return rope(x, angles.cos(), angles.sin())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_overlap_in_another_dtype_and_back(dynamic, device):
+    def scenario(run):
+        results = []
+        for tokens, overlap in [(4, False), (4, True), (4, False), (6, True), (6, False)]:
+            x, z = torch.randn(3, tokens, 8), torch.randn(tokens, 4, dtype=torch.complex64)
+            x, z = x.to(device), z.to(device)
+            angles = torch.view_as_real(z).flatten(1)
+            results.append(run(x, angles if overlap else angles.clone(), z))
+        return results
+
+    with pytest.warns(RuntimeWarning, match="overlaps another"):
+        assert assert_as_eager(scenario, tables_around_a_write, dynamic=dynamic).hoisted
+
+
+def test_neighbours_and_shared_tables_are_no_overlap():
+    def write(x, cos, sin, cache):
+        cache.copy_(rope(x, cos, sin))
+
+    def scenario(run):
+        run(*(torch.randn(4, 8) for _ in range(4)))
+        x, table, cache = pool = torch.randn(3, 4, 8)
+        run(x, table, table[:], cache)
+        return pool
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="fuserope")
+        assert assert_as_eager(scenario, write).fused
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_tangents_that_arrive_in_a_later_call(backend, device):
+    def scenario(run):
+        x, cos, sin, tangent = (torch.randn(4, 8, device=device) for _ in range(4))
+        run(x, cos, sin)
+        with forward_ad.dual_level():
+            return tuple(forward_ad.unpack_dual(run(forward_ad.make_dual(x, tangent), cos, sin)))
+
+    with pytest.warns(RuntimeWarning, match="forward-mode AD"):
+        assert assert_as_eager(scenario, rope, backend).fused
