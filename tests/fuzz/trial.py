@@ -1,6 +1,7 @@
 """Tries one program."""
 
 import contextlib
+import copy
 import logging
 import warnings
 from typing import NamedTuple
@@ -31,9 +32,12 @@ def program_of(seed, kind, device):
 
 def trial(program, backend):
     """A difference is a fault only if torch's own backend of that kind does not have one too."""
-    wanted = []
+    wanted, on_cpu = [], copy.copy(program)
+    on_cpu.device = "cpu"
     with contextlib.suppress(Exception):
         for call in range(2):
+            if program.device != "cpu":  # a bad index there would end the process's use of it
+                observe(on_cpu, on_cpu.function(), call)
             wanted.append(observe(program, program.function(), call))
     if not wanted:
         return Outcome(["invalid in eager"])

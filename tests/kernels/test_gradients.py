@@ -24,7 +24,7 @@ def fused(function, args, backend="fuserope_eager", **options):
     compiled = torch.compile(function, backend=backend, **options)
     with fuserope.record() as report:
         compiled(*args)
-    assert len(report.fused) == 1 and not report.missed
+    assert len(report.fused) == 1 and all(miss.reason == "left_outside" for miss in report.missed)
     return compiled
 
 

@@ -208,3 +208,14 @@ def test_graphs_with_exponentially_many_paths():
         return features(angles) @ weight + features(angles) @ (weight * 2), x * angles + power * x
 
     assert_refuses(function, *torch.rand(2, 4, 8), torch.randn(16, 8))
+
+
+def test_a_view_that_stays_outside_keeps_the_value_behind_it_outside(device):
+    def function(x, w, cos, sin):
+        x = (x * 2).mul_(w)
+        with torch.no_grad():
+            part = x[..., :4]
+        return torch.cat([rope(part.clone(), cos, sin), x[..., 4:]], -1)
+
+    args = [torch.randn(shape, device=device) for shape in ((3, 5, 8), (8,), (5, 4), (5, 4))]
+    assert_fuses(function, *args, count=1)

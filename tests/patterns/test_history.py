@@ -135,3 +135,20 @@ def test_a_result_needs_a_gradient_through_an_empty_part():
         return run(*args).requires_grad
 
     assert assert_as_eager(scenario, function).fused
+
+
+def test_a_table_that_only_an_unused_result_needs_is_overwritten(device):
+    def function(x, cos, sin):
+        cos = cos.clone()
+        low, high = x.chunk(2, -1)
+        product = low * sin
+        y = torch.cat([low * cos - high * sin, high * cos + product], -1)
+        total = y.detach().sum()
+        cos.zero_()
+        return total, product.exp()
+
+    def scenario(run):
+        (x,) = tensors(device, (3, 5, 8), grad=True)
+        return torch.autograd.grad(run(x, *tensors(device, (5, 4), (5, 4)))[1].sum(), x)
+
+    assert assert_close_to_eager(scenario, function).fused

@@ -74,8 +74,10 @@ class Prepared:
     op: Any
     exact: bool
     source: str
+    saved: frozenset[int]
+    """The inputs that the op saves for its backward pass."""
     extra_saved: frozenset[int]
-    """The inputs that the op saves for its backward pass, although eager's nodes do not."""
+    """Those of them that eager's nodes do not save."""
 
 
 class KernelFailure(Exception):
@@ -137,8 +139,8 @@ def _prepare(request: Request, eager: Eager) -> Prepared:
             gradient.use(request.device, kernels)
         op.differentiate(list(zip(nodes, gradients)))
     saved = {slot for node in nodes for slot in node.operands if slot < len(plan.inputs)}
-    extra = saved - _saved_by_eager(request, eager) if saved and not request.inductor else ()
-    return Prepared(op.overload, exact, source, frozenset(extra))
+    extra = saved and saved - _saved_by_eager(request, eager)
+    return Prepared(op.overload, exact, source, frozenset(saved), frozenset(extra))
 
 
 def _saved_by_eager(request: Request, eager: Eager) -> set[int]:

@@ -92,10 +92,7 @@ class _Fuser:
         seed = group[0].seeds[0]
         words = describe.layout(found), describe.norm(found), describe.formula(found)
         place, names = (location(seed), module_path(seed)), [n.name for n in region.nodes]
-        inputs = found.translator.inputs
-        copied = {
-            inputs[n] for n in prepared.extra_saved if self.history.may_change(inputs[n], found)
-        }
+        copied = self.history.inputs_to_copy(found, prepared.saved, prepared.extra_saved)
         size = min(numel(rotation.source) for rotation in group)
         call = self.replacer.replace(found, prepared.op, copied)
         self.leftovers.watch(call, size, dropped)

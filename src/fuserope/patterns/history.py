@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Set
 from functools import cached_property, reduce
 from operator import or_
 
@@ -67,11 +68,18 @@ class History:
                 groups.append([n])
         return tuple(map(tuple, groups))
 
-    def may_change(self, given: fx.Node, found: Extraction) -> bool:
-        """Whether an input of the call can be written before the backward pass."""
+    def inputs_to_copy(self, found: Extraction, saved: Set[int], extra: Set[int]) -> set[fx.Node]:
+        """The `saved` inputs that may be written before the backward pass, which would then raise.
+
+        A caller can have meant to overwrite only the `extra` ones, which eager does not save.
+        """
+        inputs = found.translator.inputs
         returned = self.flow.facts[self.flow.graph.output_node()].reads
-        shared = any(s in returned or self.flow.is_foreign(s) for s in storages(given))
-        return shared or self._is_written_later(given, found)
+        copied = {inputs[n] for n in saved if self._is_written_later(inputs[n], found)}
+        for given in () if self.whole else (inputs[n] for n in extra):
+            if any(s in returned or self.flow.is_foreign(s) for s in storages(given)):
+                copied.add(given)
+        return copied
 
     def _is_written_later(self, node: fx.Node, found: Extraction) -> bool:
         end = self.flow.graph.output_node()

@@ -154,8 +154,14 @@ class Leftovers:
             if (problem := self.meanings.of(node).problem) and not is_unpacking(node):
                 return f"of {name}: {problem}", node
             sources = self.meanings.sources(node)
-            part = self.meanings.is_view(node) and numel(node) < numel(sources[0])
-            if self.flow.is_tracked(node) and (part or self.flow.facts[node].writes):
+            cut = is_unpacking(node) or (self.meanings.is_view(node) and sources)
+            part = cut and numel(node) < numel(sources[0])
+            tracked = any(x.requires_grad for x in tensors_in([example(x) for x in sources]))
+            if (
+                tracked
+                and self.flow.facts[node].mode.grad
+                and (part or self.flow.facts[node].writes)
+            ):
                 return f"of {name}: it takes part of a tensor, and gradients are needed", node
         if len(path) == 1 and self._is_cache_write(path[0]):
             return "it writes no result of the rotation as it stands", path[0]

@@ -59,7 +59,17 @@ class _Placer:
         owned = {s: node for s, node in self.owners.items() if node not in self.region.borrowed}
         exports = [node for storage, node in owned.items() if self._is_exported(storage, node)]
         delayed = {node for export in exports for node in self._early_users(export)}
+        self._check_inputs(owned)
         return Placement(self.anchor, tuple(exports), tuple(sorted(delayed)))
+
+    def _check_inputs(self, owned: dict[Storage, fx.Node]) -> None:
+        """A view that stays outside cannot be an input if the call itself makes its memory."""
+        for node in self.region.nodes:
+            for source in set(self.meanings.sources(node)) - self.nodes:
+                if owner := next((owned[s] for s in storages(source) if s in owned), None):
+                    why = "it is a view of a value from inside the rotation, and must stay outside"
+                    drop = self._optional(owner, node)
+                    raise Illegal(Reason.INTERMEDIATE_USED, why, source, drop)
 
     def _optional(self, *nodes: fx.Node) -> fx.Node:
         """The first of `nodes` that the region can do without, if any."""
