@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fuserope  # noqa: F401  registers the backends in a source tree
-from fuserope.kernels.launch import interpreting
+from fuserope.kernels.launch.binaries import interpreting
 
 # Where these are installed, transformers calls them in eager instead of its own PyTorch code.
 sys.modules.update(fla=None, causal_conv1d=None)

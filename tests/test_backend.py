@@ -11,7 +11,7 @@ from torch._inductor.graph import GraphLowering
 
 import fuserope
 from fuserope import backend as backends
-from fuserope.kernels import cpp
+from fuserope.kernels.codegen import cpp
 from fuserope.testing import assert_fuses
 
 from support.programs import rms, rope

@@ -2,7 +2,8 @@
 
 import pytest
 
-from fuserope.kernels import reference, samples
+from fuserope.kernels import reference
+from fuserope.kernels.exact import samples
 
 from fuzz.trial import program_of, trial
 

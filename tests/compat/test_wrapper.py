@@ -8,9 +8,9 @@ from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 
 from fuserope.compat import wrapper
-from fuserope.kernels import cpp
-from fuserope.kernels.executable import Executable
-from fuserope.kernels.plan_op import PlanOp
+from fuserope.kernels.codegen import cpp
+from fuserope.kernels.custom_ops.plan_op import PlanOp
+from fuserope.kernels.launch.executable import Executable
 
 from support.check_programs import PREFIX, profiled
 from support.programs import rope

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from fuserope.kernels.launch import HAS_TRITON, Target
+from fuserope.kernels.launch.binaries import HAS_TRITON, Target
 
 from support import spellings
 from support.plans import cuda_plan, machine_code, programs

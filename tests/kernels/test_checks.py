@@ -8,11 +8,12 @@ import torch.nn.functional as F
 
 import fuserope
 from fuserope.ir import formulas, values
-from fuserope.kernels import probes, reference
-from fuserope.kernels import rope as kernels
+from fuserope.kernels import reference
 from fuserope.kernels.cache import LruCache
-from fuserope.kernels.dialect import Dialect
-from fuserope.kernels.orders import Order, aten_order
+from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic
+from fuserope.kernels.custom_ops import prepare as kernels
+from fuserope.kernels.exact import probes
+from fuserope.kernels.exact.orders import Order, aten_order
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support import spellings
@@ -36,7 +37,7 @@ def two_tokens(device, dim=16):
 
 
 def test_a_contracted_product_is_seen_at_two_tokens(kernel_device, monkeypatch):
-    wide, products = Dialect._wide, {}
+    wide, products = TritonArithmetic._wide, {}
 
     def contracting(self, op, args, dtype):
         if op == "mul":
@@ -46,7 +47,7 @@ def test_a_contracted_product_is_seen_at_two_tokens(kernel_device, monkeypatch):
             return wide(self, "fma", [a if op == "add" else f"({a} * -1.0)", b, args[0]], dtype)
         return wide(self, op, args, dtype)
 
-    monkeypatch.setattr(Dialect, "_wide", contracting)
+    monkeypatch.setattr(TritonArithmetic, "_wide", contracting)
     with pytest.warns(RuntimeWarning, match="mismatch"):
         assert_refuses(narrowed_rope, *two_tokens(kernel_device), reason="mismatch")
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fuserope.kernels import cpp
+from fuserope.kernels.codegen import cpp
 from fuserope.testing import assert_fuses
 
 from support.programs import rope

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import fuserope
-from fuserope.kernels import rope as kernels
 from fuserope.kernels.cache import LruCache
-from fuserope.kernels.dialect import Dialect
-from fuserope.kernels.executable import Executable
-from fuserope.kernels.launch import Kernel
-from fuserope.kernels.plan_op import PlanOp
+from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic
+from fuserope.kernels.custom_ops import prepare as kernels
+from fuserope.kernels.custom_ops.plan_op import PlanOp
+from fuserope.kernels.launch.binaries import Kernel
+from fuserope.kernels.launch.executable import Executable
 from fuserope.testing import assert_refuses
 
 from support.programs import rope
@@ -50,9 +50,11 @@ def raising(error):
 
 
 def flip_a_sign(monkeypatch):
-    wide = Dialect._wide
+    wide = TritonArithmetic._wide
     monkeypatch.setattr(
-        Dialect, "_wide", lambda self, op, *rest: wide(self, op.replace("add", "sub"), *rest)
+        TritonArithmetic,
+        "_wide",
+        lambda self, op, *rest: wide(self, op.replace("add", "sub"), *rest),
     )
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fuserope
-from fuserope.kernels import launch
-from fuserope.kernels.plan_op import PlanOp
+from fuserope.kernels.custom_ops.plan_op import PlanOp
+from fuserope.kernels.launch import binaries
 
 from support import programs, spellings
 
@@ -160,7 +160,7 @@ def test_tritons_launch_hooks_see_our_kernels():
 def test_a_binary_that_triton_loaded_outlives_its_kernel(monkeypatch):
     """A captured graph may still launch it. This is the path that ROCm takes."""
     loaded = []
-    monkeypatch.setattr(launch, "static_launcher", lambda c, *_: loaded.append(weakref.ref(c)))
+    monkeypatch.setattr(binaries, "static_launcher", lambda c, *_: loaded.append(weakref.ref(c)))
     args = arguments(h=7, d=24)
     assert_same(fused(normed, args)(*args), normed(*args))
     for op in PlanOp._defined.values():

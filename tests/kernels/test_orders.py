@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 from fuserope.ir import formulas, values
 from fuserope.ir.plan import Layout, Output, Plan
-from fuserope.kernels.executable import Executable
+from fuserope.kernels.exact.orders import aten_order
+from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.lower import lower
-from fuserope.kernels.orders import aten_order
 from fuserope.testing import assert_fuses
 
 from support import spellings

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import fuserope
 from fuserope.kernels.decode import emit, program, reference
-from fuserope.kernels.launch import Kernel
+from fuserope.kernels.launch.binaries import Kernel
 from fuserope.passes import fuse_decode
 from fuserope.testing import assert_fuses, assert_refuses
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuserope
-from fuserope.kernels.segment_attention import segment_attention
+from fuserope.kernels.custom_ops.segment_attention import segment_attention
 
 from support import zoo
 from support.varlen import compile_and_compare, device_read_backs, hoists, outer_ops, packed, stalls

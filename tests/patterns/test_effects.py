@@ -10,7 +10,7 @@ import torch
 from fuserope.ir import values
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.sizes import symbol
-from fuserope.kernels.executable import Executable
+from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.lower import lower
 from fuserope.testing import assert_fuses, assert_refuses
 

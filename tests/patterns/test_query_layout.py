@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import config
 
-from fuserope.kernels import cpp
+from fuserope.kernels.codegen import cpp
 from fuserope.testing import assert_fuses
 
 from support.programs import rope

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuserope.kernels.launch import interpreting
-from fuserope.patterns.meaning import Meanings
+from fuserope.graph.node_info import GraphInfo
+from fuserope.kernels.launch.binaries import interpreting
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support.programs import rms, rope, rope_qk
@@ -317,7 +317,7 @@ def test_a_layer_does_not_examine_the_other_users_of_its_tables():
 
         args = *torch.randn(2, 8, 8, dtype=torch.bfloat16), torch.randn(8, 8)
         spy = mock.patch.object(
-            Meanings, "uses_data", autospec=True, side_effect=Meanings.uses_data
+            GraphInfo, "uses_data", autospec=True, side_effect=GraphInfo.uses_data
         )
         with spy as uses_data:
             assert_fuses(function, *args, count=layers)

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import fuserope
-from fuserope.patterns import growth, rivalry
+from fuserope.patterns.rope import inductor_wins
+from fuserope.regions import growth
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support.programs import rms, rope
@@ -13,7 +14,7 @@ from support.programs import rms, rope
 
 @pytest.fixture
 def args(kernel_device, monkeypatch):
-    monkeypatch.setattr(rivalry, "LARGE_ELEMENTS", 3 * 20 * 8)
+    monkeypatch.setattr(inductor_wins, "LARGE_ELEMENTS", 3 * 20 * 8)
     return [torch.randn(*lead, 20, 8, device=kernel_device) for lead in ((3,), (), ())]
 
 

@@ -5,15 +5,15 @@ import itertools
 import pytest
 import torch
 
+from fuserope.graph.flow import Flow
+from fuserope.graph.rules import RULES, Kind, op_name
+from fuserope.graph.trace import Mode, Tracer, example
+from fuserope.graph.translate import Translator
 from fuserope.ir import index
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.index import Box
 from fuserope.ir.sizes import Hints
 from fuserope.kernels import reference
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.rules import RULES, Kind, op_name
-from fuserope.patterns.trace import Mode, Tracer, example
-from fuserope.patterns.translate import Translator
 
 from support.plans import dynamo_graph
 

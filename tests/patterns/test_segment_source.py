@@ -2,7 +2,7 @@ import runpy
 
 import pytest
 
-from fuserope.patterns.segment_source import treats_segments_alike
+from fuserope.patterns.read_backs.segment_source import treats_segments_alike
 
 SOURCE = """
 import torch

@@ -11,9 +11,9 @@ import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
 import fuserope
+from fuserope.graph.source_lines import missed
 from fuserope.ir.remarks import ADVISORY
 from fuserope.passes import pipeline
-from fuserope.patterns.source import missed
 
 from support.stacks import Stack, inputs, rolled_rope, rope
 

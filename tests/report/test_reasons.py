@@ -17,10 +17,10 @@ import fuserope
 from fuserope import Reason
 from fuserope.ir.remarks import ADVISORY
 from fuserope.kernels import reference
-from fuserope.kernels import rope as rope_kernels
 from fuserope.kernels.cache import LruCache
-from fuserope.passes import fuse_rope, pipeline
-from fuserope.patterns import rivalry
+from fuserope.kernels.custom_ops import prepare as rope_kernels
+from fuserope.passes import fuse, pipeline
+from fuserope.patterns.rope import inductor_wins
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support.stacks import inputs
@@ -299,8 +299,8 @@ def left_to_inductor(monkeypatch):
         turned = x * cos + rotate_half(x) * sin
         return F.elu(turned)  # fault
 
-    monkeypatch.setattr(rivalry, "LARGE_ELEMENTS", 0)
-    monkeypatch.setattr(fuse_rope, "runs_kernels", lambda device: True)
+    monkeypatch.setattr(inductor_wins, "LARGE_ELEMENTS", 0)
+    monkeypatch.setattr(fuse, "runs_kernels", lambda device: True)
     return fuserope.explain(attention, backend="fuserope")(*torch.randn(3, 5, 8)), attention
 
 

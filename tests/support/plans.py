@@ -5,16 +5,16 @@ import subprocess
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from fuserope.graph.flow import Flow
+from fuserope.graph.node_info import GraphInfo
+from fuserope.graph.trace import Mode, Tracer, call
 from fuserope.ir.gradient import backward_plan
 from fuserope.ir.sizes import Hints
-from fuserope.kernels.recipe import Recipe
+from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.passes.snapshot import Snapshot
-from fuserope.patterns.extract import extract
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.grouping import Grouping
-from fuserope.patterns.meaning import Meanings
-from fuserope.patterns.rotation import find_rotations
-from fuserope.patterns.trace import Mode, Tracer, call
+from fuserope.patterns.rope.rotations import find_rotations
+from fuserope.regions.extraction import extract
+from fuserope.regions.grouping import Grouping
 
 
 def dynamo_graph(function, *args):
@@ -41,9 +41,9 @@ def cuda_plan(function, *args):
     """The plan of the one region in `function`, for CUDA tensors laid out like `args`."""
     with torch.no_grad():
         _move_to_cuda(module := dynamo_graph(function, *args))
-        meanings = Meanings(Flow(module, Mode.current(), Tracer()))
-    grouping = Grouping(meanings, find_rotations(meanings)[0], lambda device: False)
-    return extract(meanings, *grouping.legal_region(grouping.next_group(), {})).plan
+        info = GraphInfo(Flow(module, Mode.current(), Tracer()))
+    grouping = Grouping(info, find_rotations(info)[0], lambda device: False)
+    return extract(info, *grouping.legal_region(grouping.next_group(), {})).plan
 
 
 def _move_to_cuda(module):
@@ -65,7 +65,7 @@ def programs(plan, target, needs_grad=None):
     """The kernels of `plan` or of its backward, with ATen's order wherever it is known."""
     if needs_grad:
         plan = backward_plan(plan, needs_grad, Hints(()))
-    return Recipe(False, ()).fitted(plan, (), target)[1].programs
+    return FormulaChoice(False, ()).fitted(plan, (), target)[1].programs
 
 
 def machine_code(compiled, folder):

@@ -29,7 +29,7 @@ class Digit(NamedTuple):
     extent: int
 
 
-class Index(NamedTuple):
+class DigitIndex(NamedTuple):
     """`offset + sum(digit * factor)`, with the largest factor first."""
 
     offset: int = 0
@@ -40,7 +40,7 @@ class Index(NamedTuple):
         return self.offset + sum((digit.extent - 1) * factor for digit, factor in self.terms)
 
 
-Position = tuple[Index, ...]
+Position = tuple[DigitIndex, ...]
 """One index for each dimension of a tensor."""
 
 
@@ -49,7 +49,7 @@ def axes_of(position: Position) -> frozenset[int]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class StepLayout:
     """A tensor as eager lays it out, at the batch size that was compiled."""
 
     shape: tuple[int, ...]
@@ -59,7 +59,7 @@ class Layout:
     """The dimension that grows with a dynamic batch size. It is the outermost one."""
 
 
-class Store(NamedTuple):
+class StepStore(NamedTuple):
     position: Position
     value: int
     """Like every `int` that stands for a value: a place in `Plan.values`."""
@@ -69,12 +69,12 @@ class Store(NamedTuple):
 class Buffer:
     """A new tensor, and what goes into it."""
 
-    layout: Layout
-    stores: tuple[Store, ...]
+    layout: StepLayout
+    stores: tuple[StepStore, ...]
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     """An ATen op whose bits depend on its operands' layout, such as `exp` on a CPU, or `sum`."""
 
     op: str
@@ -114,31 +114,31 @@ class Apply:
 class Result:
     """An element of what `call` returns. `formula` is the same number, up to rounding."""
 
-    call: Call
+    call: AtenCall
     position: Position
     formula: int
     dtype: torch.dtype
 
 
-Value = Load | Constant | Apply | Result
+StepValue = Load | Constant | Apply | Result
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     kind: str
     extents: tuple[int, int, int, int]
     """Of each axis, at the batch size that was compiled."""
-    values: tuple[Value, ...]
+    values: tuple[StepValue, ...]
     """Each after its operands."""
     inputs: int
     outputs: tuple[Buffer, ...]
-    updates: tuple[tuple[int, Store], ...]
+    updates: tuple[tuple[int, StepStore], ...]
     """In-place writes, each with its input. They happen after all loads."""
     batch_source: tuple[int, int] | None = None
     """The input and dimension that give the batch size, if it is dynamic."""
 
     @property
-    def stores(self) -> list[Store]:
+    def stores(self) -> list[StepStore]:
         fresh = [store for output in self.outputs for store in output.stores]
         return fresh + [store for _, store in self.updates]
 
@@ -147,7 +147,7 @@ class Plan:
         return tuple(sorted({source for source, _ in self.updates}))
 
     @cached_property
-    def calls(self) -> tuple[Call, ...]:
+    def calls(self) -> tuple[AtenCall, ...]:
         """Each after those that it depends on."""
         return tuple(dict.fromkeys(x.call for x in self.values if isinstance(x, Result)))
 
@@ -177,14 +177,14 @@ class Plan:
             text += f" % {digit.extent}"
         return text
 
-    def shape(self, layout: Layout, batch: Any) -> tuple[Any, ...]:
+    def shape(self, layout: StepLayout, batch: Any) -> tuple[Any, ...]:
         if layout.batch_dim is None or self.batch_source is None:
             return layout.shape
         rows = layout.shape[layout.batch_dim] // self.extents[BATCH] * batch
         return (*layout.shape[: layout.batch_dim], rows, *layout.shape[layout.batch_dim + 1 :])
 
 
-def operands(value: Value) -> Iterator[int]:
+def operands(value: StepValue) -> Iterator[int]:
     if isinstance(value, Apply):
         yield from value.operands
     elif isinstance(value, Result):
@@ -192,7 +192,7 @@ def operands(value: Value) -> Iterator[int]:
         yield from (store.value for buffer in value.call.buffers for store in buffer.stores)
 
 
-def reachable(values: Sequence[Value], roots: Iterable[int]) -> list[int]:
+def reachable(values: Sequence[StepValue], roots: Iterable[int]) -> list[int]:
     """`roots` and all that they are computed from, in order."""
     found, pending = set(), list(roots)
     while pending:
@@ -203,10 +203,10 @@ def reachable(values: Sequence[Value], roots: Iterable[int]) -> list[int]:
 
 
 def map_buffer(buffer: Buffer, new: Callable[[int], int]) -> Buffer:
-    return replace(buffer, stores=tuple(Store(at, new(value)) for at, value in buffer.stores))
+    return replace(buffer, stores=tuple(StepStore(at, new(value)) for at, value in buffer.stores))
 
 
-def map_value(value: Value, new: Callable[[int], int]) -> Value:
+def map_value(value: StepValue, new: Callable[[int], int]) -> StepValue:
     """`value` with its operands renumbered."""
     if isinstance(value, Apply):
         return replace(value, operands=tuple(map(new, value.operands)))

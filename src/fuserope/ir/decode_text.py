@@ -10,17 +10,17 @@ from fuserope.ir.decode import (
     VALUE,
     Apply,
     Constant,
-    Index,
+    DigitIndex,
     Load,
-    Plan,
     Position,
     Result,
+    StepPlan,
 )
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
-def describe(plan: Plan) -> tuple[str, str, str]:
+def describe(plan: StepPlan) -> tuple[str, str, str]:
     """Its layout, its norms and its formula."""
     _, heads, keys, values = plan.extents
     if plan.kind == CAUSAL_CONV:
@@ -39,7 +39,7 @@ def describe(plan: Plan) -> tuple[str, str, str]:
     return layout, norm, _formula(plan)
 
 
-def _formula(plan: Plan) -> str:
+def _formula(plan: StepPlan) -> str:
     """One line for each store, and one for each value that is used twice."""
     texts: list[str] = []
     shown = [_shown(plan, number) for number in range(len(plan.values))]
@@ -68,7 +68,7 @@ def _formula(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _shown(plan: Plan, number: int) -> int:
+def _shown(plan: StepPlan, number: int) -> int:
     """Casts are not shown, and a call is shown as its formula."""
     value = plan.values[number]
     if isinstance(value, Result):
@@ -77,11 +77,11 @@ def _shown(plan: Plan, number: int) -> int:
     return _shown(plan, value.operands[0]) if isinstance(value, Apply) and is_cast else number
 
 
-def _position(plan: Plan, position: Position) -> str:
+def _position(plan: StepPlan, position: Position) -> str:
     return f"[{', '.join(_index(plan, index) for index in position)}]"
 
 
-def _index(plan: Plan, index: Index) -> str:
+def _index(plan: StepPlan, index: DigitIndex) -> str:
     letters = "bhkc" if plan.kind == CAUSAL_CONV else "bhkv"
     parts = []
     for digit, factor in index.terms:

@@ -11,10 +11,10 @@ from fuserope.ir import formulas, values
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.sizes import Hints, Shape, Size, dense_strides, product
 from fuserope.ir.values import Unsupported, Value, in_order
-from fuserope.kernels.cpp import emit_cpp
-from fuserope.kernels.emit import Program, emit
-from fuserope.kernels.launch import Target
-from fuserope.kernels.schedule import MAX_LANES, Section, Store, schedule, updates_in_place
+from fuserope.kernels.codegen.cpp import emit_cpp
+from fuserope.kernels.codegen.triton_kernel import Program, emit
+from fuserope.kernels.launch.binaries import Target
+from fuserope.kernels.schedule.sections import MAX_LANES, Section, Store, schedule, updates_in_place
 
 BY_ATEN = "by ATen"
 Choices = Mapping[Value, Any]

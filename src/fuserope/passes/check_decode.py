@@ -11,21 +11,21 @@ from torch import Tensor, fx
 
 from fuserope.compat.decode import hint
 from fuserope.compat.tracing import pytree
+from fuserope.graph.flow import Flow
+from fuserope.graph.trace import call, example
 from fuserope.ir.decode import BATCH
 from fuserope.ir.sizes import span
 from fuserope.kernels.decode.reference import run_reference
-from fuserope.kernels.decode.step import Lowering, Step
-from fuserope.kernels.samples import Run, compare, random_numbers
+from fuserope.kernels.decode.step_kernels import Lowering, StepKernels
+from fuserope.kernels.exact.samples import Run, compare, random_numbers
 from fuserope.patterns.decode.addresses import Strided
 from fuserope.patterns.decode.region import Region
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.trace import call, example
 
 # ATen chooses its order of summation by the number of rows, rounded down to a power of two.
 _BATCH_SIZES = [2**n for n in range(1, 10)]
 
 
-def mismatch(step: Step, region: Region, flow: Flow) -> str | None:
+def mismatch(step: StepKernels, region: Region, flow: Flow) -> str | None:
     """How the step differs from eager, or None."""
     plan = step.plan
 
@@ -44,7 +44,7 @@ def mismatch(step: Step, region: Region, flow: Flow) -> str | None:
     return None
 
 
-def _regimes(step: Step) -> Iterator[int]:
+def _regimes(step: StepKernels) -> Iterator[int]:
     """The batch size being compiled, and one for each other order in which ATen may sum."""
     compiled = step.plan.extents[BATCH]
     yield compiled
@@ -91,7 +91,7 @@ def _run_nodes(region: Region, flow: Flow, inputs: Sequence[Tensor]) -> list[Ten
     return [values[node] for node in region.outputs]
 
 
-def _tolerance(step: Step) -> float:
+def _tolerance(step: StepKernels) -> float:
     """Eager may run a matrix product or a convolution in TF32, which has float16's precision."""
     dtypes = {
         value.dtype for value in step.plan.values if value.dtype and value.dtype != torch.bool

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import fx
 
+from fuserope.graph.flow import Flow
+from fuserope.graph.source_lines import missed
+from fuserope.graph.trace import example
 from fuserope.ir.remarks import Missed, Reason
-from fuserope.kernels.launch import why_no_kernels
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.near_miss import remark
-from fuserope.patterns.source import missed
-from fuserope.patterns.trace import example
+from fuserope.kernels.launch.binaries import why_no_kernels
+from fuserope.patterns.rope.near_miss import remark
 
 
 def obstacle(flow: Flow, seed: fx.Node) -> Missed | None:

@@ -22,13 +22,17 @@ from torch import fx
 
 from fuserope.compat.decode import specialise
 from fuserope.compat.tracing import unset_fake_temporarily
-from fuserope.ir.decode import CAUSAL_CONV, GATED_DELTA, KEY, VALUE, Plan
+from fuserope.graph.flow import Flow
+from fuserope.graph.node_info import GraphInfo
+from fuserope.graph.source_lines import location, missed, module_path
+from fuserope.graph.trace import example, outline, tensor_arguments
+from fuserope.ir.decode import CAUSAL_CONV, GATED_DELTA, KEY, VALUE, StepPlan
 from fuserope.ir.decode_text import describe
 from fuserope.ir.remarks import Fused, Reason
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.decode import loops
-from fuserope.kernels.decode.step import Lowering, Step
-from fuserope.kernels.launch import runs_kernels
+from fuserope.kernels.decode.step_kernels import Lowering, StepKernels
+from fuserope.kernels.launch.binaries import runs_kernels
 from fuserope.passes.check_decode import mismatch
 from fuserope.passes.context import Context
 from fuserope.passes.fusable import obstacle
@@ -38,13 +42,9 @@ from fuserope.patterns.decode.memory import Memories, reads_only_sizes
 from fuserope.patterns.decode.placement import Refused
 from fuserope.patterns.decode.region import Region, find_region
 from fuserope.patterns.decode.seeds import find_seed
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.leftovers import Leftovers
-from fuserope.patterns.meaning import Meanings
-from fuserope.patterns.near_miss import ADVICE
-from fuserope.patterns.placement import Illegal
-from fuserope.patterns.source import location, missed, module_path
-from fuserope.patterns.trace import example, outline, tensor_arguments
+from fuserope.patterns.rope.near_miss import ADVICE
+from fuserope.regions.leftovers import Leftovers
+from fuserope.regions.placement import Refusal
 
 log = logging.getLogger("fuserope")
 
@@ -52,11 +52,11 @@ LARGE_CONVOLUTION = 2**12
 """Channels times rows. Below this, a step's time on the CPU is mostly that of calling ATen."""
 
 # For a step and the nodes that it replaces: the lowering that passed, or why none did.
-_VERDICTS: LruCache[Step | tuple[Reason, str]] = LruCache(1024)
+_VERDICTS: LruCache[StepKernels | tuple[Reason, str]] = LruCache(1024)
 
 
 def fuse_decode(flow: Flow, context: Context) -> None:
-    memories, leftovers = Memories(flow), Leftovers(Meanings(flow), {})
+    memories, leftovers = Memories(flow), Leftovers(GraphInfo(flow), {})
     for kind in (CAUSAL_CONV, GATED_DELTA):
         judged: set[fx.Node] = set()  # a step of several tokens has several seeds
         for node in list(flow.graph.nodes):
@@ -77,7 +77,7 @@ def fuse_decode(flow: Flow, context: Context) -> None:
             call, fused = _replace(node, region, step, flow)
             context.remarks.append(fused)
             dropped = {
-                n: Illegal(r.reason, r.detail, r.node, n) for n, r in region.given_up.items()
+                n: Refusal(r.reason, r.detail, r.node, n) for n, r in region.given_up.items()
             }
             leftovers.watch(call, None, dropped)
             memories = Memories(flow)
@@ -101,7 +101,7 @@ def _lowerings(seed: fx.Node, region: Region, context: Context) -> list[Lowering
     return [Lowering.INLINE]
 
 
-def _why_inlining_loses(plan: Plan, adjacent: set[int]) -> str | None:
+def _why_inlining_loses(plan: StepPlan, adjacent: set[int]) -> str | None:
     """Where Inductor makes better code for the CPU from the model's nodes than from the plan."""
     if adjacent == {KEY}:  # one pass over the state, where the plan would have it transposed
         return "its state's keys are adjacent"
@@ -111,20 +111,22 @@ def _why_inlining_loses(plan: Plan, adjacent: set[int]) -> str | None:
     return None
 
 
-def _checked_step(seed: fx.Node, region: Region, flow: Flow, context: Context) -> Step:
+def _checked_step(seed: fx.Node, region: Region, flow: Flow, context: Context) -> StepKernels:
     device = example(seed).device
-    steps = [Step(region.plan, how, device) for how in _lowerings(seed, region, context)]
+    steps = [StepKernels(region.plan, how, device) for how in _lowerings(seed, region, context)]
     layouts = tuple((Strided.of(x), x.dtype) for x in map(example, region.inputs))
     modes = tuple(flow.facts[node].mode.autocast for node in region.nodes)
     key = steps[0].name, layouts, outline(region.nodes, region.inputs), modes
     verdict = _VERDICTS.get_or_make(key, lambda: _first_sound(steps, region, flow))
-    if isinstance(verdict, Step):
+    if isinstance(verdict, StepKernels):
         return verdict
     advice = "Report this as a fuserope bug. Set the `fuserope` logger to DEBUG for details."
     raise Refused(seed, *verdict, advice)
 
 
-def _first_sound(steps: Sequence[Step], region: Region, flow: Flow) -> Step | tuple[Reason, str]:
+def _first_sound(
+    steps: Sequence[StepKernels], region: Region, flow: Flow
+) -> StepKernels | tuple[Reason, str]:
     for step in steps:
         try:
             with unset_fake_temporarily(), torch.inference_mode(False), torch.no_grad():
@@ -142,7 +144,7 @@ def _first_sound(steps: Sequence[Step], region: Region, flow: Flow) -> Step | tu
     return reason, detail
 
 
-def _replace(seed: fx.Node, region: Region, step: Step, flow: Flow) -> tuple[fx.Node, Fused]:
+def _replace(seed: fx.Node, region: Region, step: StepKernels, flow: Flow) -> tuple[fx.Node, Fused]:
     graph, mode = flow.graph, flow.facts[region.before].mode
     for symbol in region.sizes.fixed:
         specialise(example(seed), symbol)

@@ -21,23 +21,23 @@ from torch import fx
 from fuserope.compat.dynamo_patch import Frame, incompatibility, last_read_back
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.compat.tracing import FakeTensor, HigherOrderOperator
+from fuserope.graph.flow import Flow
+from fuserope.graph.source_lines import module_path, target_name
+from fuserope.graph.trace import Mode, Tracer, example, tensors_in
 from fuserope.ir.remarks import Location, Missed, Reason, Remark
 from fuserope.options import Options
 from fuserope.passes.context import Context
 from fuserope.passes.hoist_segments import hoist_segments
-from fuserope.patterns import segments
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.handlers import has_handler
-from fuserope.patterns.read_backs import (
-    Declined,
+from fuserope.patterns.read_backs import segments
+from fuserope.patterns.read_backs.handlers import has_handler
+from fuserope.patterns.read_backs.items import (
+    CaptureDeclined,
     is_about_lengths,
     is_asserted,
     is_operator,
     passes_scalars_on,
 )
-from fuserope.patterns.segment_source import treats_segments_alike
-from fuserope.patterns.source import module_path, target_name
-from fuserope.patterns.trace import Mode, Tracer, example, tensors_in
+from fuserope.patterns.read_backs.segment_source import treats_segments_alike
 
 log = logging.getLogger("fuserope.capture")
 
@@ -150,7 +150,7 @@ class Capture:
         elif source := next((x for x in node.all_input_nodes if x in self.origins), None):
             try:
                 self._follow(node, source)
-            except Declined as declined:
+            except CaptureDeclined as declined:
                 self._fail(self.origins[source], str(declined))
 
     def _follow(self, node: fx.Node, source: fx.Node) -> None:
@@ -165,9 +165,9 @@ class Capture:
             segments.redirect_split(node)
             self.splits[node] = self.open_split = node
         elif node.target is operator.floordiv and node.args[1] in self.origins:
-            raise Declined("Python divides by the value, which raises if it is 0", node)
+            raise CaptureDeclined("Python divides by the value, which raises if it is 0", node)
         elif not passes_scalars_on(node) and not is_operator(node):
-            raise Declined(_misuse(node), node)
+            raise CaptureDeclined(_misuse(node), node)
         elif is_operator(node) or isinstance(node.target, HigherOrderOperator):
             return
         self.origins[node] = self.origins[source]
@@ -186,7 +186,7 @@ class Capture:
             try:
                 flow = Flow(module, Mode.current(), Tracer())
                 remarks += hoist_segments(flow, lists, self.options.exact)
-            except Declined as declined:
+            except CaptureDeclined as declined:
                 site = self.origins.get(declined.culprit, self.origins[lists[0]])
                 self._fail(site, str(declined))
         self._check_scalars(module, [x for x in captured if x.target == "item"])

@@ -23,14 +23,14 @@ from typing import Any
 from torch import Tensor, fx
 
 from fuserope.compat.lengths import unknown_symbols
+from fuserope.graph.equal_values import EqualValues
+from fuserope.graph.flow import Flow, storages
+from fuserope.graph.source_lines import location, module_path, target_name
+from fuserope.graph.trace import example, tensor_arguments, tensors_in
 from fuserope.ir.remarks import Hoisted, Location
 from fuserope.passes.context import Context
-from fuserope.passes.hoist_common import can_reorder, equal_groups, erase_idle, insert
-from fuserope.patterns.equal_values import EqualValues
-from fuserope.patterns.flow import Flow, storages
-from fuserope.patterns.source import location, module_path, target_name
+from fuserope.passes.merge_equal import can_reorder, equal_groups, erase_idle, insert
 from fuserope.patterns.tables import is_integral, op_names, upstream
-from fuserope.patterns.trace import example, tensor_arguments, tensors_in
 
 ON_HOST = "fuserope_on_host"
 """Marks, in a node's `meta`, a copy to the host that only our own ops read."""

@@ -22,28 +22,28 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from fuserope.graph.equal_values import EqualValues
+from fuserope.graph.flow import Flow
+from fuserope.graph.source_lines import location, module_path, target_name
+from fuserope.graph.trace import example, tensors_in
 from fuserope.ir.remarks import Hoisted, Location
-from fuserope.kernels.segment_attention import segment_attention
-from fuserope.passes.hoist_common import insert
+from fuserope.kernels.custom_ops.segment_attention import segment_attention
 from fuserope.passes.hoist_read_backs import ON_HOST
-from fuserope.patterns import segments
-from fuserope.patterns.equal_values import EqualValues
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.read_backs import Declined
-from fuserope.patterns.source import location, module_path, target_name
-from fuserope.patterns.trace import example, tensors_in
+from fuserope.passes.merge_equal import insert
+from fuserope.patterns.read_backs import segments
+from fuserope.patterns.read_backs.items import CaptureDeclined
 
 _STAND_INS = (segments.split_stand_in, segments.attention_stand_in, segments.cat_stand_in)
 
 
 def hoist_segments(flow: Flow, lists: list[fx.Node], exact: bool) -> list[Hoisted]:
-    """`lists` are the nodes that stand for `tolist` calls. Raises `Declined` if one must stay."""
+    """`lists` are the nodes that stand for `tolist` calls. Raises `CaptureDeclined` if one must stay."""
     graph = flow.graph
     if any("sdpa_kernel" in target_name(node) for node in graph.nodes):
-        raise Declined("the model picks its attention kernel with `sdpa_kernel`", lists[0])
+        raise CaptureDeclined("the model picks its attention kernel with `sdpa_kernel`", lists[0])
     for node in lists:
         if not node.users or any(user.target is not segments.split_stand_in for user in node.users):
-            raise Declined("the graph ends before the list of lengths is used up", node)
+            raise CaptureDeclined("the graph ends before the list of lengths is used up", node)
     for node in graph.nodes:
         if node.target in _STAND_INS:
             flow.declare_read_only(node)
@@ -72,11 +72,13 @@ def _checked_match(
     flow, attention = values.flow, segments.match(cat)
     lists = [operand.lengths for operand in attention.operands]
     if len(set(map(values.final, lists))) > 1:
-        raise Declined("Q, K and V are split by different lengths", cat)
+        raise CaptureDeclined("Q, K and V are split by different lengths", cat)
     node = min(lists)
     while node is not cat:
         if not (node in inside or flow.facts[node].pure):
-            raise Declined(f"`{target_name(node)}` has effects between `split` and `cat`", node)
+            raise CaptureDeclined(
+                f"`{target_name(node)}` has effects between `split` and `cat`", node
+            )
         node = node.next
     return attention
 
@@ -88,9 +90,9 @@ def _between(flow: Flow, cats: list[fx.Node]) -> set[fx.Node]:
         follows = not inside.isdisjoint(node.all_input_nodes) and node not in cats
         if node.target is segments.split_stand_in or follows:
             if node.op == "output":
-                raise Declined("the graph ends before the segments are joined", max(inside))
+                raise CaptureDeclined("the graph ends before the segments are joined", max(inside))
             if tensors_in(example(node)) and not node.users:
-                raise Declined("a segment is used for something besides attention", node)
+                raise CaptureDeclined("a segment is used for something besides attention", node)
             inside.add(node)
     return inside
 

@@ -19,12 +19,12 @@ from collections.abc import Iterator
 
 from torch import fx
 
+from fuserope.graph.equal_values import EqualValues
+from fuserope.graph.flow import Flow
+from fuserope.graph.source_lines import location, missed, module_path, target_name
 from fuserope.ir.remarks import Hoisted, Location, Missed, Reason
 from fuserope.passes.context import Context
-from fuserope.passes.hoist_common import can_reorder, equal_groups, merge
-from fuserope.patterns.equal_values import EqualValues
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.source import location, missed, module_path, target_name
+from fuserope.passes.merge_equal import can_reorder, equal_groups, merge
 from fuserope.patterns.tables import (
     allocates,
     embeddings,

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from fuserope.compat.tracing import size_node
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.trace import example
+from fuserope.graph.flow import Flow
+from fuserope.graph.trace import example
 
 
 class Inserter:

@@ -18,13 +18,9 @@ from torch import Tensor, fx
 
 from fuserope.compat.dtensor import even_dims, from_local, shard, to_local
 from fuserope.compat.tracing import pytree, without_guards
-from fuserope.passes.context import Context
-from fuserope.passes.insert import Inserter
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.meaning import Meanings, reads_metadata
-from fuserope.patterns.rotation import find_rotations
-from fuserope.patterns.shards import local_groups, local_trace
-from fuserope.patterns.trace import (
+from fuserope.graph.flow import Flow
+from fuserope.graph.node_info import GraphInfo, reads_metadata
+from fuserope.graph.trace import (
     Slot,
     Step,
     Trace,
@@ -35,11 +31,15 @@ from fuserope.patterns.trace import (
     tensor_arguments,
     tensors_in,
 )
+from fuserope.passes.context import Context
+from fuserope.passes.insert import Inserter
+from fuserope.patterns.rope.rotations import find_rotations
+from fuserope.patterns.shards import local_groups, local_trace
 
 
 def localise(flow: Flow, context: Context) -> None:
     copies = [_LocalCopy(flow, group) for group in local_groups(flow)]
-    rotations = find_rotations(Meanings(flow))[0] if copies else []
+    rotations = find_rotations(GraphInfo(flow))[0] if copies else []
     seeds = {seed for rotation in rotations for seed in rotation.seeds}
     for copy in copies:
         if seeds.isdisjoint(copy.added):

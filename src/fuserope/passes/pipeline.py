@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterator
 from torch import Tensor, fx
 
 from fuserope.compat.tracing import has_address, inner_tensors, storage_key
+from fuserope.graph.flow import Flow
+from fuserope.graph.source_lines import missed
+from fuserope.graph.trace import Mode, Tracer, example
 from fuserope.ir.inputs import InputMemory
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import byte_length
 from fuserope.passes.context import Context
+from fuserope.passes.fuse import fuse_rope
 from fuserope.passes.fuse_decode import fuse_decode
-from fuserope.passes.fuse_rope import fuse_rope
 from fuserope.passes.hoist_capture import report_captures
 from fuserope.passes.hoist_read_backs import hoist_read_backs
 from fuserope.passes.hoist_tables import hoist_tables
 from fuserope.passes.localise import localise
 from fuserope.passes.snapshot import Snapshot
-from fuserope.patterns.flow import Flow
-from fuserope.patterns.source import missed
-from fuserope.patterns.trace import Mode, Tracer, example
 
 log = logging.getLogger("fuserope")
 

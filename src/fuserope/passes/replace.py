@@ -11,16 +11,16 @@ from torch import fx
 
 from fuserope.compat.symbols import specialise
 from fuserope.compat.tracing import without_guards
+from fuserope.graph.flow import storages
+from fuserope.graph.node_info import GraphInfo, reads_metadata
+from fuserope.graph.trace import example, tensor_arguments
 from fuserope.passes.insert import Inserter, between, substitute
-from fuserope.patterns.extract import Extraction
-from fuserope.patterns.flow import storages
-from fuserope.patterns.meaning import Meanings, reads_metadata
-from fuserope.patterns.trace import example, tensor_arguments
+from fuserope.regions.extraction import Extraction
 
 
 class Replacer:
-    def __init__(self, meanings: Meanings) -> None:
-        self.meanings, self.flow, self.graph = meanings, meanings.flow, meanings.flow.graph
+    def __init__(self, info: GraphInfo) -> None:
+        self.info, self.flow, self.graph = info, info.flow, info.flow.graph
         self.insert = Inserter(self.flow)
 
     def replace(self, found: Extraction, op: Any, copied: Container[fx.Node]) -> fx.Node:
@@ -76,20 +76,20 @@ class Replacer:
 
     def _release_metadata(self, found: Extraction) -> None:
         """`x.size()` or `y.type_as(x)` must not keep `x` alive, nor come before its new place."""
-        meanings, region = self.meanings, set(found.region.nodes)
-        working = (node for node in region - found.region.borrowed if not meanings.is_view(node))
+        info, region = self.info, set(found.region.nodes)
+        working = (node for node in region - found.region.borrowed if not info.is_view(node))
         created = {s for n in working for s in storages(n) if self.flow.creators[s] is n}
-        for holder in sorted({h for storage in created for h in meanings.holders(storage)}):
+        for holder in sorted({h for storage in created for h in info.holders(storage)}):
             for user in list(holder.users):
-                leaving = user in region and not meanings.is_view(user)
-                if not (leaving or meanings.uses_data(user, holder)):
+                leaving = user in region and not info.is_view(user)
+                if not (leaving or info.uses_data(user, holder)):
                     self._release(user, holder)
 
     def _release(self, user: fx.Node, source: fx.Node) -> None:
         if reads_metadata(user):
             self.insert.answer(user)
             return
-        trace, data = self.flow.facts[user].trace, self.meanings.sources(user)
+        trace, data = self.flow.facts[user].trace, self.info.sources(user)
         if trace and not trace.steps and len(data) == 1:  # a cast to the dtype that it already has
             user.op, user.target, user.kwargs = "call_method", "to", {}
             user.args = data[0], example(user).dtype

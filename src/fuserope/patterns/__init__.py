@@ -1,1 +1,1 @@
-"""Reads graphs and says what they compute. Never edits one."""
+"""One file or folder for each thing that fuserope recognises. None of them edits a graph."""

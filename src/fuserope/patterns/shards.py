@@ -9,9 +9,9 @@ from torch import fx
 
 from fuserope.compat.dtensor import even_dims
 from fuserope.compat.tracing import pytree
-from fuserope.patterns.flow import Flow, storages
-from fuserope.patterns.rules import op_name, rule_for
-from fuserope.patterns.trace import Slot, Step, Trace, example, is_unpacking, tensors_in
+from fuserope.graph.flow import Flow, storages
+from fuserope.graph.rules import op_name, rule_for
+from fuserope.graph.trace import Slot, Step, Trace, example, is_unpacking, tensors_in
 
 
 def local_trace(flow: Flow, node: fx.Node) -> Trace | None:

@@ -8,10 +8,10 @@ from collections.abc import Container, Hashable, Iterable
 import torch
 from torch import Tensor, fx
 
-from fuserope.patterns.equal_values import EqualValues
-from fuserope.patterns.flow import Flow, Storage, storages
-from fuserope.patterns.trace import example, fingerprint, tensor_arguments, tensors_in
-from fuserope.patterns.walk import reached
+from fuserope.graph.equal_values import EqualValues
+from fuserope.graph.flow import Flow, Storage, storages
+from fuserope.graph.trace import example, fingerprint, tensor_arguments, tensors_in
+from fuserope.graph.walk import reached
 
 TRIGONOMETRY = {"cos", "sin", "polar"}
 _PRODUCTS = {"mul", "addcmul"}

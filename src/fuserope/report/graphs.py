@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuserope.graph.source_lines import location
+from fuserope.graph.trace import example
 from fuserope.ir.remarks import Location, Remark
-from fuserope.patterns.source import location
-from fuserope.patterns.trace import example
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from fuserope.kernels.decode import conv, delta
-from fuserope.kernels.decode.emit import Emitter, Stage
+from fuserope.kernels.decode.emit import Stage, StepPrinter
 from fuserope.kernels.decode.orders import Method, sum_order
 from fuserope.kernels.decode.program import choose_tile, make_kernel
 from fuserope.kernels.decode.rows import Rows
-from fuserope.kernels.decode.step import Step
-from fuserope.kernels.launch import Target
+from fuserope.kernels.decode.step_kernels import StepKernels
+from fuserope.kernels.launch.binaries import Target
 
 from support.decode_ops import delta_tokens
 from support.decode_steps import concatenated, conv_inputs, delta_inputs, normed
@@ -22,9 +22,9 @@ TARGETS = [Target("cuda", 80), Target("cuda", 90), Target("cuda", 120), Target("
 
 def generated(function, args, monkeypatch, target):
     """The kernel that a GPU would get under `fuserope_eager`, for the plan found on the CPU."""
-    calls, run = [], Step.__call__
+    calls, run = [], StepKernels.__call__
     monkeypatch.setattr(
-        Step, "__call__", lambda step, *x: calls.append((step.plan, x)) or run(step, *x)
+        StepKernels, "__call__", lambda step, *x: calls.append((step.plan, x)) or run(step, *x)
     )
     outputs = torch.compile(function, backend="fuserope_eager")(*args)
     plan, inputs = calls[-1]
@@ -41,7 +41,9 @@ def generated(function, args, monkeypatch, target):
     layout = output.layout
     tensors = [*inputs, torch.empty_strided(layout.shape, layout.strides, dtype=outputs.dtype)]
     stage = Stage((*((plan.inputs, store) for store in output.stores), *plan.updates), {})
-    source = Emitter(plan, choices, [x.stride() for x in tensors], tile, target, True).emit(stage)
+    source = StepPrinter(plan, choices, [x.stride() for x in tensors], tile, target, True).emit(
+        stage
+    )
     return make_kernel(plan, source, tensors, tile, exact=True)
 
 

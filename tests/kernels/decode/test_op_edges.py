@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from fuserope import ops
+from fuserope.kernels.custom_ops.fallback import Fallback
 from fuserope.kernels.decode import conv, delta, specialise
-from fuserope.kernels.fallback import Fallback
-from fuserope.kernels.launch import Kernel
+from fuserope.kernels.launch.binaries import Kernel
 from fuserope.testing import assert_fuses
 
 from support.compare import assert_as_eager

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from fuserope.ir.decode import Layout
+from fuserope.ir.decode import StepLayout
 from fuserope.kernels.decode.orders import SumOrder, sum_order
-from fuserope.kernels.launch import Kernel, function_from_source
+from fuserope.kernels.launch.binaries import Kernel, function_from_source
 
 SOURCE = """
 import triton
@@ -69,7 +69,7 @@ def test_the_stated_order_is_atens(keys):
     for rows in (1, 2, 5, 15, 16, 300):
         for columns in (1, 6, 7, 32, 128):
             x = torch.randn(rows, keys, columns, device="cuda")
-            order = sum_order(tuple(x.shape), Layout(tuple(x.shape), x.stride(), x.dtype), 1)
+            order = sum_order(tuple(x.shape), StepLayout(tuple(x.shape), x.stride(), x.dtype), 1)
             assert order, x.shape
             assert torch.equal(x.sum(1).cpu(), thread_by_thread(x.cpu().transpose(0, 1), order)), (
                 x.shape

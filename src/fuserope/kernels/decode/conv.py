@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuserope.ir.sizes import next_power_of_two
+from fuserope.kernels.custom_ops.fallback import Fallback
+from fuserope.kernels.custom_ops.library import define
 from fuserope.kernels.decode.rows import FLOATS, SCHEMA, Rows, apart_from, expect
-from fuserope.kernels.decode.specialise import Request, launch
-from fuserope.kernels.fallback import Fallback
-from fuserope.kernels.launch import runs_kernels
-from fuserope.kernels.library import define
+from fuserope.kernels.decode.specialise import LaunchRequest, launch
+from fuserope.kernels.launch.binaries import runs_kernels
 
 WIDTHS = range(2, 9)
 ACTIVATIONS = (None, "silu", "swish")
@@ -113,7 +113,7 @@ def request(
     bias: Tensor | None,
     activation: str | None,
     rows: Rows,
-) -> Request:
+) -> LaunchRequest:
     from fuserope.kernels.decode.handwritten import causal_conv1d
 
     x, out = _by_row(x, rows), _by_row(out, rows)
@@ -138,7 +138,7 @@ def request(
         "HISTORY": next_power_of_two(width - 1),
         "WHOLE_BLOCKS": channels % block == 0,
     }
-    return Request(causal_conv1d, programs * splits, arguments, constants, 4)
+    return LaunchRequest(causal_conv1d, programs * splits, arguments, constants, 4)
 
 
 def _fake(

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fuserope.ir.decode import MAX_KEYS
 from fuserope.ir.sizes import next_power_of_two
+from fuserope.kernels.custom_ops.fallback import Fallback
+from fuserope.kernels.custom_ops.library import define
 from fuserope.kernels.decode.rows import FLOATS, SCHEMA, Rows, apart_from, expect
-from fuserope.kernels.decode.specialise import Request, launch
+from fuserope.kernels.decode.specialise import LaunchRequest, launch
 from fuserope.kernels.decode.tiles import state_tile
-from fuserope.kernels.fallback import Fallback
-from fuserope.kernels.launch import runs_kernels
-from fuserope.kernels.library import define
+from fuserope.kernels.launch.binaries import runs_kernels
 
 _EPSILON = 1e-6
 _FALLBACK = Fallback()
@@ -117,7 +117,7 @@ def _reference(given: Arguments, rows: Rows) -> Tensor:
     return out
 
 
-def request(given: Arguments, rows: Rows, out: Tensor) -> Request:
+def request(given: Arguments, rows: Rows, out: Tensor) -> LaunchRequest:
     from fuserope.kernels.decode.handwritten import gated_delta_rule
 
     (batch, tokens, heads, values), keys, pool = out.shape, given.q.shape[3], given.pool
@@ -145,7 +145,7 @@ def request(given: Arguments, rows: Rows, out: Tensor) -> Request:
         "VALUE_STRIDE": pool.stride(3),
     }
     programs = rows.programs(batch) * heads * -(-values // tile.values)
-    return Request(gated_delta_rule, programs, arguments, constants, tile.warps)
+    return LaunchRequest(gated_delta_rule, programs, arguments, constants, tile.warps)
 
 
 def _split(values: tuple[Any, ...]) -> tuple[Arguments, Rows]:

@@ -20,21 +20,21 @@ from fuserope.ir.decode import (
     KEY,
     VALUE,
     Apply,
-    Call,
+    AtenCall,
     Constant,
     Digit,
-    Index,
+    DigitIndex,
     Load,
-    Plan,
     Position,
     Result,
-    Store,
+    StepPlan,
+    StepStore,
     axes_of,
 )
 from fuserope.ir.sizes import next_power_of_two
 from fuserope.kernels.decode.orders import Choice, SumOrder
-from fuserope.kernels.decode.tiles import Tile
-from fuserope.kernels.launch import Target
+from fuserope.kernels.decode.tiles import StepTile
+from fuserope.kernels.launch.binaries import Target
 
 _TYPES = {torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
 _OPS = {
@@ -58,8 +58,8 @@ _OPS = {
 class Stage:
     """One kernel of a plan. Its tensors are numbered, and the plan's inputs come first."""
 
-    stores: tuple[tuple[int, Store], ...]
-    results: Mapping[Call, int]
+    stores: tuple[tuple[int, StepStore], ...]
+    results: Mapping[AtenCall, int]
     """The tensors in which ATen has left the results of some calls."""
 
 
@@ -79,13 +79,13 @@ class _Name(NamedTuple):
     """Whether it waits for a matrix."""
 
 
-class Emitter:
+class StepPrinter:
     def __init__(
         self,
-        plan: Plan,
-        choices: Mapping[Call, Choice],
+        plan: StepPlan,
+        choices: Mapping[AtenCall, Choice],
         strides: Sequence[Sequence[int]],
-        tile: Tile,
+        tile: StepTile,
         target: Target,
         exact: bool,
     ) -> None:
@@ -101,7 +101,7 @@ class Emitter:
         self.names: dict[int, _Name] = {}
         self.tensors: set[int] = set()
         self.variable_strides: dict[str, int] = {}
-        self.results: Mapping[Call, int] = {}
+        self.results: Mapping[AtenCall, int] = {}
 
     def emit(self, stage: Stage) -> Source:
         self.results = stage.results
@@ -193,7 +193,7 @@ class Emitter:
         width = self._row_width(tensor, position)
         if not width:
             return position, 0
-        return (*position[:-1], Index()), position[-1].offset
+        return (*position[:-1], DigitIndex()), position[-1].offset
 
     def _row_width(self, tensor: int, position: Position) -> int:
         """The distance between channels, if the last dimension is a dense row of that many."""
@@ -222,7 +222,7 @@ class Emitter:
     def _reads_last_column(self, tensor: int, start: Position, width: int) -> bool:
         """If so, the whole row lies inside the tensor."""
         loads = [x for x in self.plan.values if isinstance(x, Load) and x.source == tensor]
-        return any(x.position == (*start[:-1], Index(width - 1)) for x in loads)
+        return any(x.position == (*start[:-1], DigitIndex(width - 1)) for x in loads)
 
     def _store(self, tensor: int, start: Position, columns: dict[int, _Name]) -> None:
         axes = axes_of(start) & {KEY, VALUE}
@@ -233,7 +233,7 @@ class Emitter:
             self.lines.append(f"aten.store({self._row_access(tensor, start, width, flat)})")
             return
         for column, name in columns.items():
-            position = (*start[:-1], Index(column)) if width else start
+            position = (*start[:-1], DigitIndex(column)) if width else start
             self.lines.append(f"aten.store({self._access(tensor, position, _spread(name, axes))})")
 
     def _row_access(self, tensor: int, start: Position, width: int, value: str = "") -> str:

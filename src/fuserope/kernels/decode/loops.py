@@ -28,14 +28,21 @@ from fuserope.ir.decode import (
     Apply,
     Constant,
     Load,
-    Plan,
     Position,
     Result,
-    Store,
+    StepPlan,
+    StepStore,
     axes_of,
     operands,
 )
-from fuserope.kernels.cpp_code import OPERATIONS, STORED, CppCode, literal, narrowed, widened
+from fuserope.kernels.codegen.cpp_code import (
+    OPERATIONS,
+    STORED,
+    CppCode,
+    literal,
+    narrowed,
+    widened,
+)
 
 MIN_ELEMENTS = 2**17
 """Of all the states together. Below this, a call from Inductor's code costs more than it saves."""
@@ -51,7 +58,7 @@ _FUNCTIONS = {
 }
 
 
-def is_worthwhile(plan: Plan) -> bool:
+def is_worthwhile(plan: StepPlan) -> bool:
     """For a state whose values are adjacent in memory."""
     if plan.kind != GATED_DELTA or math.prod(plan.extents) < MIN_ELEMENTS:
         return False
@@ -75,7 +82,7 @@ class _Place(NamedTuple):
     """How many passes over the matrix it waits for."""
 
 
-def _places(plan: Plan) -> list[_Place]:
+def _places(plan: StepPlan) -> list[_Place]:
     found: list[_Place] = []
     for value in plan.values:
         axes, passes = frozenset[int](), 0
@@ -95,12 +102,12 @@ def _places(plan: Plan) -> list[_Place]:
 class Loops:
     """Valid for inputs with the strides and batch size of `inputs`."""
 
-    def __init__(self, plan: Plan, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, plan: StepPlan, inputs: Sequence[Tensor]) -> None:
         batch, layouts = plan.batch(inputs), [output.layout for output in plan.outputs]
         self._layouts = [(plan.shape(x, batch), x.strides, x.dtype) for x in layouts]
         self._allocate = allocator(inputs[0].device)
         tensors = [*inputs, *(self._allocate(*layout) for layout in self._layouts)]
-        printer = _Printer(plan, tensors)
+        printer = _LoopPrinter(plan, tensors)
         name, source = printer.function()
         self.sources = [source]
         self._sizes = batch, *printer.strides.values()
@@ -113,8 +120,8 @@ class Loops:
         return outputs
 
 
-class _Printer:
-    def __init__(self, plan: Plan, tensors: Sequence[Tensor]) -> None:
+class _LoopPrinter:
+    def __init__(self, plan: StepPlan, tensors: Sequence[Tensor]) -> None:
         self.plan, self.tensors, self.code = plan, tensors, CppCode()
         self.axes, self.passes = zip(*_places(plan))
         self.strides: dict[str, int] = {}
@@ -170,7 +177,7 @@ class _Printer:
             with self._loops(self.axes[number]):
                 self.code.line(f"{name} = {self._text(number)};")
 
-    def _pass(self, sums: Sequence[int], stores: Sequence[tuple[int, Store]]) -> None:
+    def _pass(self, sums: Sequence[int], stores: Sequence[tuple[int, StepStore]]) -> None:
         names = [self._declare(number) for number in sums]
         with self._loops(_MATRIX):
             for name, number in zip(names, sums):
@@ -191,7 +198,7 @@ class _Printer:
             with self._loops(self.axes[number]):
                 self.code.line("{0} = to_bf16({0});".format(self._value(number)))
 
-    def _store(self, stores: Sequence[tuple[int, Store]]) -> None:
+    def _store(self, stores: Sequence[tuple[int, StepStore]]) -> None:
         names = [self._value(store.value) for _, store in stores]  # all loads come first
         for (tensor, store), name in zip(stores, names):
             dtype = self.tensors[tensor].dtype

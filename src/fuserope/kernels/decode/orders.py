@@ -12,9 +12,9 @@ from enum import Enum
 import torch
 
 from fuserope.compat.decode import uses_own_depthwise_kernel
-from fuserope.ir.decode import KEY, Buffer, Call, Layout, Plan
+from fuserope.ir.decode import KEY, AtenCall, Buffer, StepLayout, StepPlan
 from fuserope.ir.sizes import span
-from fuserope.kernels.launch import Target
+from fuserope.kernels.launch.binaries import Target
 
 _MAX_THREADS, _WARP, _VECTOR = 512, 32, 4
 _SAME_AS_ATEN = ("exp", "log1p", "rsqrt", "sigmoid", "silu", "softplus", "sqrt")
@@ -40,14 +40,14 @@ class Method(Enum):
 Choice = Method | SumOrder
 
 
-def exact_choices(plan: Plan, batch: int, device: torch.device) -> tuple[Choice, ...]:
+def exact_choices(plan: StepPlan, batch: int, device: torch.device) -> tuple[Choice, ...]:
     """How to compute each of `plan.calls` so that it has eager's bits."""
     if Target.of(device).backend != "cuda":
         return (Method.ATEN,) * len(plan.calls)
     return tuple(_choose(plan, call, batch, device) for call in plan.calls)
 
 
-def _choose(plan: Plan, call: Call, batch: int, device: torch.device) -> Choice:
+def _choose(plan: StepPlan, call: AtenCall, batch: int, device: torch.device) -> Choice:
     arguments = dict(call.arguments)
     if call.op == "sum.dim_IntList" and plan.extents[KEY] > 1:
         layout = arguments["self"].layout
@@ -65,7 +65,7 @@ def _choose(plan: Plan, call: Call, batch: int, device: torch.device) -> Choice:
     return Method.FORMULA if call.op in _SAME_AS_ATEN else Method.ATEN
 
 
-def sum_order(shape: tuple[int, ...], layout: Layout, dim: int) -> SumOrder | None:
+def sum_order(shape: tuple[int, ...], layout: StepLayout, dim: int) -> SumOrder | None:
     """None where ATen sums in a way that `SumOrder` does not describe."""
     terms, stride, size = shape[dim], layout.strides[dim], math.prod(shape)
     if layout.dtype != torch.float32 or span(shape, layout.strides) != size:

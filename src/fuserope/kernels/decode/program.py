@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from fuserope.compat.dispatch import allocator, autocast_off
-from fuserope.ir.decode import HEAD, VALUE, Buffer, Call, Plan
+from fuserope.ir.decode import HEAD, VALUE, AtenCall, Buffer, StepPlan
 from fuserope.kernels.cache import LruCache
-from fuserope.kernels.decode.emit import Emitter, Source, Stage
+from fuserope.kernels.decode.emit import Source, Stage, StepPrinter
 from fuserope.kernels.decode.orders import Choice, Method
 from fuserope.kernels.decode.reference import run_aten
-from fuserope.kernels.decode.tiles import Tile, channel_tile, state_tile
-from fuserope.kernels.launch import (
+from fuserope.kernels.decode.tiles import StepTile, channel_tile, state_tile
+from fuserope.kernels.launch.binaries import (
     TYPE_NAMES,
     Kernel,
     Launch,
@@ -27,13 +27,13 @@ from fuserope.kernels.launch import (
 _LOADED: LruCache[Launch] = LruCache(256)
 
 
-def choose_tile(plan: Plan, batch: int) -> Tile:
+def choose_tile(plan: StepPlan, batch: int) -> StepTile:
     _, heads, keys, values = plan.extents
     return state_tile(batch * heads, keys, values) if keys > 1 else channel_tile(values)
 
 
 def make_kernel(
-    plan: Plan, source: Source, tensors: Sequence[Tensor], tile: Tile, exact: bool
+    plan: StepPlan, source: Source, tensors: Sequence[Tensor], tile: StepTile, exact: bool
 ) -> Kernel:
     signature = {f"t{n}": "*" + TYPE_NAMES[tensors[n].dtype] for n in source.tensors}
     signature |= dict.fromkeys(source.strides, "i64")
@@ -43,21 +43,26 @@ def make_kernel(
     return Kernel(function, signature, frozenset(aligned), tile.warps, contract=not exact)
 
 
-class _Launch(NamedTuple):
+class _StageLaunch(NamedTuple):
     run: Launch
     tensors: list[int]
     strides: tuple[int, ...]
 
 
-class Program:
+class StepProgram:
     """Valid for inputs with the strides, alignment and batch size of those it first runs on."""
 
     def __init__(
-        self, plan: Plan, choices: Sequence[Choice], batch: int, device: torch.device, exact: bool
+        self,
+        plan: StepPlan,
+        choices: Sequence[Choice],
+        batch: int,
+        device: torch.device,
+        exact: bool,
     ) -> None:
         self.plan, self.batch, self.device = plan, batch, device
         self.exact = exact
-        self.choices: Mapping[Call, Choice] = dict(zip(plan.calls, choices))
+        self.choices: Mapping[AtenCall, Choice] = dict(zip(plan.calls, choices))
         self.tile = choose_tile(plan, batch)
         self.programs = batch * plan.extents[HEAD] * -(-plan.extents[VALUE] // self.tile.values)
         self.sources: list[str] = []
@@ -67,7 +72,7 @@ class Program:
             [(plan.shape(b.layout, batch), b.layout.strides, b.layout.dtype) for b in buffers]
             for buffers in self._buffers
         ]
-        self._launches: dict[int, _Launch] = {}
+        self._launches: dict[int, _StageLaunch] = {}
         self._allocate = allocator(device)
         self._pointer: Callable[[Tensor], object] = (
             (lambda x: x) if interpreting() else Tensor.data_ptr
@@ -89,14 +94,14 @@ class Program:
         run(self.programs, *[self._pointer(tensors[n]) for n in used], *strides)
         return fresh
 
-    def _build(self, number: int, tensors: list[Tensor]) -> _Launch:
+    def _build(self, number: int, tensors: list[Tensor]) -> _StageLaunch:
         plan, first = self.plan, self.plan.inputs + number
         buffers: list[Buffer] = self._buffers[number]
         stores = [(n, store) for n, buffer in enumerate(buffers, first) for store in buffer.stores]
         stores += plan.updates if number == len(self._calls) else ()
         results = {call: n for n, call in enumerate(self._calls[:number], plan.inputs)}
         strides, target = [x.stride() for x in tensors], Target.of(self.device)
-        emitter = Emitter(plan, self.choices, strides, self.tile, target, self.exact)
+        emitter = StepPrinter(plan, self.choices, strides, self.tile, target, self.exact)
         source = emitter.emit(Stage(tuple(stores), results))
         kernel = make_kernel(plan, source, tensors, self.tile, self.exact)
         key = (
@@ -109,5 +114,5 @@ class Program:
         )
         run = _LOADED.get_or_make(key, lambda: kernel.load(self.device))
         self.sources.append(source.text)
-        self._launches[number] = _Launch(run, source.tensors, tuple(source.strides.values()))
+        self._launches[number] = _StageLaunch(run, source.tensors, tuple(source.strides.values()))
         return self._launches[number]

@@ -19,13 +19,13 @@ from fuserope.ir.decode import (
     KEY,
     VALUE,
     Apply,
+    AtenCall,
     Buffer,
-    Call,
     Constant,
     Digit,
     Load,
-    Plan,
     Position,
+    StepPlan,
 )
 
 _OPS: dict[str, Callable[..., Any]] = {
@@ -42,7 +42,7 @@ _OPS: dict[str, Callable[..., Any]] = {
 }
 
 
-def run_aten(call: Call, buffers: Sequence[Tensor]) -> Tensor:
+def run_aten(call: AtenCall, buffers: Sequence[Tensor]) -> Tensor:
     """Run `call` on the tensors that hold `call.buffers`."""
     name, _, overload = call.op.partition(".")
     op, tensors = getattr(getattr(torch.ops.aten, name), overload or "default"), iter(buffers)
@@ -50,18 +50,18 @@ def run_aten(call: Call, buffers: Sequence[Tensor]) -> Tensor:
     return op(**arguments)  # type: ignore[no-any-return]
 
 
-def run_reference(plan: Plan, inputs: Sequence[Tensor], exact: bool) -> list[Tensor]:
+def run_reference(plan: StepPlan, inputs: Sequence[Tensor], exact: bool) -> list[Tensor]:
     """With `exact`, every call runs through ATen in eager's layout. Otherwise its formula runs."""
-    return _Run(plan, inputs, exact).finish()
+    return _StepRun(plan, inputs, exact).finish()
 
 
-class _Run:
-    def __init__(self, plan: Plan, inputs: Sequence[Tensor], exact: bool) -> None:
+class _StepRun:
+    def __init__(self, plan: StepPlan, inputs: Sequence[Tensor], exact: bool) -> None:
         self.plan, self.inputs, self.exact = plan, inputs, exact
         self.extents = (plan.batch(inputs), *plan.extents[1:])
         self.device = inputs[0].device
         self._values: dict[int, Any] = {}
-        self._results: dict[Call, Tensor] = {}
+        self._results: dict[AtenCall, Tensor] = {}
 
     def finish(self) -> list[Tensor]:
         outputs = [self.fill(output) for output in self.plan.outputs]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fuserope.kernels.cache import LruCache
-from fuserope.kernels.launch import MAX_PROGRAMS, TYPE_NAMES, Kernel, Launch, interpreting
+from fuserope.kernels.launch.binaries import MAX_PROGRAMS, TYPE_NAMES, Kernel, Launch, interpreting
 
 _LOADED: LruCache[Launch] = LruCache(256)
 
@@ -25,7 +25,7 @@ def _traits(value: Any, name: str) -> tuple[Any, bool]:
     return 1 if value == 1 else "i64", value % 16 == 0
 
 
-class Request(NamedTuple):
+class LaunchRequest(NamedTuple):
     function: Any
     programs: int
     arguments: Sequence[Any]
@@ -42,7 +42,7 @@ class Request(NamedTuple):
         return Kernel(self.function, signature, aligned, self.warps, fixed | dict(self.constants))
 
 
-def launch(request: Request) -> None:
+def launch(request: LaunchRequest) -> None:
     function, programs, arguments, constants, warps = request
     if programs > MAX_PROGRAMS:
         raise ValueError(f"the batch needs {programs} programs, and one launch has {MAX_PROGRAMS}")

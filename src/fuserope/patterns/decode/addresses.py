@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fuserope.compat.decode import hint
-from fuserope.ir.decode import AXES, BATCH, KEY, VALUE, Digit, Index, Position
+from fuserope.ir.decode import AXES, BATCH, KEY, VALUE, Digit, DigitIndex, Position
 
 # A kernel's tile spans whole keys and values, and the batch size may change at run time.
 _INDIVISIBLE = (BATCH, KEY, VALUE)
@@ -34,12 +34,12 @@ class Strided(NamedTuple):
             step *= size
         return cls(tuple(shape), tuple(reversed(strides)))
 
-    def address(self, position: Position) -> Index:
+    def address(self, position: Position) -> DigitIndex:
         pairs = list(zip(position, self.strides, strict=True))
         terms = [(digit, factor * step) for at, step in pairs for digit, factor in at.terms]
         return linear(self.offset + sum(at.offset * step for at, step in pairs), terms)
 
-    def locate(self, address: Index) -> Position | None:
+    def locate(self, address: DigitIndex) -> Position | None:
         """The position at `address`, if every coordinate has one and it is linear."""
         dims = [d for d, size in enumerate(self.shape) if size > 1 and self.strides[d]]
         dims.sort(key=self.strides.__getitem__, reverse=True)
@@ -66,7 +66,7 @@ class Strided(NamedTuple):
         inside = all(at.offset >= 0 and at.last < size for at, size in zip(position, self.shape))
         return position if inside and not rest else None
 
-    def misses(self, address: Index, whole: Strided) -> bool:
+    def misses(self, address: DigitIndex, whole: Strided) -> bool:
         """Whether `address` is known to lie outside this tensor, which is a part of `whole`."""
         everywhere = tuple(along(len(AXES) + dim, size) for dim, size in enumerate(self.shape))
         mine, theirs = whole.locate(self.address(everywhere)), whole.locate(address)
@@ -75,12 +75,12 @@ class Strided(NamedTuple):
         return any(a.last < b.offset or b.last < a.offset for a, b in zip(mine, theirs))
 
 
-def along(axis: int, extent: int) -> Index:
+def along(axis: int, extent: int) -> DigitIndex:
     """The coordinate on an axis."""
     return linear(0, [(Digit(axis, 1, extent), 1)])
 
 
-def linear(offset: int, terms: Iterable[tuple[Digit, int]]) -> Index:
+def linear(offset: int, terms: Iterable[tuple[Digit, int]]) -> DigitIndex:
     """An index in its one normal form, in which neighbouring digits are joined again."""
     factors: Counter[Digit] = Counter()
     for digit, factor in terms:
@@ -96,14 +96,14 @@ def linear(offset: int, terms: Iterable[tuple[Digit, int]]) -> Index:
                 joined[-1] = low._replace(extent=low.extent * digit.extent), step
                 continue
         joined.append((digit, factor))
-    return Index(offset, tuple(sorted(joined, key=lambda term: -term[1])))
+    return DigitIndex(offset, tuple(sorted(joined, key=lambda term: -term[1])))
 
 
 def broadcast(position: Position, shape: Sequence[int]) -> Position:
     """Where an operand of that shape is read for the element of a result at `position`."""
     trailing = position[len(position) - len(shape) :]
-    return tuple(at if size > 1 else Index() for at, size in zip(trailing, shape))
+    return tuple(at if size > 1 else DigitIndex() for at, size in zip(trailing, shape))
 
 
-def with_index(position: Position, dim: int, index: Index) -> Position:
+def with_index(position: Position, dim: int, index: DigitIndex) -> Position:
     return (*position[:dim], index, *position[dim + 1 :])

@@ -9,10 +9,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuserope.ir.decode import Apply, Constant, Index, Load, Position, Value, axes_of, operands
+from fuserope.graph.trace import Mode, example
+from fuserope.ir.decode import (
+    Apply,
+    Constant,
+    DigitIndex,
+    Load,
+    Position,
+    StepValue,
+    axes_of,
+    operands,
+)
 from fuserope.patterns.decode.memory import Fill, Memories, Memory, Time, View, is_view_step
-from fuserope.patterns.decode.rules import RULES, Site, Unsupported
-from fuserope.patterns.trace import Mode, example
+from fuserope.patterns.decode.rules import RULES, StepSite, Unsupported
 
 MAX_DEPTH = 64
 """Of ops in a row. What lies further upstream is loaded."""
@@ -26,7 +35,7 @@ class Blocked(Exception):
 
 
 @dataclass
-class Evaluator:
+class StepEvaluator:
     """Looks through every op that has a rule, except for the nodes in `barriers`.
 
     It notes what it looked through and what it loaded. A `Load`'s source is a place in `sources`.
@@ -36,12 +45,12 @@ class Evaluator:
     mode: Mode
     extents: tuple[int, int, int, int]
     barriers: set[fx.Node]
-    values: list[Value] = field(default_factory=list)
+    values: list[StepValue] = field(default_factory=list)
     sources: list[Memory] = field(default_factory=list)
     absorbed: dict[fx.Node, set[int]] = field(default_factory=dict)
     """The nodes looked through, with the values that they compute."""
     loads: set[tuple[Memory, Time]] = field(default_factory=set)
-    _numbers: dict[Value, int] = field(default_factory=dict)
+    _numbers: dict[StepValue, int] = field(default_factory=dict)
     _known: dict[tuple[Time, Position], int] = field(default_factory=dict)
     _loads: dict[int, frozenset[Load]] = field(default_factory=dict)
     _depth: int = 0
@@ -79,7 +88,7 @@ class Evaluator:
                 raise Blocked(node)
             self._depth += 1
             try:
-                site = Site(self, fill.time, fill.step, fill.target, self.memories.slots(node))
+                site = StepSite(self, fill.time, fill.step, fill.target, self.memories.slots(node))
                 self._known[fill.time, position] = RULES[fill.step.op](site, position)
             except Unsupported:
                 raise Blocked(node) from None
@@ -96,7 +105,7 @@ class Evaluator:
         known = all(step.op in RULES or is_view_step(step, trace) for step in trace.steps)
         return same_mode and known
 
-    def add(self, value: Value) -> int:
+    def add(self, value: StepValue) -> int:
         """Equal values get equal numbers."""
         if value not in self._numbers:
             self._numbers[value] = len(self.values)
@@ -116,7 +125,7 @@ class Evaluator:
             self.sources.append(memory)
         return self.sources.index(memory)
 
-    def _load(self, memory: Memory, address: Index, time: Time) -> int:
+    def _load(self, memory: Memory, address: DigitIndex, time: Time) -> int:
         if memory.temporary is not None:
             raise Blocked(time[0])
         position = self.memories.view(memory.root).place.locate(address)

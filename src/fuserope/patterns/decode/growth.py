@@ -7,11 +7,11 @@ import math
 
 from torch import fx
 
+from fuserope.graph.trace import tensor_arguments
 from fuserope.ir.decode import BATCH, CAUSAL_CONV, HEAD, VALUE, Apply, Position, Result, reachable
 from fuserope.patterns.decode.evaluate import Blocked
 from fuserope.patterns.decode.memory import Memory, View
-from fuserope.patterns.decode.seeds import Seed, tilings
-from fuserope.patterns.trace import tensor_arguments
+from fuserope.patterns.decode.seeds import StepSeed, tilings
 
 MAX_VALUES = 500
 """Growth stops here. One token of a delta rule takes about 70."""
@@ -22,10 +22,10 @@ def terms(position: Position) -> list[object]:
     return [index if index.terms else None for index in position]
 
 
-class Growth:
+class StepGrowth:
     """Tries nodes on the seed's evaluator, whose record of absorbed nodes is therefore too long."""
 
-    def __init__(self, seed: Seed) -> None:
+    def __init__(self, seed: StepSeed) -> None:
         self.seed, self.evaluator = seed, seed.evaluator
         self.memories = self.evaluator.memories
         self.state = self.evaluator.sources[self.seed.state.source]

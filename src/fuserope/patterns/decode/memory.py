@@ -11,10 +11,10 @@ from torch import Tensor, fx
 
 from fuserope.compat.decode import expression, hint
 from fuserope.compat.tracing import pytree, storage_key
+from fuserope.graph.flow import Flow, storages
+from fuserope.graph.trace import Slot, Step, Trace, example, is_unpacking, tensor_arguments
+from fuserope.graph.walk import reached
 from fuserope.patterns.decode.addresses import Strided
-from fuserope.patterns.flow import Flow, storages
-from fuserope.patterns.trace import Slot, Step, Trace, example, is_unpacking, tensor_arguments
-from fuserope.patterns.walk import reached
 
 aten = torch.ops.aten
 Time = tuple[fx.Node, int]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import fx
 
+from fuserope.graph.flow import storages
+from fuserope.graph.walk import reached
 from fuserope.ir.remarks import Reason
 from fuserope.patterns.decode.memory import Memories, Memory, Time, reads_only_sizes
-from fuserope.patterns.flow import storages
-from fuserope.patterns.walk import reached
 
 
 class Refused(Exception):

@@ -11,36 +11,36 @@ import torch
 from torch import fx
 
 from fuserope.compat.symbols import marked_dynamic
+from fuserope.graph.flow import storages
+from fuserope.graph.trace import example, tensor_arguments, tensors_in
 from fuserope.ir.decode import (
     BATCH,
     GATED_DELTA,
     KEY,
     MAX_KEYS,
     Load,
-    Plan,
-    Store,
-    Value,
+    StepPlan,
+    StepStore,
+    StepValue,
     map_buffer,
     map_value,
     reachable,
 )
 from fuserope.ir.remarks import Reason
-from fuserope.patterns.decode.evaluate import Blocked, Evaluator
-from fuserope.patterns.decode.growth import Growth, terms
+from fuserope.patterns.decode.evaluate import Blocked, StepEvaluator
+from fuserope.patterns.decode.growth import StepGrowth, terms
 from fuserope.patterns.decode.memory import Memory, View
 from fuserope.patterns.decode.placement import Placement, Refused
 from fuserope.patterns.decode.rules import FACTORIES, buffer_of
-from fuserope.patterns.decode.seeds import Seed
-from fuserope.patterns.decode.sizes import Sizes, find_sizes
-from fuserope.patterns.flow import storages
-from fuserope.patterns.trace import example, tensor_arguments, tensors_in
+from fuserope.patterns.decode.seeds import StepSeed
+from fuserope.patterns.decode.sizes import StepSizes, find_sizes
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool, None)
 
 
 @dataclass(frozen=True)
 class Region:
-    plan: Plan
+    plan: StepPlan
     inputs: list[fx.Node]
     outputs: list[fx.Node]
     absorbed: list[fx.Node]
@@ -50,14 +50,14 @@ class Region:
     twins: dict[fx.Node, fx.Node]
     """Nodes that return the same tensor as another, such as a second `cache[layer]`."""
     before: fx.Node
-    sizes: Sizes
+    sizes: StepSizes
     given_up: Mapping[fx.Node, Refused] = field(default_factory=dict)
     """The nodes that the step could compute but not legally replace."""
 
 
-def find_region(seed: Seed) -> Region | None:
+def find_region(seed: StepSeed) -> Region | None:
     """The largest legal region, or None for a look-alike. Raises `Refused` if none is legal."""
-    growth = Growth(seed)
+    growth = StepGrowth(seed)
     goals = growth.goals()
     if seed.kind == GATED_DELTA and not growth.updates_state(goals):
         return None
@@ -75,7 +75,7 @@ def find_region(seed: Seed) -> Region | None:
     raise refusals[0]
 
 
-def _settle(growth: Growth, goals: list[fx.Node]) -> Region:
+def _settle(growth: StepGrowth, goals: list[fx.Node]) -> Region:
     """Load the results of more and more upstream nodes, until what is left can be fused."""
     barriers = set(growth.evaluator.barriers)
     while True:
@@ -92,13 +92,13 @@ def _settle(growth: Growth, goals: list[fx.Node]) -> Region:
 class _Draft:
     """One attempt. It raises `Blocked` to ask for another, in which that node stays."""
 
-    def __init__(self, growth: Growth, goals: list[fx.Node], barriers: set[fx.Node]) -> None:
+    def __init__(self, growth: StepGrowth, goals: list[fx.Node], barriers: set[fx.Node]) -> None:
         self.growth, self.memories, self.seed = growth, growth.memories, growth.seed
         trials = growth.evaluator
-        self.evaluator = Evaluator(self.memories, trials.mode, trials.extents, barriers)
+        self.evaluator = StepEvaluator(self.memories, trials.mode, trials.extents, barriers)
         self.absorbed = self.evaluator.absorbed
-        self.outputs: dict[Memory, list[Store]] = {}
-        self.updates: dict[Memory, list[Store]] = {}
+        self.outputs: dict[Memory, list[StepStore]] = {}
+        self.updates: dict[Memory, list[StepStore]] = {}
         for goal in goals:
             self._stores(goal, self._target(goal), goal)
         count = 0
@@ -138,7 +138,7 @@ class _Draft:
             writers[self._target(node).memory].append(node)
         return writers
 
-    def _stores(self, node: fx.Node, view: View, last: fx.Node) -> list[Store]:
+    def _stores(self, node: fx.Node, view: View, last: fx.Node) -> list[StepStore]:
         """What `view` holds after `last`, by positions in its whole memory."""
         positions = (
             self.seed.positions if node is self.seed.node else self.growth.cover(node, view)[0]
@@ -148,7 +148,7 @@ class _Draft:
         if not places or None in places:
             raise Blocked(node)
         values = self.evaluator.written(last, view, positions)
-        return [Store(at, value) for at, value in zip(places, values) if at is not None]
+        return [StepStore(at, value) for at, value in zip(places, values) if at is not None]
 
     def _keep_what_others_see(self) -> None:
         """Every memory that nodes outside can see is stored, or is left to its own nodes."""
@@ -233,7 +233,7 @@ class _Draft:
                     pending.append(node)
         return sorted(found), twins
 
-    def _check_tensors(self, inputs: list[fx.Node], values: list[Value]) -> None:
+    def _check_tensors(self, inputs: list[fx.Node], values: list[StepValue]) -> None:
         for node in inputs:
             if self.evaluator.mode.grad and example(node).requires_grad:
                 detail = "the decode step needs a gradient, and its kernel has no backward pass"
@@ -248,7 +248,7 @@ class _Draft:
             detail = f"keys have {self.evaluator.extents[KEY]} channels, and at most {MAX_KEYS} fit"
             raise Refused(self.seed.node, Reason.TOO_LARGE, detail, "Use smaller heads.")
 
-    def _plan(self, used: list[int], inputs: list[fx.Node]) -> Plan:
+    def _plan(self, used: list[int], inputs: list[fx.Node]) -> StepPlan:
         new = {old: number for number, old in enumerate(used)}.__getitem__
         values = tuple(map_value(self.evaluator.values[number], new) for number in used)
         outputs = tuple(
@@ -256,8 +256,10 @@ class _Draft:
             for memory, stores in self.outputs.items()
         )
         updates = tuple(
-            (inputs.index(memory.root), Store(position, new(value)))
+            (inputs.index(memory.root), StepStore(position, new(value)))
             for memory, stores in self.updates.items()
             for position, value in stores
         )
-        return Plan(self.seed.kind, self.evaluator.extents, values, len(inputs), outputs, updates)
+        return StepPlan(
+            self.seed.kind, self.evaluator.extents, values, len(inputs), outputs, updates
+        )

@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fuserope.compat.decode import hint
+from fuserope.graph.trace import Slot, Step
 from fuserope.ir.decode import (
     BATCH,
     KEY,
+    AtenCall,
     Buffer,
-    Call,
-    Index,
-    Layout,
+    DigitIndex,
     Position,
     Result,
-    Store,
+    StepLayout,
+    StepStore,
     axes_of,
 )
 from fuserope.patterns.decode.addresses import along, broadcast, with_index
 from fuserope.patterns.decode.memory import Time, View, size_symbols
-from fuserope.patterns.trace import Slot, Step
 
 if TYPE_CHECKING:
-    from fuserope.patterns.decode.evaluate import Evaluator
+    from fuserope.patterns.decode.evaluate import StepEvaluator
 
 aten = torch.ops.aten
 MAX_COLUMNS = 24
@@ -43,21 +43,21 @@ def require(condition: Any) -> None:
         raise Unsupported
 
 
-def layout_of(view: View, position: Position) -> Layout:
+def layout_of(view: View, position: Position) -> StepLayout:
     """`position` is that of any element, and shows where the batch lies."""
     batch_dim = next((dim for dim, at in enumerate(position) if BATCH in axes_of((at,))), None)
-    return Layout(view.place.shape, view.place.strides, view.fake.dtype, batch_dim)
+    return StepLayout(view.place.shape, view.place.strides, view.fake.dtype, batch_dim)
 
 
-def buffer_of(view: View, stores: Sequence[Store]) -> Buffer:
+def buffer_of(view: View, stores: Sequence[StepStore]) -> Buffer:
     return Buffer(layout_of(view, stores[0].position), tuple(stores))
 
 
 @dataclass(frozen=True)
-class Site:
+class StepSite:
     """One step of one node, as its rule sees it."""
 
-    evaluator: Evaluator
+    evaluator: StepEvaluator
     time: Time
     step: Step
     target: View
@@ -95,21 +95,23 @@ class Site:
     def rounded(self, value: int) -> int:
         return self.evaluator.apply("cast", [value], self.dtype)
 
-    def result(self, position: Position, formula: int, stores: Mapping[str, list[Store]]) -> int:
+    def result(
+        self, position: Position, formula: int, stores: Mapping[str, list[StepStore]]
+    ) -> int:
         """An element of the op's result. `stores` has the elements of each tensor argument."""
         arguments = tuple(
             (name, buffer_of(self[name], stores[name]) if name in stores else self[name])
             for name in self.step.arguments
         )
         op = self.step.op.name().removeprefix("aten::").removesuffix("_")
-        call = Call(op, arguments)
+        call = AtenCall(op, arguments)
         return self.evaluator.add(Result(call, position, self.rounded(formula), self.dtype))
 
-    def span(self, size: int, position: Position) -> list[Index]:
+    def span(self, size: int, position: Position) -> list[DigitIndex]:
         """The indices that a sum of `size` terms runs over: the key axis, or a few constants."""
         if self.evaluator.extents[KEY] == 1:
             require(size <= MAX_COLUMNS)
-            return [Index(column) for column in range(size)]
+            return [DigitIndex(column) for column in range(size)]
         require(size == self.evaluator.extents[KEY] and KEY not in axes_of(position))
         return [along(KEY, size)]
 
@@ -127,26 +129,26 @@ class Site:
         return hint(given)
 
 
-Rule = Callable[[Site, Position], int]
+StepRule = Callable[[StepSite, Position], int]
 
 
-def _arithmetic(op: str, *names: str) -> Rule:
+def _arithmetic(op: str, *names: str) -> StepRule:
     """An op that is correctly rounded, so that its bits are the same in any layout."""
 
-    def rule(site: Site, position: Position) -> int:
+    def rule(site: StepSite, position: Position) -> int:
         require("alpha" not in site.step.arguments or site["alpha"] == 1)
         return site.evaluator.apply(op, [site.operand(n, position) for n in names], site.dtype)
 
     return rule
 
 
-def _function(op: str, *names: str) -> Rule:
+def _function(op: str, *names: str) -> StepRule:
     """An op that a CPU computes one way in whole vectors, and another way in what is left."""
 
-    def rule(site: Site, position: Position) -> int:
+    def rule(site: StepSite, position: Position) -> int:
         operands = {name: site.operand(name, position) for name in ("self", *names)}
         stores = {
-            name: [Store(broadcast(position, site[name].place.shape), value)]
+            name: [StepStore(broadcast(position, site[name].place.shape), value)]
             for name, value in operands.items()
             if isinstance(site[name], View)
         }
@@ -155,8 +157,8 @@ def _function(op: str, *names: str) -> Rule:
     return rule
 
 
-def _copy(name: str) -> Rule:
-    def rule(site: Site, position: Position) -> int:
+def _copy(name: str) -> StepRule:
+    def rule(site: StepSite, position: Position) -> int:
         source = site[name]
         require(isinstance(source, View))
         return site.rounded(site.read(source, broadcast(position, source.place.shape)))
@@ -164,26 +166,26 @@ def _copy(name: str) -> Rule:
     return rule
 
 
-def _zeros(site: Site, position: Position) -> int:
+def _zeros(site: StepSite, position: Position) -> int:
     require(site.dtype.is_floating_point)
     return site.rounded(site.evaluator.constant(0))
 
 
-def _uninitialised(site: Site, position: Position) -> int:
+def _uninitialised(site: StepSite, position: Position) -> int:
     raise Unsupported
 
 
-def _square(site: Site, position: Position) -> int:
+def _square(site: StepSite, position: Position) -> int:
     require(site["exponent"] == 2)
     return site.evaluator.apply("mul", [site.operand("self", position)] * 2, site.dtype)
 
 
-def _clamp_min(site: Site, position: Position) -> int:
+def _clamp_min(site: StepSite, position: Position) -> int:
     require(site.step.arguments.get("max") is None and site["min"] is not None)
     return _arithmetic("clamp_min", "self", "min")(site, position)
 
 
-def _cat(site: Site, position: Position) -> int:
+def _cat(site: StepSite, position: Position) -> int:
     dim = site["dim"] % len(position)
     index = position[dim]
     # A number of tokens that varies from call to call is a prefill.
@@ -199,15 +201,15 @@ def _cat(site: Site, position: Position) -> int:
     raise Unsupported
 
 
-def _roll(site: Site, position: Position) -> int:
+def _roll(site: StepSite, position: Position) -> int:
     require(len(site["dims"]) == 1)
     dim = site["dims"][0] % len(position)
     require(not position[dim].terms)
     column = (position[dim].offset - site["shifts"][0]) % site.target.place.shape[dim]
-    return site.read(site["self"], with_index(position, dim, Index(column)))
+    return site.read(site["self"], with_index(position, dim, DigitIndex(column)))
 
 
-def _reduced(site: Site, position: Position) -> list[Store]:
+def _reduced(site: StepSite, position: Position) -> list[StepStore]:
     """The elements that a reduction over one dimension combines."""
     source = site["self"]
     require(site["dim"] and len(site["dim"]) == 1 and source.fake.dtype == site.dtype)
@@ -215,30 +217,30 @@ def _reduced(site: Site, position: Position) -> list[Store]:
     dim = site["dim"][0] % len(source.place.shape)
     after = position[dim + 1 :] if site["keepdim"] else position[dim:]
     places = [(*position[:dim], at, *after) for at in site.span(source.place.shape[dim], position)]
-    return [Store(place, site.read(source, place)) for place in places]
+    return [StepStore(place, site.read(source, place)) for place in places]
 
 
-def _sum(site: Site, position: Position) -> int:
+def _sum(site: StepSite, position: Position) -> int:
     terms = _reduced(site, position)
     return site.result(position, site.total([value for _, value in terms]), {"self": terms})
 
 
-def _vector_norm(site: Site, position: Position) -> int:
+def _vector_norm(site: StepSite, position: Position) -> int:
     require(site["ord"] == 2)
     terms = _reduced(site, position)
     squares = site.total([site.wide("mul", value, value) for _, value in terms])
     return site.result(position, site.wide("sqrt", squares), {"self": terms})
 
 
-def _bmm(site: Site, position: Position) -> int:
+def _bmm(site: StepSite, position: Position) -> int:
     matrix, row, column = position
     inner = site["self"].place.shape[2]
-    indices = [Index()] if inner == 1 else site.span(inner, position)
+    indices = [DigitIndex()] if inner == 1 else site.span(inner, position)
     places = {
         "self": [(matrix, row, at) for at in indices],
         "mat2": [(matrix, at, column) for at in indices],
     }
-    stores = {n: [Store(at, site.read(site[n], at)) for at in places[n]] for n in places}
+    stores = {n: [StepStore(at, site.read(site[n], at)) for at in places[n]] for n in places}
     products = [site.wide("mul", a.value, b.value) for a, b in zip(*stores.values())]
     return site.result(position, products[0] if inner == 1 else site.total(products), stores)
 
@@ -251,17 +253,17 @@ def is_short_depthwise(step: Step, shapes: Mapping[str, Sequence[int]]) -> bool:
     return window[1] == weight[0] == hint(arguments["groups"]) and window[2] <= MAX_COLUMNS
 
 
-def _convolution(site: Site, position: Position) -> int:
+def _convolution(site: StepSite, position: Position) -> int:
     shapes = {name: site[name].place.shape for name in ("input", "weight")}
     require(is_short_depthwise(site.step, shapes) and not position[2].terms)
     row, channel, token = position
     places: dict[str, list[Position]] = {
-        "input": [(row, channel, Index(column)) for column in range(shapes["input"][2])],
-        "weight": [(channel, Index(), Index(tap)) for tap in range(shapes["weight"][2])],
+        "input": [(row, channel, DigitIndex(column)) for column in range(shapes["input"][2])],
+        "weight": [(channel, DigitIndex(), DigitIndex(tap)) for tap in range(shapes["weight"][2])],
     }
     if site["bias"]:
         places["bias"] = [(channel,)]
-    stores = {n: [Store(at, site.read(site[n], at)) for at in places[n]] for n in places}
+    stores = {n: [StepStore(at, site.read(site[n], at)) for at in places[n]] for n in places}
     # The order of ATen's CUDA kernel: the bias, then one fused multiply-add for each tap.
     total = stores["bias"][0].value if site["bias"] else site.evaluator.constant(0)
     columns = stores["input"][token.offset * site["stride"][0] :: site["dilation"][0]]
@@ -278,14 +280,14 @@ def _overloads(name: str, *overloads: str) -> list[Any]:
     ]
 
 
-FACTORIES: dict[Any, Rule] = {
+FACTORIES: dict[Any, StepRule] = {
     **dict.fromkeys([aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default], _zeros),
     **dict.fromkeys(
         [aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default], _uninitialised
     ),
 }
 
-_TABLE: list[tuple[list[Any], Rule]] = [
+_TABLE: list[tuple[list[Any], StepRule]] = [
     *(
         (_overloads(op, "Tensor", "Scalar"), _arithmetic(op, "self", "other"))
         for op in ("add", "sub", "mul", "div")
@@ -310,4 +312,4 @@ _TABLE: list[tuple[list[Any], Rule]] = [
     ([aten.bmm.default], _bmm),
     ([aten.convolution.default], _convolution),
 ]
-RULES: dict[Any, Rule] = {op: rule for ops, rule in _TABLE for op in ops} | FACTORIES
+RULES: dict[Any, StepRule] = {op: rule for ops, rule in _TABLE for op in ops} | FACTORIES

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.decode import hint
+from fuserope.graph.trace import Slot, Step, Trace, example
 from fuserope.ir.decode import (
     AXES,
     BATCH,
@@ -30,22 +31,21 @@ from fuserope.ir.decode import (
     reachable,
 )
 from fuserope.patterns.decode.addresses import Strided, linear
-from fuserope.patterns.decode.evaluate import Blocked, Evaluator
+from fuserope.patterns.decode.evaluate import Blocked, StepEvaluator
 from fuserope.patterns.decode.memory import Memories
 from fuserope.patterns.decode.rules import MAX_COLUMNS, is_short_depthwise
-from fuserope.patterns.trace import Slot, Step, Trace, example
 
 aten = torch.ops.aten
 Extents = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
-class Seed:
+class StepSeed:
     """A depthwise convolution over a window, or the outer product `k·dᵀ` of a delta rule."""
 
     node: fx.Node
     kind: str
-    evaluator: Evaluator
+    evaluator: StepEvaluator
     positions: list[Position]
     values: list[int]
     state: Load
@@ -71,7 +71,7 @@ def tilings(shape: Sequence[int], extents: Extents) -> Iterator[list[Position]]:
             yield [place for place in places if place is not None]
 
 
-def find_seed(memories: Memories, node: fx.Node, kind: str) -> Seed | None:
+def find_seed(memories: Memories, node: fx.Node, kind: str) -> StepSeed | None:
     extents = _conv_extents if kind == CAUSAL_CONV else _delta_extents
     prove = _window_state if kind == CAUSAL_CONV else _recalled_state
     trace = memories.flow.facts[node].trace
@@ -83,10 +83,10 @@ def find_seed(memories: Memories, node: fx.Node, kind: str) -> Seed | None:
         return None
     for sizes in extents(trace, example(node)):
         for positions in tilings(memories.view(node).place.shape, sizes):
-            evaluator = Evaluator(memories, memories.flow.facts[node].mode, sizes, set())
+            evaluator = StepEvaluator(memories, memories.flow.facts[node].mode, sizes, set())
             values = _evaluate(evaluator, node, positions)
             if values and (state := prove(evaluator, values[-1])):
-                return Seed(node, kind, evaluator, positions, values, state)
+                return StepSeed(node, kind, evaluator, positions, values, state)
     return None
 
 
@@ -96,7 +96,7 @@ _HEARTS = {
 }
 
 
-def _evaluate(evaluator: Evaluator, node: fx.Node, positions: list[Position]) -> list[int]:
+def _evaluate(evaluator: StepEvaluator, node: fx.Node, positions: list[Position]) -> list[int]:
     while evaluator.sees_through(node):
         try:
             return evaluator.written(node, evaluator.memories.view(node), positions)
@@ -148,7 +148,7 @@ def _delta_extents(trace: Trace, result: Tensor) -> Iterator[Extents]:
     yield from dict.fromkeys([(batch, heads, rows, columns), (batch, heads, columns, rows)])
 
 
-def _recalled_state(evaluator: Evaluator, update: int) -> Load | None:
+def _recalled_state(evaluator: StepEvaluator, update: int) -> Load | None:
     """The matrix from which the update subtracts what is recalled: one that it sums over keys."""
     for number in reachable(evaluator.values, [update]):
         value = evaluator.values[number]
@@ -161,7 +161,7 @@ def _recalled_state(evaluator: Evaluator, update: int) -> Load | None:
     return None
 
 
-def _window_state(evaluator: Evaluator, output: int) -> Load | None:
+def _window_state(evaluator: StepEvaluator, output: int) -> Load | None:
     """The history of a window whose oldest and newest columns come from different tensors."""
     result = evaluator.values[output]
     if not isinstance(result, Result):

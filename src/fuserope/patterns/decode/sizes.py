@@ -9,11 +9,11 @@ import sympy
 from torch import Tensor, fx
 
 from fuserope.compat.decode import expression, hint, symbol_hint
+from fuserope.graph.trace import example, tensors_in
 from fuserope.patterns.decode.memory import Memories, size_symbols
-from fuserope.patterns.trace import example, tensors_in
 
 
-class Sizes(NamedTuple):
+class StepSizes(NamedTuple):
     batch_source: tuple[int, int] | None
     """The input and dimension that give a dynamic batch size."""
     batch_dims: dict[fx.Node, int]
@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 
 def find_sizes(
     memories: Memories, nodes: Collection[fx.Node], inputs: Sequence[fx.Node], batch: int
-) -> Sizes:
+) -> StepSizes:
     """`nodes` are all that lie between the step's inputs and its results, views included."""
     traces = [trace for trace in map(memories.trace, nodes) if trace]
     tensors = [tensor for trace in traces for tensor in trace.tensors]
@@ -46,8 +46,8 @@ def find_sizes(
                         for d, n in enumerate(example(x).shape)
                         if symbol in size_symbols(n)
                     }
-                    return Sizes((source, dim), dims, sorted(others, key=str))
-    return Sizes(None, {}, sorted(symbols, key=str))
+                    return StepSizes((source, dim), dims, sorted(others, key=str))
+    return StepSizes(None, {}, sorted(symbols, key=str))
 
 
 def _grows_outermost(

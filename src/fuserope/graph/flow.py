@@ -1,0 +1,274 @@
+"""Which memory each node reads and writes, and under which grad and autocast mode.
+
+Dynamo's graph is not functional: `x.add_(1)` changes what later readers of any view of `x` see,
+with no edge to show it. Fake storages reveal the aliasing, and traces reveal the writes.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuserope.compat.dtensor import is_conversion, is_dtensor
+from fuserope.compat.tracing import HigherOrderOperator, OpOverload, inner_tensors, storage_key
+from fuserope.graph.trace import (
+    SYMBOLIC,
+    Mode,
+    Trace,
+    Tracer,
+    example,
+    is_unpacking,
+    tensor_arguments,
+    tensors_in,
+)
+
+Storage = int
+
+_KNOWN_PACKAGES = ("torch", "_operator", "builtins", "math", "einops", "fuserope")
+_RUNS_HOOKS = ("backward", "grad")
+_REBINDS = ("set_", "shallow_copy_data_", "resize_", "resize_as_", "resize_storage_bytes_")
+
+
+@dataclass(frozen=True)
+class Facts:
+    mode: Mode
+    trace: Trace | None
+    reads: frozenset[Storage]
+    writes: frozenset[Storage]
+    pure: bool
+    """Known to write nothing, draw no random numbers, and change no mode."""
+
+
+def storages(node: fx.Node) -> frozenset[Storage]:
+    """The memory behind the tensors that `node` returns."""
+    tensors = tensors_in(example(node))
+    return frozenset(storage_key(inner) for x in tensors for inner in inner_tensors(x))
+
+
+class Flow:
+    """The facts of one graph. A pass that adds or erases nodes keeps them current.
+
+    `children` holds the flows of nested graphs: checkpointed blocks, `autograd.Function` bodies.
+    """
+
+    def __init__(self, module: fx.GraphModule, mode: Mode, tracer: Tracer) -> None:
+        self.module, self.graph, self.tracer = module, module.graph, tracer
+        self.facts: dict[fx.Node, Facts] = {}
+        self.creators: dict[Storage, fx.Node] = {}
+        self.writers: dict[Storage, list[fx.Node]] = defaultdict(list)
+        """In the graph's order."""
+        self.opaque: set[fx.Node] = set()
+        """The nodes that may touch any memory, whether or not it is among their arguments."""
+        self.children: dict[str, Flow] = {}
+        self._foreign: dict[Storage, torch.dtype] = {}
+        self._stale = _reshaped_in_place(self.graph)
+        self._rebound = _rebound_storages(self.graph)
+        saved: dict[fx.Node, Mode] = {}
+        for node in self.graph.nodes:
+            self.add(node, mode)
+            mode = _mode_after(node, mode, saved)
+
+    def walk(self) -> Iterator[Flow]:
+        """This flow and all nested ones."""
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def add(self, node: fx.Node, mode: Mode) -> None:
+        """Take in a node, whose `example_value` is set."""
+        reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
+        stale = any(node <= self._stale.get(id(x), node.prev) for x in _tensors_near(node))
+        stale |= not self._rebound.isdisjoint(reads | storages(node))
+        trace = None if stale or is_unpacking(node) else self.tracer.trace(node, mode)
+        if trace:
+            sources = tensor_arguments(node)
+            writes = frozenset[Storage]().union(*(storages(sources[i]) for i in trace.writes))
+            pure = not (writes or trace.random or _has_hidden_effects(trace))
+        elif self._is_opaque(node, mode):
+            writes, pure = reads, False
+            self.opaque.add(node)
+        elif node.op in ("placeholder", "get_attr", "output") or _is_bookkeeping(node):
+            writes, pure = frozenset(), node.op != "output"
+        else:
+            writes, pure = reads if self._may_write(node, mode) else frozenset(), False
+        self.facts[node] = Facts(mode, trace, reads, writes, pure)
+        for storage in storages(node) - reads:
+            self.creators.setdefault(storage, node)
+        if not trace and not is_unpacking(node):
+            self._foreign |= {
+                storage_key(inner): inner.dtype
+                for tensor in tensors_in(example(node))
+                for inner in inner_tensors(tensor)
+                if storage_key(inner) not in reads
+            }
+        for storage in writes:
+            insort(self.writers[storage], node)
+
+    def refresh(self, node: fx.Node) -> None:
+        """Take in a node again, after its arguments have changed."""
+        for storage in self.facts[node].writes:
+            self.writers[storage].remove(node)
+        self.add(node, self.facts[node].mode)
+
+    def declare_read_only(self, node: fx.Node) -> None:
+        """Record that a call which could not be traced writes nothing."""
+        for storage in self.facts[node].writes:
+            self.writers[storage].remove(node)
+        self.facts[node] = replace(self.facts[node], writes=frozenset())
+        self.opaque.discard(node)
+
+    def erase(self, node: fx.Node) -> None:
+        """Remove a node that has no users, from the graph too."""
+        for storage in self.facts.pop(node).writes:
+            self.writers[storage].remove(node)
+        for storage in storages(node):
+            if self.creators.get(storage) is node:
+                del self.creators[storage]
+        self.opaque.discard(node)
+        self.graph.erase_node(node)
+
+    def is_tracked(self, node: fx.Node) -> bool:
+        """Whether autograd records what `node` does to one of its arguments."""
+        given = (example(source) for source in tensor_arguments(node))
+        return self.facts[node].mode.grad and any(tensor.requires_grad for tensor in given)
+
+    def writes_between(self, storage: Storage, start: fx.Node, end: fx.Node) -> list[fx.Node]:
+        """The nodes strictly between the two that may write to `storage`.
+
+        Graph inputs can overlap at run time. Those of one dtype often do, so a write to one counts
+        as a write to all of them. Any other overlap is left to `runtime.guard`.
+        """
+        aliases = [storage]
+        if dtype := self._foreign.get(storage):
+            aliases = [other for other in self.writers if self._foreign.get(other) == dtype]
+        found = {node for node in self.opaque if start < node < end}
+        for writers in (self.writers.get(key, []) for key in aliases):
+            found.update(writers[bisect_right(writers, start) : bisect_left(writers, end)])
+        return sorted(found)
+
+    def is_foreign(self, storage: Storage) -> bool:
+        """Whether code outside the graph may hold this memory: an input, or an unknown result."""
+        return storage in self._foreign
+
+    def _is_opaque(self, node: fx.Node, mode: Mode) -> bool:
+        """torch's own functions touch only their arguments. Other code may touch anything."""
+        if node.op not in ("call_function", "call_method"):
+            return node.op == "call_module"
+        if isinstance(node.target, HigherOrderOperator):
+            bodies = self._bodies(node, mode)
+            known = bodies or _name(node).startswith("triton_kernel")
+            return not known or any(body.opaque for body in bodies)
+        if _name(node) in _RUNS_HOOKS:
+            return True
+        owner = getattr(node.target, "__objclass__", node.target)  # as for `Tensor.set_`
+        package = (getattr(owner, "__module__", None) or "").partition(".")[0]
+        return node.op == "call_function" and package not in _KNOWN_PACKAGES
+
+    def _may_write(self, node: fx.Node, mode: Mode) -> bool:
+        if is_conversion(node):
+            return False
+        distributed = any(map(is_dtensor, _tensors_near(node)))
+        if distributed and (trace := self.tracer.trace(node, mode, shards=True)):
+            return bool(trace.writes)
+        if isinstance(node.target, OpOverload):
+            return node.target._schema.is_mutable
+        flows = self._bodies(node, mode)
+        if not (isinstance(node.target, HigherOrderOperator) and flows):
+            return True
+        return any(
+            key in flow._foreign and on for flow in flows for key, on in flow.writers.items()
+        )
+
+    def _bodies(self, node: fx.Node, mode: Mode) -> list[Flow]:
+        found = (self._child(n, mode) for n in node.all_input_nodes if n.op == "get_attr")
+        return [body for body in found if body]
+
+    def _child(self, attribute: fx.Node, mode: Mode) -> Flow | None:
+        name = str(attribute.target)
+        body = getattr(self.module, name, None)
+        if isinstance(body, fx.GraphModule) and name not in self.children:
+            self.children[name] = Flow(body, mode, self.tracer)
+        return self.children.get(name)
+
+
+def _tensors_near(node: fx.Node) -> list[torch.Tensor]:
+    return tensors_in([example(n) for n in (node, *node.all_input_nodes)])
+
+
+def _has_hidden_effects(trace: Trace) -> bool:
+    """Assertions, collectives and other libraries' ops may do more than their schema says."""
+    return any(step.op.namespace != "aten" or "assert" in step.op.name() for step in trace.steps)
+
+
+def _is_bookkeeping(node: fx.Node) -> bool:
+    """Unpacking a tuple, reading a shape or a scalar, or arithmetic on sizes."""
+    if is_unpacking(node) or node.target in ("size", "stride", "numel", "dim", "item", getattr):
+        return True
+    if getattr(node.target, "__name__", "") == "_log_api_usage_once":
+        return True
+    return isinstance(example(node), (*SYMBOLIC, int, float)) and not any(
+        tensors_in(example(source)) for source in node.all_input_nodes
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _changes_shape(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
+
+
+def _reshaped_in_place(graph: fx.Graph) -> dict[int, fx.Node]:
+    """Fake values show their final shape, so they mislead up to the last `unsqueeze_` on them."""
+    last = {}
+    for node in graph.nodes:
+        name = _name(node)
+        if not name.startswith("__") and _changes_shape(name) and node.all_input_nodes:
+            last[id(example(node.all_input_nodes[0]))] = node
+    return last
+
+
+def _rebound_storages(graph: fx.Graph) -> frozenset[Storage]:
+    """After `x.data = y`, fake values cannot tell which memory `x` had at which time."""
+    rebinding = (node for node in graph.nodes if _name(node) in _REBINDS)
+    return frozenset(s for node in rebinding for x in node.all_input_nodes for s in storages(x))
+
+
+def _name(node: fx.Node) -> str:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return str(name).split(".")[0]
+
+
+def _mode_after(node: fx.Node, mode: Mode, saved: dict[fx.Node, Mode]) -> Mode:
+    name = getattr(node.target, "__name__", "")
+    args: Any = node.args
+    if name == "_set_grad_enabled":
+        return replace(mode, grad=args[0])
+    if name in ("_enter_dual_level", "_exit_dual_level"):
+        return replace(mode, tangents="enter" in name)
+    if name == "_enter_inference_mode":
+        saved[node] = mode
+        return replace(mode, grad=not args[0], inference=args[0])
+    if name == "_exit_inference_mode" and args[0] in saved:
+        return replace(saved[args[0]], autocast=mode.autocast)
+    if name == "_exit_autocast" and args[0] in saved:
+        return replace(mode, autocast=saved[args[0]].autocast)
+    if name == "_enter_autocast":
+        saved[node] = mode
+        defaults: list[Any] = [None, None, True]
+        device, dtype, enabled = [*args, *defaults[len(args) :]][:3]
+        active = dict(mode.autocast)
+        dtype = dtype or active.get(device) or torch.get_autocast_dtype(device)
+        active.pop(device, None)
+        if enabled:
+            active[device] = dtype
+        return replace(mode, autocast=tuple(sorted(active.items(), key=operator.itemgetter(0))))
+    return mode

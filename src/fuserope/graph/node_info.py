@@ -1,0 +1,136 @@
+"""What each node is to a region: which kind of op, and whose data it reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from torch import Tensor, fx
+
+from fuserope.compat.tracing import pytree
+from fuserope.graph.flow import Facts, Flow, Storage, storages
+from fuserope.graph.operands import concrete
+from fuserope.graph.rules import Kind, op_name, rule_for
+from fuserope.graph.trace import (
+    Slot,
+    Trace,
+    example,
+    is_unpacking,
+    tensor_arguments,
+    tensors_in,
+)
+from fuserope.graph.translate import Translator
+from fuserope.ir.values import Unsupported
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    kind: Kind = Kind.NONE
+    """Of all its ATen ops together."""
+    ops: frozenset[str] = frozenset()
+    problem: str = ""
+    """Why no region can hold the node. Empty if one can."""
+    data: frozenset[int] | None = None
+    """The positions of the tensor arguments that matter for more than their shape and dtype."""
+
+
+def numel(node: fx.Node) -> int:
+    return sum(math.prod(concrete(tensor.shape)) for tensor in tensors_in(example(node)))
+
+
+def reads_metadata(node: fx.Node) -> bool:
+    """Whether `node` only asks a tensor for its sizes."""
+    return node.target in ("size", "stride", "numel", "dim") and node.op == "call_method"
+
+
+class GraphInfo:
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+        self._known: dict[object, NodeInfo] = {}
+        self._latest: dict[fx.Node, tuple[Facts, NodeInfo]] = {}
+
+    def of(self, node: fx.Node) -> NodeInfo:
+        facts, latest = self.flow.facts[node], self._latest.get(node)
+        if latest is None or latest[0] is not facts:
+            latest = self._latest[node] = facts, self._look_up(node, facts)
+        return latest[1]
+
+    def _look_up(self, node: fx.Node, facts: Facts) -> NodeInfo:
+        if is_unpacking(node):
+            whole = self.of(node.all_input_nodes[0])
+            return NodeInfo(Kind.VIEW, problem=whole.problem)
+        if not facts.trace:
+            return NodeInfo(problem="it is not a call on plain tensors that can be traced")
+        # An index or a mask may be a constant for one node and not for its like.
+        indexed = any(not (x.is_floating_point() or x.is_complex()) for x in facts.trace.tensors)
+        key = node if indexed else (id(facts.trace), self.flow.is_tracked(node))
+        if key not in self._known:
+            self._known[key] = self._learn(node, facts.trace)
+        return self._known[key]
+
+    def supported(self, node: fx.Node) -> bool:
+        return not self.of(node).problem
+
+    def is_view(self, node: fx.Node) -> bool:
+        """Whether it returns memory of its arguments, without touching any."""
+        about = self.of(node)
+        return not about.problem and not about.kind & ~Kind.VIEW
+
+    def sources(self, node: fx.Node) -> list[fx.Node]:
+        """The arguments whose data `node` uses."""
+        if is_unpacking(node):
+            return node.all_input_nodes[:1]
+        data = self.of(node).data
+        return [x for i, x in enumerate(tensor_arguments(node)) if data is None or i in data]
+
+    def reads(self, node: fx.Node) -> set[Storage]:
+        return {storage for source in self.sources(node) for storage in storages(source)}
+
+    def holders(self, storage: Storage) -> Iterator[fx.Node]:
+        """The nodes that return this memory: its creator, then views and in-place ops."""
+        pending, seen = [self.flow.creators[storage]], set()
+        while pending:
+            yield (holder := pending.pop())
+            fresh = [u for u in holder.users if u not in seen and storage in storages(u)]
+            seen.update(fresh)
+            pending += fresh
+
+    def accessors(self, storage: Storage) -> Iterator[fx.Node]:
+        """The nodes that may read or write this memory, or that let it leave the graph."""
+        for holder in self.holders(storage):
+            for user in holder.users:
+                if self.uses_data(user, holder) and not self.is_view(user):
+                    yield user
+
+    def uses_data(self, user: fx.Node, source: fx.Node) -> bool:
+        """False if `user` needs only the shape or dtype of `source`, as `type_as` does."""
+        if reads_metadata(user):
+            return False
+        return source in self.sources(user) or source not in tensor_arguments(user)
+
+    def _learn(self, node: fx.Node, trace: Trace) -> NodeInfo:
+        ops = frozenset(op_name(step.op) for step in trace.steps)
+        rules = [(step, rule_for(step.op)) for step in trace.steps]
+        try:
+            translator = Translator(self.flow, None)
+            translator.run(node)
+            if not trace.results and not trace.writes:
+                raise Unsupported("it returns no tensor")
+            if (
+                not numel(node)
+                and any(r and r.kind != Kind.VIEW for _, r in rules)
+                and trace.results
+            ):
+                raise Unsupported("its result is empty")
+            if isinstance(example(node), Tensor) and not trace.writes:
+                translator.value(node)
+        except (Unsupported, IndexError) as problem:
+            return NodeInfo(ops=ops, problem=str(problem))
+        kind = reduce(Kind.__or__, (rule.kind for _, rule in rules if rule), Kind.NONE)
+        used = [step.arguments for step, rule in rules if rule and rule.kind != Kind.BLANK]
+        slots = [
+            leaf for leaf in pytree.tree_leaves([used, trace.results]) if isinstance(leaf, Slot)
+        ]
+        return NodeInfo(kind, ops, "", frozenset(slot.index for slot in slots))

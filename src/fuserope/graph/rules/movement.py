@@ -1,0 +1,231 @@
+"""Rules for ops that move, copy or create elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+
+from fuserope.graph.operands import Operand, Site, concrete, real_dtype
+from fuserope.graph.rules.table import Kind, rule
+from fuserope.ir import values
+from fuserope.ir.sizes import Size, normal
+from fuserope.ir.values import Unsupported, Value, resized
+
+
+def converted(x: Operand, like: torch.Tensor) -> Value:
+    """`x` in the dtype of `like`, complex or not."""
+    if x.fake.is_complex() and not like.is_complex():
+        raise Unsupported("it discards an imaginary part")
+    value = values.cast(x.value, real_dtype(like))
+    if like.is_complex() and not x.fake.is_complex():
+        return _paired(value, values.full(0.0, value.shape, value.dtype))
+    return value
+
+
+def _paired(real: Value, imaginary: Value) -> Value:
+    parts = [values.reshape(part, (*part.shape, 1)) for part in (real, imaginary)]
+    return values.cat(parts, len(real.shape))
+
+
+def _position(out: Site, index: Any, size: Size) -> Size:
+    """Resolves an index that counts from the end."""
+    return normal(out.symbols.size(index) + (size if out.symbols.is_negative(index) else 0))
+
+
+@rule(Kind.VIEW, "view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias")
+@rule(Kind.VIEW, "view_as_real", "view_as_complex", "lift_fresh", "detach")
+def _reshape(out: Site, self: Operand, **_: Any) -> Value:
+    if real_dtype(self.fake) != out.dtype:
+        raise Unsupported("it reinterprets bits")
+    return values.reshape(self.value, out.shape)
+
+
+@rule(Kind.VIEW, "expand")
+def _expand(out: Site, self: Operand, **_: Any) -> Value:
+    return values.expand(self.value, out.shape)
+
+
+@rule(Kind.VIEW, "permute")
+def _permute(out: Site, self: Operand, dims: list[int]) -> Value:
+    order = [self.axis(dim) for dim in dims]
+    return values.permute(self.value, [*order, *range(len(order), len(out.shape))])
+
+
+@rule(Kind.VIEW, "transpose", "t")
+def _transpose(out: Site, self: Operand, dim0: int = 0, dim1: int = -1) -> Value:
+    swap = {self.axis(dim0): self.axis(dim1), self.axis(dim1): self.axis(dim0)}
+    return _permute(out, self, [swap.get(dim, dim) for dim in range(self.fake.dim())])
+
+
+@rule(Kind.VIEW, "slice")
+def _slice(out: Site, self: Operand, dim: int, start: Any, end: Any, step: Any) -> Value:
+    dim, step = self.axis(dim), out.symbols.size(step)
+    if not isinstance(step, int):
+        raise Unsupported("its step is dynamic")
+    first = 0 if start is None else _position(out, start, self.value.shape[dim])
+    if start is not None and concrete(start) < 0:
+        first = normal(sympy.Max(first, 0))
+    return values.narrow(self.value, dim, first, out.shape[dim], step)
+
+
+@rule(Kind.VIEW, "select")
+def _select(out: Site, self: Operand, dim: int, index: Any) -> Value:
+    x, dim = self.value, self.axis(dim)
+    return values.reshape(values.narrow(x, dim, _position(out, index, x.shape[dim]), 1), out.shape)
+
+
+@rule(Kind.VIEW, "split", "split_with_sizes", "unbind")
+def _split(out: Site, self: Operand, dim: int, **_: Any) -> list[Value]:
+    dim, start, parts = self.axis(dim), 0, []
+    for result in out.results:
+        shape = out.symbols.shape(result)
+        length = shape[dim] if result.dim() == self.fake.dim() else 1
+        parts.append(values.reshape(values.narrow(self.value, dim, start, length), shape))
+        start += length
+    return parts
+
+
+@rule(Kind.VIEW, "_conj")
+def _conjugate(out: Site, self: Operand) -> Value:
+    real, imaginary = values.components(self.value)
+    return values.cat([real, values.pointwise("neg", imaginary)], self.fake.dim())
+
+
+@rule(Kind.COPY, "clone", "lift_fresh_copy")
+def _clone(out: Site, self: Operand, **_: Any) -> Value:
+    return self.value
+
+
+@rule(Kind.CAST, "_to_copy")
+def _cast(out: Site, self: Operand, **_: Any) -> Value:
+    return converted(self, out.fake)
+
+
+@rule(Kind.COPY, "copy")
+def _copy(out: Site, src: Operand, **_: Any) -> Value:
+    return values.expand(converted(src, out.fake), out.shape)
+
+
+@rule(Kind.COPY, "flip")
+def _flip(out: Site, self: Operand, dims: list[int]) -> Value:
+    x = self.value
+    for dim in dims:
+        x = values.flip(x, self.axis(dim))
+    return x
+
+
+@rule(Kind.COPY, "roll")
+def _roll(out: Site, self: Operand, shifts: list[Any], dims: list[int]) -> Value:
+    x = self.value
+    if not dims:
+        raise Unsupported("it rolls the flattened tensor")
+    for shift, dim in zip(map(out.symbols.size, shifts), map(self.axis, dims)):
+        size = x.shape[dim]
+        if not (isinstance(shift, int) and isinstance(size, int)):
+            raise Unsupported("it rolls a dynamic dimension")
+        if cut := -shift % size:
+            parts = values.narrow(x, dim, cut, size - cut), values.narrow(x, dim, 0, cut)
+            x = values.cat(parts, dim)
+    return x
+
+
+@rule(Kind.COPY, "repeat")
+def _repeat(out: Site, self: Operand, repeats: list[Any]) -> Value:
+    shape = (1,) * (len(out.shape) - len(self.value.shape)) + self.value.shape
+    counts = (*map(out.symbols.size, repeats), 1)
+    spread = values.reshape(self.value, [n for size in shape for n in (1, size)])
+    tiled = values.expand(spread, [n for pair in zip(counts, shape) for n in pair])
+    return values.reshape(tiled, out.shape)
+
+
+@rule(Kind.JOIN, "cat", "stack")
+def _cat(out: Site, tensors: list[Operand], dim: int, **_: Any) -> Value:
+    dim %= out.fake.dim()
+    parts = [converted(x, out.fake) for x in tensors if 0 not in concrete(x.fake.shape)]
+    if len(parts[0].shape) < len(out.shape):
+        parts = [values.reshape(part, resized(out.shape, dim, 1)) for part in parts]
+    return values.cat(parts, dim)
+
+
+@rule(Kind.JOIN, "complex")
+def _complex(out: Site, real: Operand, imag: Operand) -> Value:
+    return _paired(*(values.expand(part.value, out.shape[:-1]) for part in (real, imag)))
+
+
+@rule(Kind.JOIN, "where")
+def _where(out: Site, condition: Operand, self: Operand, other: Operand) -> Value:
+    if (mask := condition.read_constant()) is None or out.fake.is_complex():
+        raise Unsupported("its condition is not a constant")
+    branches = (values.expand(converted(x, out.fake), out.shape) for x in (self, other))
+    return values.choose(values.expand(mask, out.shape), *branches)
+
+
+def taken(x: Operand, dim: int, index: Operand, *, wraps: bool) -> Value:
+    """`x` at the positions that the vector `index` lists along `dim`."""
+    if index.fake.dim() != 1 or index.fake.dtype not in (torch.int32, torch.int64):
+        raise Unsupported("its index is not a vector of integers")
+    positions, shape = _positions(index, x.value.shape[dim]), x.value.shape
+    count = positions.shape[0]
+    column = values.reshape(positions, resized((1,) * len(shape), dim, count))
+    return values.take(x.value, dim, values.expand(column, resized(shape, dim, count)), wraps=wraps)
+
+
+def _positions(index: Operand, size: Size) -> Value:
+    if isinstance(size, int) and (constant := index.read_constant()):
+        entries = (constant.args[0] if constant.op == "reshape" else constant).attrs
+        if all(0 <= entry < size for entry in entries):
+            return constant
+    return index.value
+
+
+def indexed_dim(indices: list[Operand | None]) -> tuple[int, Operand]:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1:
+        raise Unsupported("it indexes several dimensions at once")
+    return given[0]
+
+
+@rule(Kind.COPY, "index")
+def _index(out: Site, self: Operand, indices: list[Operand | None]) -> Value:
+    return taken(self, *indexed_dim(indices), wraps=True)
+
+
+@rule(Kind.COPY, "index_select")
+def _index_select(out: Site, self: Operand, dim: int, index: Operand) -> Value:
+    return taken(self, self.axis(dim), index, wraps=False)
+
+
+@rule(Kind.COPY, "gather")
+def _gather(out: Site, self: Operand, dim: int, index: Operand, **_: Any) -> Value:
+    if out.fake.is_complex():
+        raise Unsupported("it gathers complex numbers")
+    dim = self.axis(dim)
+    return values.take(self.value, dim, _positions(index, self.value.shape[dim]), wraps=False)
+
+
+# The two scatters return where they write and what. Only a tensor outside the region can take them.
+
+
+@rule(Kind.COPY, "index_copy")
+def _index_copy(out: Site, self: Operand, dim: int, index: Operand, source: Operand) -> Any:
+    return taken(self, self.axis(dim), index, wraps=False), source.value
+
+
+@rule(Kind.COPY, "index_put")
+def _index_put(out: Site, self: Operand, indices: Any, accumulate: bool, **given: Operand) -> Any:
+    if accumulate:
+        raise Unsupported("it accumulates")
+    target = taken(self, *indexed_dim(indices), wraps=True)
+    return target, values.expand(converted(given["values"], out.fake), target.shape)
+
+
+@rule(Kind.BLANK, "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+def _empty(out: Site, **_: Any) -> Value:
+    return values.nothing(out.shape, out.dtype)
+
+
+@rule(Kind.BLANK, "zeros", "zeros_like", "new_zeros")
+def _zeros(out: Site, **_: Any) -> Value:
+    return values.full(0.0, out.shape, out.dtype)

@@ -1,0 +1,299 @@
+"""Learns what a Dynamo node means, as ATen ops, by running it on fake tensors.
+
+Dynamo's nodes are Python-level calls, with many spellings of each op and with autocast's casts
+hidden. A trace shows the ops that eager would dispatch, so rules are needed once per ATen op.
+"""
+
+from __future__ import annotations
+
+import logging
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_aggregate
+
+from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
+from fuserope.compat.tracing import (
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    TorchDispatchMode,
+    enable_python_dispatcher,
+    pytree,
+    storage_key,
+    without_guards,
+)
+
+log = logging.getLogger("fuserope.trace")
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """The thread state that a node runs under."""
+
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    """The device types with autocast on, each with its dtype."""
+    tangents: bool = False
+    """Whether the graph has turned forward-mode AD on."""
+
+    @classmethod
+    def current(cls) -> Mode:
+        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+        autocast = tuple((device, torch.get_autocast_dtype(device)) for device in devices)
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return cls(grad, inference, autocast)
+
+    @contextmanager
+    def without_autograd(self) -> Iterator[None]:
+        """Apply this mode's autocast, with composite ops decomposed and no graph recorded."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            wanted = dict(self.autocast)
+            for device in ("cpu", "cuda"):
+                stack.callback(
+                    torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)
+                )
+                stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+                torch.set_autocast_enabled(device, device in wanted)
+                if device in wanted:
+                    torch.set_autocast_dtype(device, wanted[device])
+            yield
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for `Trace.tensors[index]` in the arguments and results of a step."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Step:
+    op: OpOverload
+    arguments: dict[str, Any]
+    """By the names in the op's schema, with defaults filled in."""
+    results: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The ATen ops of one node. The first slots are the node's `tensor_arguments`."""
+
+    tensors: tuple[Tensor, ...]
+    """A fake tensor for each slot; a real one for a literal such as a list of indices."""
+    steps: tuple[Step, ...]
+    results: tuple[Slot, ...]
+    """The tensors that the node returns, flattened."""
+    writes: frozenset[int]
+    """The positions of the tensor arguments whose memory is written."""
+    random: bool
+
+
+def example(node: fx.Node) -> Any:
+    """The fake value that Dynamo computed for `node`."""
+    return node.meta.get("example_value")
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (tuple, list)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def tensor_arguments(node: fx.Node) -> list[fx.Node]:
+    """The distinct nodes that give `node` a tensor, in order of appearance."""
+    return [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
+
+
+def is_unpacking(node: fx.Node) -> bool:
+    """Whether `node` picks an item from another node's tuple, such as a result of `chunk`."""
+    return (
+        node.target is operator.getitem
+        and isinstance(source := node.args[0], fx.Node)
+        and not isinstance(example(source), Tensor)
+    )
+
+
+def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Run a `call_function` or `call_method` node on the given values."""
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    assert callable(node.target)
+    return node.target(*args, **kwargs)
+
+
+def fingerprint(value: Any) -> Hashable:
+    """A key under which equal arguments meet. It tells 1 from 1.0 and 0.0 from -0.0."""
+    if isinstance(value, Tensor):
+        layout = fingerprint(value.shape), fingerprint(value.stride())
+        return *layout, value.dtype, value.device, value.is_conj(), distribution(value)
+    if isinstance(value, SYMBOLIC):
+        return value.node.expr
+    if isinstance(value, (tuple, list)):
+        return isinstance(value, list), *map(fingerprint, value)
+    if isinstance(value, dict):
+        return tuple((name, fingerprint(item)) for name, item in value.items())
+    if isinstance(value, slice):
+        return slice, fingerprint((value.start, value.stop, value.step))
+    return (
+        (type(value).__name__, repr(value)) if isinstance(value, (bool, float, complex)) else value
+    )
+
+
+def outline(nodes: Sequence[fx.Node], given: Sequence[fx.Node]) -> Hashable:
+    """Equal where `nodes` make the same calls on the tensors `given`, whatever their names."""
+    places = {node: Slot(place) for place, node in enumerate((*given, *nodes))}
+
+    def argument(node: fx.Node) -> Any:
+        value = example(node)
+        if node in places or isinstance(value, Tensor):  # then at most its type matters
+            return places.get(node) or value.dtype
+        numbers = value if isinstance(value, (tuple, list)) else [value]
+        return [x.node.hint if isinstance(x, SYMBOLIC) else x for x in numbers]
+
+    calls = ((node.target, fx.map_arg((node.args, node.kwargs), argument)) for node in nodes)
+    return fingerprint(tuple(calls))
+
+
+class _OpRecorder(TorchDispatchMode):
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.tensors = list(inputs)
+        self.slots = {id(tensor): Slot(index) for index, tensor in enumerate(inputs)}
+        self.owners = {storage_key(tensor): index for index, tensor in enumerate(inputs)}
+        self.steps: list[Step] = []
+        self.writes: set[int] = set()
+        self.random = False
+
+    def slot(self, tensor: Tensor) -> Slot:
+        if id(tensor) not in self.slots:
+            self.slots[id(tensor)] = Slot(len(self.tensors))
+            self.tensors.append(tensor)
+        return self.slots[id(tensor)]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_dtensor, tensors_in([*args, *(kwargs or {}).values()]))):
+            return NotImplemented  # DTensor goes first, and its ops on the shards come back here
+        result = op(*args, **(kwargs or {}))
+        parameters = op._schema.arguments
+        named = {p.name: p.default_value for p in parameters}
+        named |= {p.name: value for p, value in zip(parameters, args)} | (kwargs or {})
+        # Batch norm updates its running statistics without declaring it.
+        written = [
+            tensor
+            for p in parameters
+            if (p.alias_info and p.alias_info.is_write) or p.name.startswith("running_")
+            for tensor in tensors_in(named[p.name])
+        ]
+        self.writes |= {self.owners[key] for key in map(storage_key, written) if key in self.owners}
+        seeded = torch.Tag.nondeterministic_seeded in op.tags
+        self.random |= seeded and named.get("dropout_p") != 0
+        if op.namespace != "prim":
+            arguments = pytree.tree_map_only(Tensor, self.slot, named)
+            self.steps.append(Step(op, arguments, tuple(map(self.slot, tensors_in(result)))))
+        return result
+
+
+class Tracer:
+    """Traces nodes, each distinct call once: 64 equal layers cost as much as one."""
+
+    def __init__(self) -> None:
+        self._traces: dict[Hashable, Trace | None] = {}
+
+    def trace(self, node: fx.Node, mode: Mode, *, shards: bool = False) -> Trace | None:
+        """None if the node cannot be run on plain fake tensors, or if running it might matter.
+
+        With `shards`, DTensors are taken too, and the slots stand for their local tensors.
+        """
+        sources = tensor_arguments(node)
+        inputs = [example(source) for source in sources]
+        fakes = inputs + tensors_in(example(node))
+        fakes = list(map(shard, fakes)) if shards else fakes
+        if not _is_tensor_call(node) or not fakes or not all(map(_is_plain, fakes)):
+            return None
+        slots: dict[fx.Node, Any] = {source: Slot(index) for index, source in enumerate(sources)}
+        if any(n not in slots and not _is_plain_data(example(n)) for n in node.all_input_nodes):
+            return None
+        given: Any = node.args, node.kwargs
+        arguments = fx.map_arg(given, lambda n: slots.get(n) or example(n))
+        key = node.target, fingerprint(arguments), fingerprint(inputs), mode.autocast
+        try:
+            known = key in self._traces
+        except TypeError:  # an argument that cannot be hashed
+            return None
+        if not known:
+            self._traces[key] = _record(node, arguments, inputs, fakes[0], mode)
+        return self._traces[key]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _is_plain_data(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return all(map(_is_plain_data, value))
+    return isinstance(value, (*SYMBOLIC, int, float, torch.dtype, torch.device))
+
+
+def _is_tensor_call(node: fx.Node) -> bool:
+    """True for calls whose only effects are the ops that they dispatch."""
+    if is_conversion(node):
+        return False
+    if node.op == "call_method":
+        return not str(node.target).startswith(("item", "register_", "backward", "record_stream"))
+    if node.op != "call_function" or isinstance(node.target, HigherOrderOperator):
+        return False
+    module = getattr(node.target, "__module__", None) or ""
+    if module.startswith(("torch._dynamo", "torch._functorch", "torch._C._functorch")):
+        return False
+    return module.split(".")[0] in ("torch", "_operator", "builtins", "einops")
+
+
+def _record(node: fx.Node, arguments: Any, inputs: list[Tensor], fake: Any, mode: Mode) -> Any:
+    # Eager's C++ composites are the truth, but several take only static sizes.
+    sizes = [n for x in inputs for n in (*x.shape, *x.stride())] + pytree.tree_leaves(arguments)
+    symbolic = any(isinstance(n, SYMBOLIC) for n in sizes)
+    dispatcher = enable_python_dispatcher if symbolic else nullcontext
+    try:
+        with without_guards(fake.fake_mode), mode.without_autograd(), dispatcher():
+            copies = [with_shard(tensor, _blank_copy(shard(tensor))) for tensor in inputs]
+            args, kwargs = map_aggregate(
+                arguments, lambda x: copies[x.index] if isinstance(x, Slot) else x
+            )
+            with _OpRecorder(list(map(shard, copies))) as recorder:
+                result = call(node, args, kwargs)
+    except Exception:
+        log.debug("cannot trace %s", node.format_node(), exc_info=True)
+        return None
+    results = tensors_in(result)
+    expected = tensors_in(example(node))
+    if expected and [_kind(x) for x in results] != [_kind(x) for x in expected]:
+        return None
+    slots = tuple(recorder.slot(shard(x)) for x in results)
+    tensors, steps = tuple(recorder.tensors), tuple(recorder.steps)
+    return Trace(tensors, steps, slots, frozenset(recorder.writes), recorder.random)
+
+
+def _blank_copy(tensor: Tensor) -> Tensor:
+    """The node may change its argument's shape in place, so it must not get Dynamo's own value."""
+    copy = torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
+    return copy.conj() if tensor.is_conj() else copy
+
+
+def _kind(tensor: Tensor) -> Hashable:
+    return fingerprint(tensor.shape), tensor.dtype, is_dtensor(tensor)

@@ -1,0 +1,239 @@
+"""Translates a set of nodes into a plan, by running their traces on symbolic tensors.
+
+Memory is modelled as it is in eager: a tensor is a chain of views on a buffer, and a write changes
+what the buffer holds. That makes in-place code functional, whichever way it is spelled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from fuserope.compat.dispatch import real_execution
+from fuserope.compat.tracing import FakeTensor, pytree
+from fuserope.graph.constants import constant
+from fuserope.graph.flow import Flow
+from fuserope.graph.operands import Operand, Site, Symbols, free_symbols, real_dtype
+from fuserope.graph.rules import Kind, op_name, rule_for
+from fuserope.graph.trace import SYMBOLIC, Slot, Step, example, is_unpacking, tensor_arguments
+from fuserope.ir import values
+from fuserope.ir.plan import Output, Plan, Write
+from fuserope.ir.values import Unsupported, Value
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(eq=False)
+class _Buffer:
+    value: Value | None = None
+    outside: fx.Node | None = None
+    """The node that provides it, unless the translated nodes create it."""
+    literal: Tensor | None = None
+    writes: list[Write] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    buffer: _Buffer
+    views: tuple[Callable[[Value], Value], ...] = ()
+    offset: Any = 0
+    """In bytes, within the buffer."""
+
+
+class Translator:
+    """Give `run` the nodes in the graph's order. Any other node that they read becomes an input."""
+
+    def __init__(self, flow: Flow, pinned: Collection[sympy.Symbol] | None) -> None:
+        self.flow, self.symbols = flow, Symbols(pinned)
+        self.inputs: list[fx.Node] = []
+        self.numbers: list[fx.Node] = []
+        self.origins: dict[Value, fx.Node] = {}
+        self._tensors: dict[fx.Node, Any] = {}
+        self._outside: list[_Buffer] = []
+
+    def run(self, node: fx.Node) -> None:
+        """Raises `Unsupported`."""
+        if is_unpacking(node):
+            parts, position = self._tensors.get(node.args[0]), node.args[1]  # type: ignore[arg-type]
+            if not isinstance(parts, list) or not isinstance(position, int):
+                raise Unsupported("it unpacks the result of an unknown op")
+            self._tensors[node] = parts[position]
+            return
+        if (trace := self.flow.facts[node].trace) is None:
+            raise Unsupported("it cannot be traced on plain tensors")
+        slots = {i: self._tensor(source) for i, source in enumerate(tensor_arguments(node))}
+        given = {tensor.buffer for tensor in slots.values()}
+        for step in trace.steps:
+            self._step(node, step, trace.tensors, slots)
+        if any(slot.index not in slots for slot in trace.results):
+            raise Unsupported("it returns a tensor that no rule computes")
+        results = [slots[slot.index] for slot in trace.results]
+        if not isinstance(example(node), Tensor):
+            if any(result.buffer not in given for result in results):
+                raise Unsupported("it returns several new tensors")
+            self._tensors[node] = results
+        elif results[0].buffer in given:
+            self._tensors[node] = results[0]
+        else:  # other nodes can reach the new memory only through this tensor
+            self._tensors[node] = _Tensor(_Buffer(self._read(results[0])))
+
+    def value(self, node: fx.Node) -> Value:
+        """What the tensor of `node` holds now."""
+        return self._read(self._tensor(node))
+
+    def plan(self, exports: Sequence[fx.Node], device: str) -> Plan:
+        outputs = [Output(self.value(node), self.symbols.layout(example(node))) for node in exports]
+        writes = [write for buffer in self._outside for write in self._net_writes(buffer)]
+        inputs = tuple(self.symbols.layout(example(node)) for node in self.inputs)
+        counts = len(self.numbers), len(self.symbols.free)
+        return Plan(device, inputs, *counts, tuple(outputs), tuple(writes))
+
+    def _net_writes(self, buffer: _Buffer) -> list[Write]:
+        """A launch has no order among its stores, so several writes become one of the whole."""
+        if len(buffer.writes) < 2:
+            return buffer.writes
+        assert buffer.outside and buffer.value
+        return [Write(self._input(buffer.outside), buffer.value)]
+
+    def _tensor(self, node: fx.Node) -> _Tensor:
+        if node not in self._tensors:
+            self._outside.append(_Buffer(outside=node))
+            self._tensors[node] = _Tensor(self._outside[-1])
+        return self._tensors[node]  # type: ignore[no-any-return]
+
+    def _input(self, node: fx.Node) -> Value:
+        if node not in self.inputs:
+            self.inputs.append(node)
+        fake = example(node)
+        return values.tensor_input(
+            self.inputs.index(node), self.symbols.shape(fake), real_dtype(fake)
+        )
+
+    def _read(self, tensor: _Tensor, base: Value | None = None) -> Value:
+        buffer = tensor.buffer
+        if any(write.target.op == "take" for write in buffer.writes):
+            raise Unsupported("it uses a tensor after a scatter into it")
+        if buffer.literal is not None:
+            raise Unsupported("it computes with a literal tensor")
+        if buffer.value is None and buffer.outside:
+            buffer.value = self._input(buffer.outside)
+        value = base or buffer.value
+        assert value is not None
+        for view in tensor.views:
+            value = view(value)
+        return value
+
+    def _constant(self, tensor: _Tensor) -> Value | None:
+        buffer, data = tensor.buffer, tensor.buffer.literal
+        if buffer.outside and not tensor.views and (found := constant(self.flow, buffer.outside)):
+            pinned = self.symbols.pinned
+            if pinned is None or free_symbols(*found[1]) <= set(pinned):
+                data = found[0]
+                for size in found[1]:
+                    self.symbols.size(size)  # records that the plan relies on its value
+        if data is None or data.is_floating_point() or not data.numel():
+            return None
+        with real_execution():
+            return values.table(data.long().flatten().tolist(), tuple(data.shape))
+
+    def _number(self, node: fx.Node, scalar: Any) -> Value:
+        if isinstance(scalar, (int, float)):
+            return values.number(scalar)
+        for source in node.all_input_nodes if isinstance(scalar, SYMBOLIC) else ():
+            if (
+                isinstance(given := example(source), SYMBOLIC)
+                and given.node.expr == scalar.node.expr
+            ):
+                if source not in self.numbers:
+                    self.numbers.append(source)
+                return values.argument(self.numbers.index(source))
+        raise Unsupported(f"it has the operand {scalar!r}")
+
+    def _step(
+        self, node: fx.Node, step: Step, fakes: Sequence[Tensor], slots: dict[int, _Tensor]
+    ) -> None:
+        results = [fakes[slot.index] for slot in step.results]
+        if literal := _literal(step, fakes, slots):
+            slots[step.results[0].index] = literal
+            return
+        if (rule := rule_for(step.op)) is None or not results:
+            raise Unsupported(f"fuserope has no rule for {step.op.name()}")
+        if real_dtype(results[0]) not in _FLOATS or results[0].dtype == torch.complex32:
+            raise Unsupported(f"its result is {results[0].dtype}")
+        if op_name(step.op) == "detach" and self.flow.is_tracked(node):
+            # Factories such as `empty_like` detach their own result, which has no history.
+            held = slots[step.arguments["self"].index].buffer.value
+            if not held or held.op not in ("nothing", "full"):
+                raise Unsupported("it detaches from autograd")
+
+        def operand(slot: Slot, base: Value | None = None) -> Operand:
+            if (tensor := slots.get(slot.index)) is None:
+                raise Unsupported("it uses a tensor that no rule computes")
+            if fakes[slot.index].device != results[0].device and tensor.buffer.literal is None:
+                raise Unsupported("its tensors are on different devices")
+            read = (lambda: base) if base else partial(self._read, tensor)
+            known = partial(self._constant, tensor)
+            return Operand(fakes[slot.index], self.symbols, read, known, tensor.offset)
+
+        def apply(base: Value | None = None) -> list[Any]:
+            given = {name: value for name, value in step.arguments.items() if name != "out"}
+            operands = pytree.tree_map_only(Slot, partial(operand, base=base), given)
+            made = rule.apply(Site(results, self.symbols, partial(self._number, node)), **operands)
+            made = made if isinstance(made, list) else [made]
+            for value in values.in_order(v for v in made if isinstance(v, Value)):
+                self.origins.setdefault(value, node)
+            return made
+
+        if step.op._schema.is_mutable:
+            target = slots[step.arguments["out" if "out" in step.arguments else "self"].index]
+            self._write(target, apply()[0], node)
+            slots[step.results[0].index] = target
+        elif rule.kind == Kind.VIEW:
+            source = slots[parent := step.arguments["self"].index]
+            for i, slot in enumerate(step.results):
+                view = partial(lambda i, base: apply(base)[i], i)
+                offset = source.offset + _offset(fakes[slot.index]) - _offset(fakes[parent])
+                slots[slot.index] = _Tensor(source.buffer, (*source.views, view), offset)
+        else:
+            for slot, value in zip(step.results, apply()):
+                if not isinstance(value, Value):
+                    raise Unsupported("it scatters into a new tensor")
+                slots[slot.index] = _Tensor(_Buffer(value))
+
+    def _write(self, target: _Tensor, new: Any, node: fx.Node) -> None:
+        buffer = target.buffer
+        if isinstance(new, tuple):
+            if not buffer.outside or buffer.writes:
+                raise Unsupported("it scatters into a tensor of the region")
+            buffer.writes.append(Write(*new))
+            return
+        view = self._read(target)
+        if view is new:
+            return
+        if buffer.outside:
+            buffer.writes.append(Write(self._read(target, self._input(buffer.outside)), new))
+        assert buffer.value is not None
+        buffer.value = values.written(view, buffer.value, new)
+        for value in values.in_order([buffer.value]):
+            self.origins.setdefault(value, node)
+
+
+def _offset(tensor: Tensor) -> Any:
+    return tensor.storage_offset() * tensor.itemsize
+
+
+def _literal(step: Step, fakes: Sequence[Tensor], slots: dict[int, _Tensor]) -> _Tensor | None:
+    """A Python list used as an index appears as a real tensor, then moves to the device."""
+    source = step.arguments.get("self")
+    if not isinstance(source, Slot) or op_name(step.op) not in ("lift_fresh", "_to_copy"):
+        return None
+    if source.index not in slots and not isinstance(fakes[source.index], FakeTensor):
+        return _Tensor(_Buffer(literal=fakes[source.index]))
+    known = slots.get(source.index)
+    return known if known and known.buffer.literal is not None else None

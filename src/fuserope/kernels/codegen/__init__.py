@@ -1,0 +1,1 @@
+"""Prints scheduled sections as Triton or C++."""

@@ -1,0 +1,194 @@
+"""Prints the loads and stores of a tile, as wide and as few as the addresses allow."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import sympy
+
+from fuserope.ir import index
+from fuserope.ir.expr import Expr
+from fuserope.ir.index import Affine, Var
+from fuserope.ir.plan import Layout
+from fuserope.ir.sizes import Hints, Size, span
+from fuserope.kernels.codegen.code import Code
+from fuserope.kernels.schedule.lanes import Lanes, lanes_of
+from fuserope.kernels.schedule.sections import INTERLEAVINGS
+
+
+@dataclass(frozen=True)
+class _Access:
+    slot: int
+    address: Affine
+    lanes: Lanes
+    interleaving: int = 1
+    """Each lane stands for this many neighbouring elements."""
+
+
+class AccessPrinter:
+    """`coordinates` holds the code for each row variable. `term` prints an index that is loaded."""
+
+    def __init__(
+        self,
+        code: Code,
+        layouts: Sequence[Layout],
+        hints: Hints,
+        wide: bool,
+        term: Callable[[Expr], str],
+    ) -> None:
+        self.code, self.layouts, self.hints, self.wide, self.term = code, layouts, hints, wide, term
+        self.coordinates: dict[Var, str] = {}
+        self.height = 1
+        self.row_masks: list[str] = []
+
+    def load(self, element: Expr) -> str:
+        access = self._access(element, None)
+        run, phase = self._as_run(access)
+        if run.interleaving > 1 and not self._in_bounds(run):
+            run, phase = access, 0
+        tile = self.code.let("x", f"tl.load({self._operands(run)})")
+        return self._pick(tile, run.lanes.width, run.interleaving, phase)
+
+    def store(self, stores: Sequence[tuple[Expr, Lanes, str]], shift: Affine | int = 0) -> None:
+        """Each is the place, its lanes, and the code of its value. `shift` moves the addresses."""
+        runs: dict[_Access, dict[int, tuple[_Access, str]]] = defaultdict(dict)
+        for place, lanes, value in stores:
+            access = self._access(place, lanes)
+            access = replace(access, address=access.address + shift) if shift else access
+            run, phase = self._as_run(access)
+            runs[run][phase] = access, value
+        for run, phases in runs.items():
+            parts = list(phases.values())
+            if len(phases) == run.interleaving > 1:
+                parts = [
+                    (run, self._interleaved([phases[i][1] for i in sorted(phases)], run.lanes))
+                ]
+            for access, value in parts:
+                self.code.line(f"tl.store({self._operands(access, value)})")
+
+    def live(self, lanes: Lanes, interleaving: int = 1) -> list[str]:
+        """Conditions that exclude the padding."""
+        conditions = []
+        for position, extent in enumerate(lanes.extents):
+            inner, outer = lanes.place(position)
+            if extent * inner < outer:
+                column = self._columns(lanes.width * interleaving)
+                column += f" % {outer * interleaving}" if position else ""
+                conditions.append(
+                    self.code.let("live", f"{column} < {extent * inner * interleaving}")
+                )
+        return conditions
+
+    def whole(self, tile: str, width: int) -> str:
+        return f"tl.broadcast_to({tile}, ({self.height}, {width}))"
+
+    def _access(self, element: Expr, lanes: Lanes | None) -> _Access:
+        slot, at = element.attrs
+        address = index.dot(at, self.layouts[slot].strides)
+        # An index that is read at run time is checked even if its stride is 0.
+        checked = {
+            (var, 0)
+            for c in at
+            for var, _ in c.terms
+            if var.source and var not in dict(address.terms)
+        }
+        address = replace(address, terms=address.terms | checked)
+        found = next(filter(None, map(lanes_of, address.vars)), Lanes((), 1))
+        return _Access(slot, address, lanes or found)
+
+    def _as_run(self, access: _Access) -> tuple[_Access, int]:
+        """The contiguous run that a strided access is part of, and its place in each group."""
+        steps, lanes = dict(access.address.terms), access.lanes
+        step = steps.get(lanes.vars[-1]) if lanes.extents else None
+        gathered = any(var.source and any(map(lanes_of, var.source.vars)) for var in steps)
+        if step not in INTERLEAVINGS or gathered:
+            return access, 0
+        phase = int(sympy.sympify(access.address.constant).as_coeff_Add()[0]) % step
+        return _Access(access.slot, access.address + -phase, lanes, step), phase
+
+    def _in_bounds(self, run: _Access) -> bool:
+        layout, (low, high) = self.layouts[run.slot], run.address.bounds(self.hints)
+        end = span(layout.shape, layout.strides)
+        return not self.hints.less(low, 0) and self.hints.less(high + run.interleaving - 1, end)
+
+    def _columns(self, width: int) -> str:
+        columns = f"tl.arange(0, {width})[None, :]"
+        return self.code.let("lane", columns + (".to(tl.int64)" if self.wide else ""))
+
+    def _operands(self, access: _Access, value: str | None = None) -> str:
+        """The pointers, the value if any, and the mask."""
+        code, lanes = self.code, access.lanes
+        width = lanes.width * access.interleaving
+        masks = self.row_masks + self.live(lanes, access.interleaving)
+        offsets = []
+        for var, step in sorted(access.address.terms, key=self._printing_order):
+            if var.source:
+                position, inside = self._read_index(var)
+                offsets.append(_times(position, code.size(step)))
+                masks.append(inside)
+            elif not lanes_of(var):
+                offsets.append(_times(self.coordinates[var], code.size(step)))
+        parts = [code.let("at", " + ".join(offsets))] if offsets else []
+        parts += [code.size(access.address.constant)] if access.address.constant != 0 else []
+        offset = " + ".join(parts + (self._lane_offsets(access) or [self._columns(1)]))
+        # The tile's full shape makes Triton give all the loads one layout.
+        pointers = f"{code.buffer(access.slot)} + {self.whole(offset, width)}"
+        mask = [code.let("mask", " & ".join(masks))] if masks else []
+        return ", ".join([pointers, *([value] if value else []), *mask])
+
+    def _printing_order(self, term: tuple[Var, Size]) -> tuple[int, str]:
+        return -abs(self.hints.of(term[1])), self.coordinates.get(term[0], "")
+
+    def _lane_offsets(self, access: _Access) -> list[str]:
+        lanes, steps, factor = access.lanes, dict(access.address.terms), access.interleaving
+        # Digits of the column number, innermost first: [lowest column, end, step in memory].
+        digits = [[1, factor, 1]] if factor > 1 else []
+        for position in reversed(range(len(lanes.extents))):
+            inner, outer = (count * factor for count in lanes.place(position))
+            step = steps.get(lanes.vars[position], 0)
+            if (
+                digits
+                and digits[-1][1] == inner
+                and step == digits[-1][2] * (inner // digits[-1][0])
+            ):
+                digits[-1][1] = outer
+            elif step != 0:
+                digits.append([inner, outer, step])
+        width, offsets = lanes.width * factor, []
+        for inner, outer, step in digits:
+            digit = self._columns(width) + (f" % {outer}" if outer < width else "")
+            digit += f" // {inner}" if inner > 1 else ""
+            offsets.append(_times(self.code.let("lane", digit), self.code.size(step)))
+        return offsets
+
+    def _read_index(self, var: Var) -> tuple[str, str]:
+        """A run-time index, and whether it is in range. Nothing is accessed where it is not."""
+        position, extent = f"{self.term(var.source)}.to(tl.int64)", self.code.size(var.extent)
+        position = self.code.let("index", position)
+        if var.name == ("read", True):
+            wrapped = f"tl.where({position} < 0, {position} + {extent}, {position})"
+            position = self.code.let("index", wrapped)
+        return position, self.code.let("live", f"({position} >= 0) & ({position} < {extent})")
+
+    def _pick(self, tile: str, width: int, interleaving: int, phase: int) -> str:
+        while interleaving > 1:
+            interleaving //= 2
+            halves = f"tl.split(tl.reshape({tile}, ({self.height}, {width * interleaving}, 2)))"
+            if halves not in self.code.known:
+                self.code.known[halves] = f"{self.code.name('x')}, {self.code.name('x')}"
+                self.code.line(f"{self.code.known[halves]} = {halves}")
+            tile, phase = self.code.known[halves].split(", ")[phase % 2], phase // 2
+        return tile
+
+    def _interleaved(self, tiles: list[str], lanes: Lanes) -> str:
+        if len(tiles) == 1:
+            return self.whole(tiles[0], lanes.width)
+        even, odd = (self._interleaved(tiles[i::2], lanes) for i in (0, 1))
+        shape = f"({self.height}, {lanes.width * len(tiles)})"
+        return self.code.let("y", f"tl.reshape(tl.join({even}, {odd}), {shape})")
+
+
+def _times(factor: str, step: str) -> str:
+    return factor if step == "1" else f"{factor} * {step}"

@@ -1,0 +1,155 @@
+"""How each target spells one correctly rounded operation in Triton.
+
+Kernels are compiled without contraction, so `a * b + c` rounds twice, as eager does.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from fuserope.kernels.launch.binaries import TYPE_NAMES, Target
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*"}
+_FUNCTIONS = {"rsqrt": "rsqrt", "cosine": "cos", "sine": "sin"}
+_LIBDEVICE = "from triton.language.extra import libdevice\n"
+_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16"}
+
+# Given an operand of another width, LLVM would abort the process.
+_PACKED = """
+@triton.jit
+def {name}(a, b):
+    tl.static_assert(a.dtype == {dtype} and b.dtype == {dtype})
+    return tl.inline_asm_elementwise(
+        "{instruction} $0, $1, $2;", "=r,r,r", [a, b], {dtype}, True, 2
+    )
+"""
+
+# Converting one value at a time runs at an eighth of the rate.
+_ROUND = """
+@triton.jit
+def {name}(x):
+    tl.static_assert(x.dtype == tl.float32)
+    return tl.inline_asm_elementwise(
+        "cvt.rn.{kind}x2.f32 $0, $2, $1;", "=r,r,r", [x], {dtype}, True, 2
+    )
+"""
+
+_PRODUCT = """
+@triton.jit
+def product(a, b):
+    tl.static_assert(a.dtype == tl.float32 and b.dtype == tl.float32)
+    return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, True, 1)
+"""
+
+# Triton's own rsqrt flushes denormals, and CUDA's rsqrtf does not.
+_RSQRT = """
+@triton.jit
+def rsqrt(x):
+    tl.static_assert(x.dtype == tl.float32)
+    return tl.inline_asm_elementwise("rsqrt.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+"""
+
+# The interpreter truncates to bfloat16 instead of rounding, and mishandles its denormals.
+_TO_BF16 = """
+@triton.jit
+def to_bf16(x):
+    bits = x.to(tl.uint32, bitcast=True)
+    rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+"""
+_FROM_BF16 = """
+@triton.jit
+def from_bf16(x):
+    return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+"""
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
+
+
+class TritonArithmetic:
+    """Returns code for one operation, and collects the helper functions that the code calls."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.interpreted = target.backend == "interpreter"
+        self._helpers: dict[str, str] = {}
+
+    @property
+    def preamble(self) -> str:
+        imports = "import triton\nimport triton.language as tl\n"
+        return imports + "\n".join(sorted(self._helpers.values(), key=lambda text: "@" in text))
+
+    def number(self, value: float, dtype: torch.dtype) -> str:
+        if dtype.itemsize == 2 and dtype.is_floating_point:
+            return self.cast(self.number(value, torch.float32), torch.float32, dtype)
+        if value == 0 and math.copysign(1, value) < 0:
+            return f"{self.number(0.0, dtype)} * -1.0"  # tl.full drops the sign of zero
+        literal = repr(value) if math.isfinite(value) else f'float("{value}")'
+        return f"tl.full((1, 1), {literal}, {type_name(dtype)})"
+
+    def cast(self, x: str, source: torch.dtype, target: torch.dtype) -> str:
+        if self.interpreted and source == torch.bfloat16:
+            x = f"{self._helper('from_bf16', _FROM_BF16)}({x})"
+            return x if target == torch.float32 else f"{x}.to({type_name(target)})"
+        if self.interpreted and target == torch.bfloat16:
+            return f"{self._helper('to_bf16', _TO_BF16)}({x})"
+        return f"{x if x.isidentifier() else f'({x})'}.to({type_name(target)})"
+
+    def rounded(self, x: str, source: torch.dtype, target: torch.dtype) -> str:
+        """`cast` for an intermediate. Before a store, the compiler packs the conversions itself."""
+        packs = self.target.backend == "cuda" and int(self.target.arch) >= 80
+        if not (packs and source == torch.float32 and target in _KINDS):
+            return self.cast(x, source, target)
+        name = f"to_{TYPE_NAMES[target]}"
+        code = _ROUND.format(name=name, kind=_KINDS[target], dtype=type_name(target))
+        return f"{self._helper(name, code)}({x})"
+
+    def operation(self, op: str, args: list[str], dtype: torch.dtype) -> str:
+        if dtype.itemsize > 2:
+            return self._wide(op, args, dtype)
+        if op in _SIGNS and self._packs(dtype):
+            name, instruction = f"{op}_{TYPE_NAMES[dtype]}", f"{op}.rn.{_KINDS[dtype]}x2"
+            code = _PACKED.format(name=name, instruction=instruction, dtype=type_name(dtype))
+            return f"{self._helper(name, code)}({', '.join(args)})"
+        widened = [self.cast(x, dtype, torch.float32) for x in args]
+        return self.rounded(self._wide(op, widened, torch.float32), torch.float32, dtype)
+
+    def _packs(self, dtype: torch.dtype) -> bool:
+        """Rounding each step through float32 would make rotate-half compute-bound."""
+        needed = 90 if dtype == torch.bfloat16 else 60
+        return self.target.backend == "cuda" and int(self.target.arch) >= needed
+
+    def _wide(self, op: str, args: list[str], dtype: torch.dtype) -> str:
+        single = dtype == torch.float32
+        if op == "mul" and single and self.target.pairs_products:
+            return f"{self._helper('product', _PRODUCT)}({', '.join(args)})"
+        if op in _SIGNS:
+            return f" {_SIGNS[op]} ".join(args)
+        if op == "neg":
+            return f"{args[0]} * -1.0"  # -x is compiled as 0 - x, which is wrong for 0
+        if op == "fma" and self.interpreted and single:
+            a, b, c = (f"{x}.to(tl.float64)" for x in args)
+            return f"({a} * {b} + {c}).to(tl.float32)"
+        if op == "fma":
+            return f"tl.fma({', '.join(args)})"
+        if op == "div":
+            return f"tl.div_rn({', '.join(args)})" if single else " / ".join(args)
+        if op == "sqrt":
+            return f"tl.sqrt_rn({args[0]})" if single else f"tl.sqrt({args[0]})"
+        if op == "rsqrt" and single and self.target.backend == "cuda":
+            return f"{self._helper('rsqrt', _RSQRT)}({args[0]})"
+        if op in _FUNCTIONS:
+            library = "tl" if self.interpreted else self._helper("libdevice", _LIBDEVICE)
+            return f"{library}.{_FUNCTIONS[op]}({args[0]})"
+        if op == "clamp_min":
+            return "tl.where({0} < {1}, {1}, {0})".format(*args)
+        assert op == "keep_if_at_least", op
+        return "tl.where({1} >= {2}, {0}, 0.0)".format(*args)
+
+    def _helper(self, name: str, code: str) -> str:
+        self._helpers[name] = code
+        return name

@@ -1,0 +1,124 @@
+"""Lays sections out along the grid of one Triton kernel."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from fuserope.ir import sizes
+from fuserope.ir.plan import Layout
+from fuserope.ir.sizes import Hints, Size, span
+from fuserope.kernels.codegen.code import Code
+from fuserope.kernels.codegen.triton_section import SectionPrinter
+from fuserope.kernels.launch.binaries import (
+    TYPE_NAMES,
+    Kernel,
+    Launch,
+    Target,
+    function_from_source,
+)
+from fuserope.kernels.schedule import tiling
+from fuserope.kernels.schedule.sections import Section
+from fuserope.kernels.schedule.tiling import Tile
+
+# Leaves room for the padding of the last tile.
+_INT32_LIMIT = 2**31 - 2**22
+
+
+@dataclass(frozen=True)
+class Program:
+    """A kernel's text. Its arguments are `buffers`, `numbers` and `sizes`, in that order."""
+
+    name: str
+    source: str
+    buffers: tuple[tuple[int, torch.dtype], ...]
+    numbers: tuple[int, ...]
+    sizes: tuple[str, ...]
+    """Host code over the symbols `s`, like `programs`."""
+    programs: str
+    warps: int
+    wide: bool
+
+    def kernel(self, misaligned: frozenset[int] = frozenset(), contract: bool = False) -> Kernel:
+        signature = {f"buffer{slot}": f"*{TYPE_NAMES[dtype]}" for slot, dtype in self.buffers}
+        aligned = frozenset(f"buffer{slot}" for slot, _ in self.buffers if slot not in misaligned)
+        signature |= {f"number{slot}": "fp64" for slot in self.numbers}
+        signature |= {f"size{i}": "i64" if self.wide else "i32" for i in range(len(self.sizes))}
+        function = function_from_source(self.source, self.name)
+        return Kernel(function, signature, aligned, self.warps, contract=contract)
+
+    def load(self, device: torch.device, misaligned: frozenset[int], contract: bool) -> Launch:
+        return self.kernel(misaligned, contract).load(device)
+
+
+def emit(
+    sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints, target: Target
+) -> tuple[Program, dict[int, int]]:
+    """Also returns how many partial rows each summed buffer gets."""
+    warps, tiles = tiling.choose(sections, layouts, hints, target.multiprocessors)
+    extents = [span(layout.shape, layout.strides) for layout in layouts]
+    wide = not all(hints.less(n, _INT32_LIMIT) for n in extents + [s.row_count for s in sections])
+    printer = SectionPrinter(layouts, hints, target, wide)
+    code = printer.code
+    code.line("program = tl.program_id(0)" + (".to(tl.int64)" if wide else ""))
+    if shares := tiling.turns(sections, tiles):
+        grid = _in_rounds(printer, sections, tiles, shares)
+    else:
+        grid = _one_after_another(printer, sections, tiles)
+
+    buffers, numbers = sorted(code.buffers), sorted(code.numbers)
+    parameters = [*map(code.buffer, buffers), *map(code.number, numbers), *code.sizes.values()]
+    body = "\n".join(code.lines)
+    name = f"rope_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
+    head = f"@triton.jit\ndef {name}({', '.join(parameters)}):"
+    source = f"{printer.arithmetic.preamble}\n\n{head}\n{body}\n"
+    typed = tuple((slot, layouts[slot].dtype) for slot in buffers)
+    program = Program(name, source, typed, tuple(numbers), tuple(code.sizes), grid, warps, wide)
+    return program, printer.partial_rows
+
+
+def _one_after_another(
+    printer: SectionPrinter, sections: Sequence[Section], tiles: Sequence[Tile]
+) -> str:
+    """Gives each section a range of the programs. Returns their number, as host code."""
+    code, start = printer.code, "0"
+    counts: list[int | str] = []
+    for number, (section, tile) in enumerate(zip(sections, tiles)):
+        counts.append(tile.programs or _tile_count(section.row_count, tile.rows))
+        static = sum(count for count in counts if isinstance(count, int))
+        total = " + ".join([str(static), *(count for count in counts if isinstance(count, str))])
+        end = total if total.isdigit() or number == len(sections) - 1 else code.host_value(total)
+        with _branch(code, f"program < {end}", number, len(sections)):
+            printer.section(section, tile, "program" if start == "0" else f"(program - {start})")
+        start = end
+    return start
+
+
+def _in_rounds(
+    printer: SectionPrinter,
+    sections: Sequence[Section],
+    tiles: Sequence[Tile],
+    shares: Sequence[int],
+) -> str:
+    code, start = printer.code, 0
+    code.line(f"lap, turn = program // {sum(shares)}, program % {sum(shares)}")
+    for number, (section, tile, share) in enumerate(zip(sections, tiles, shares)):
+        with _branch(code, f"turn < {start + share}", number, len(sections)):
+            printer.section(section, tile, f"(lap * {share} + turn - {start})", share)
+        start += share
+    return f"({_tile_count(sections[0].row_count, tiles[0].rows * shares[0])}) * {start}"
+
+
+def _branch(code: Code, condition: str, number: int, count: int) -> AbstractContextManager[None]:
+    header = "else:" if number == count - 1 else f"{'elif' if number else 'if'} {condition}:"
+    return code.block(header) if count > 1 else nullcontext()
+
+
+def _tile_count(rows: Size, height: int) -> int | str:
+    if isinstance(rows, int):
+        return -(-rows // height)
+    return f"({sizes.source(rows)} + {height - 1}) // {height}"

@@ -1,0 +1,204 @@
+"""Prints the code of one section: its rows, its arithmetic and its sums."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from fuserope.ir import sizes
+from fuserope.ir.expr import Expr
+from fuserope.ir.index import Affine, Var
+from fuserope.ir.plan import Layout
+from fuserope.ir.sizes import Hints, product
+from fuserope.kernels.codegen.code import Code
+from fuserope.kernels.codegen.triton_accesses import AccessPrinter
+from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic, type_name
+from fuserope.kernels.launch.binaries import Target
+from fuserope.kernels.schedule.lanes import lanes_of
+from fuserope.kernels.schedule.sections import Assignment, Section
+from fuserope.kernels.schedule.tiling import Tile
+
+
+def _width(term: Expr) -> int:
+    """Of the lanes that `term` varies along. 0 if there are none."""
+    return max((lanes.width for lanes in map(lanes_of, term.vars) if lanes), default=0)
+
+
+class SectionPrinter:
+    def __init__(self, layouts: Sequence[Layout], hints: Hints, target: Target, wide: bool) -> None:
+        self.code, self.arithmetic, self.layouts, self.wide = (
+            Code(),
+            TritonArithmetic(target),
+            layouts,
+            wide,
+        )
+        self.memory = AccessPrinter(self.code, layouts, hints, wide, self.term)
+        self.partial_rows: dict[int, int] = {}
+        self.depth = 1
+        self.stored: set[Expr] = set()
+        self.copies: dict[Expr, int] = {}
+
+    def section(self, section: Section, tile: Tile, program: str, together: int = 1) -> None:
+        """The number of programs that run it is a multiple of `together`."""
+        code, memory = self.code, self.memory
+        memory.height, memory.row_masks, self.depth = tile.rows, [], tile.depth
+        self.stored = {assignment.value for assignment in section.assignments}
+        if not tile.programs:
+            self._walk(section.rows, f"{program} * {tile.rows}", tile.rows, together)
+            self._body(section, {})
+            return
+        sums = {
+            a: self._zeros(a.lanes.width, a.value.dtype) for a in section.assignments if a.summed
+        }
+        first, count = f"{program} * {tile.rows}", code.size(section.row_count)
+        with self._loop(first, count, tile.programs * tile.rows) as start:
+            self._walk(section.rows, start, tile.rows)
+            self._body(section, sums)
+        self._store_partial_rows(sums, program, tile.programs)
+
+    @contextmanager
+    def _loop(self, first: str, end: str, step: int) -> Iterator[str]:
+        code, start = self.code, self.code.name("start")
+        if not self.arithmetic.interpreted:
+            with code.block(f"for {start} in range({first}, {end}, {step}):"):
+                yield start
+            return
+        # With NumPy 2.4, the interpreter of Triton 3.6 cannot take a tensor as a bound of `range`.
+        code.line(f"{start} = {first}")
+        with code.block(f"while {start} < {end}:"):
+            yield start
+            code.line(f"{start} += {step}")
+
+    def _body(self, section: Section, sums: dict[Assignment, str]) -> None:
+        # All loads come first: the compiler cannot move one above a store that might alias it.
+        bound = {var for term in section.terms if term.op == "total" for var in term.attrs}
+        loads = [term for term in section.terms if term.op == "load" and not term.vars & bound]
+        for load in loads:
+            self.term(load)
+        stores = [
+            (a.place, a.lanes, self._operand(a.value, a.lanes.width))
+            for a in section.assignments
+            if not a.summed
+        ]
+        if {load.attrs[0] for load in loads} & {place.attrs[0] for place, _, _ in stores}:
+            self.code.line("tl.debug_barrier()")  # another thread may yet read what this one writes
+        self.memory.store(stores)
+        for assignment, name in sums.items():
+            tile = self._operand(assignment.value, assignment.lanes.width)
+            self.code.line(f"{name} += {self._live_rows(tile)}")
+
+    def _store_partial_rows(self, sums: dict[Assignment, str], program: str, programs: int) -> None:
+        memory, copy = self.memory, Var("copy", programs)
+        memory.height, memory.row_masks = 1, []
+        memory.coordinates[copy] = program
+        for assignment, name in sums.items():
+            slot = assignment.place.attrs[0]
+            first, length = self.partial_rows.get(slot, 0), product(self.layouts[slot].shape)
+            total = self.code.let("y", f"tl.sum({name}, 0, keep_dims=True)")
+            memory.store(
+                [(assignment.place, assignment.lanes, total)], (Affine.of(copy) + first) * length
+            )
+        for slot in {assignment.place.attrs[0] for assignment in sums}:
+            self.partial_rows[slot] = self.partial_rows.get(slot, 0) + programs
+
+    def _walk(self, variables: Sequence[Var], first: str, height: int, together: int = 1) -> None:
+        """Give the variables the values that the rows from `first` on stand for."""
+        code, count = self.code, product(var.extent for var in variables)
+        steps = f"tl.arange(0, {height})[:, None]" + (".to(tl.int64)" if self.wide else "")
+        rest = code.let("row", f"{first} + {steps}")
+        if sizes.quotient(count, height * together) is None:
+            self.memory.row_masks = [
+                *self.memory.row_masks,
+                code.let("live", f"{rest} < {code.size(count)}"),
+            ]
+        for var in reversed(variables[1:]):
+            self.memory.coordinates[var] = code.let("i", f"{rest} % {code.size(var.extent)}")
+            rest = code.let("i", f"{rest} // {code.size(var.extent)}")
+        self.memory.coordinates |= dict.fromkeys(variables[:1], rest)
+
+    def _zeros(self, width: int, dtype: torch.dtype) -> str:
+        name = self.code.name("sum")
+        self.code.line(f"{name} = tl.zeros(({self.memory.height}, {width}), {type_name(dtype)})")
+        return name
+
+    def _live_rows(self, tile: str) -> str:
+        masks = self.memory.row_masks
+        return f"tl.where({' & '.join(masks)}, {tile}, 0.0)" if masks else tile
+
+    def term(self, term: Expr) -> str:
+        """The variable that holds `term`, a tile or something that broadcasts to one."""
+        if term not in self.code.known:
+            self.code.known[term] = self.code.let("v", self._text(term))
+        return self.code.known[term]
+
+    def _text(self, term: Expr) -> str:
+        op, dtype, arithmetic = term.op, term.dtype, self.arithmetic
+        if op == "load":
+            return self.memory.load(term)
+        if op == "total":
+            return self._total(term)
+        if op in ("number", "nothing"):
+            return arithmetic.number(term.attrs[0] if term.attrs else 0.0, dtype)
+        if op == "argument":
+            return f"tl.full((1, 1), {self.code.number(term.attrs[0])}, tl.float64)"
+        width = term.attrs[0] if op == "lane_sum" else _width(term) or self._copies(term)
+        width = term.attrs[0].width if op == "live_lanes" else width
+        args = [self._operand(arg, width) for arg in term.args]
+        if op == "cast":
+            convert = arithmetic.cast if term in self.stored else arithmetic.rounded
+            return convert(args[0], term.args[0].dtype, dtype)
+        if op == "live_lanes":
+            return f"tl.where({' & '.join(self.memory.live(term.attrs[0]))}, {args[0]}, 0.0)"
+        if op == "lane_sum":
+            return f"tl.sum({self.memory.whole(args[0], term.attrs[0])}, 1, keep_dims=True)"
+        if op == "fold":
+            return self._fold(args[0], *term.attrs)
+        return arithmetic.operation(op, args, dtype)
+
+    def _fold(self, tile: str, distance: int, width: int, sign: int) -> str:
+        """Give two lanes that are `distance` apart their sum, or their difference.
+
+        The tile keeps its shape, and so its layout. Given a single column to broadcast, Triton may
+        lay a whole row into each thread.
+        """
+        height = self.memory.height
+        shape = (height, width // (2 * distance), 2, distance)
+        pairs = f"tl.reshape({self.memory.whole(tile, width)}, {shape})"
+        if sign < 0:
+            pairs += " * (1 - 2 * tl.arange(0, 2))[None, None, :, None]"
+        sums = f"tl.broadcast_to(tl.sum({pairs}, 2, keep_dims=True), {shape})"
+        return f"tl.reshape({sums}, ({height}, {width}))"
+
+    def _copies(self, term: Expr) -> int:
+        """In how many lanes a value without lanes of its own is held. Folds make it more than 1."""
+        if term not in self.copies:
+            lost = term.op in ("lane_sum", "total", "load") or _width(term)
+            inherited = 1 if lost else max(map(self._copies, term.args), default=1)
+            self.copies[term] = term.attrs[1] if term.op == "fold" else inherited
+        return self.copies[term]
+
+    def _operand(self, term: Expr, width: int) -> str:
+        """`term`, ready to meet a tile of `width` lanes."""
+        tile, copies, height = self.term(term), self._copies(term), self.memory.height
+        if copies > width:
+            one = f"tl.max(tl.reshape({tile}, ({height}, {width}, {copies // width})), 2)"
+            return self.code.let("v", f"{one}.to({type_name(term.dtype)})")  # `max` widens
+        while 1 < copies < width:
+            copies *= 2
+            tile = self.code.let("v", f"tl.reshape(tl.join({tile}, {tile}), ({height}, {copies}))")
+        return tile
+
+    def _total(self, term: Expr) -> str:
+        code, memory, depth = self.code, self.memory, self.depth
+        height, masks = memory.height, memory.row_masks
+        width = _width(term) or 1
+        memory.height = max(height, depth)
+        total = self._zeros(width, term.dtype)
+        count = code.size(product(var.extent for var in term.attrs))
+        with self._loop("0", count, depth) as start:
+            self._walk(term.attrs, start, depth)
+            code.line(f"{total} += {self._live_rows(self._operand(term.args[0], width))}")
+        memory.height, memory.row_masks = height, masks
+        return f"tl.sum({total}, 0, keep_dims=True)" if depth > 1 else total

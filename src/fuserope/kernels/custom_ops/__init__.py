@@ -1,0 +1,1 @@
+"""Makes plans into checked `torch.ops.fuserope` operators."""

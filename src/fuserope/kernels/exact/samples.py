@@ -1,0 +1,111 @@
+"""Random inputs for a plan, and the comparison of results, for the checks at compile time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fuserope.compat.dispatch import autocast_off
+from fuserope.ir.plan import Plan
+from fuserope.ir.sizes import Hints, span
+from fuserope.ir.values import in_order
+from fuserope.kernels.launch.binaries import interpreting
+from fuserope.kernels.reference import as_returned
+
+ENOUGH_NARROWED = 2**19
+"""One wrong float32 rounding changes about one 16-bit result in 50,000."""
+ENOUGH = 2**12
+MAX_DRAWS = 256
+_MAGNITUDE = 0.7853982  # one that needs all its bits
+
+Run = Callable[[list[Tensor]], Sequence[Tensor]]
+Draw = Callable[[int], list[Tensor]]
+"""Gives the same inputs for the same seed, and never touches the user's random numbers."""
+CANCELLING = -1
+"""The seed for numbers of nearly one magnitude. Sums of them cancel, and leave their roundings."""
+
+
+def compare(ours: Run, theirs: Run, draw: Draw, narrows: bool, tolerance: float = 0) -> str | None:
+    """How the two differ, or None. Both return all the tensors that they make or write.
+
+    Bits are compared on as many draws as it takes to see one wrong rounding, however few tokens
+    were traced. `narrows` says that results are rounded to 16 bits from a wider type.
+    """
+    got, want = ours(draw(0)), theirs(draw(0))
+    if (problem := difference(got, want, tolerance)) or tolerance:
+        return problem
+    size = max(min((x.numel() for x in want), default=1), 1)
+    draws = min(-(-(ENOUGH_NARROWED if narrows else ENOUGH) // size), MAX_DRAWS)
+    # The interpreter is slow, and has no compiler that could change a rounding.
+    seeds = [CANCELLING, *range(1, 1 if interpreting() else draws)]
+    del got, want
+    results = [[run(draw(seed)) for seed in seeds] for run in (ours, theirs)]
+    with autocast_off():
+        got, want = ([torch.stack(x) for x in zip(*side)] for side in results)
+    return difference(got, want)
+
+
+def random_numbers(count: int, dtype: torch.dtype, generator: torch.Generator, seed: int) -> Tensor:
+    data = torch.randn(count, dtype=dtype, device=generator.device, generator=generator)
+    if seed != CANCELLING:
+        return data
+    real = torch.view_as_real(data) if data.is_complex() else data
+    real.copy_(real.sign() * _MAGNITUDE + real * 2**-19)
+    return data
+
+
+def random_inputs(plan: Plan, hints: Hints, device: torch.device, seed: int = 0) -> list[Tensor]:
+    generator = torch.Generator(device).manual_seed(seed)
+    limits = {
+        source.attrs[0]: hints.of(value.args[0].shape[value.attrs[0]])
+        for value in plan.values
+        if value.op == "take"
+        for source in in_order(value.args[1:])
+        if source.op == "input"
+    }
+    tensors = []
+    for slot, layout in enumerate(plan.inputs):
+        shape, strides, dtype = as_returned(layout, hints)
+        count = max(span(shape, strides), 0)
+        if dtype.is_floating_point or dtype.is_complex:
+            data = random_numbers(count, dtype, generator, seed)
+        else:  # valid indices, and distinct ones while they can be
+            limit = limits.get(slot, 3)
+            data = torch.randperm(max(count, limit), device=device, generator=generator)
+            data = (data[:count] % limit).to(dtype)
+        tensors.append(data.as_strided(shape, strides))
+    return tensors
+
+
+def difference(got: Sequence[Tensor], want: Sequence[Tensor], tolerance: float = 0) -> str | None:
+    """How the results differ, or None. `tolerance` is relative; 0 asks for the same bits."""
+    for number, (a, b) in enumerate(zip(got, want, strict=True)):
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return f"result {number} is {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
+        if any(size > 1 and x != y for size, x, y in zip(a.shape, a.stride(), b.stride())):
+            return f"result {number} has strides {a.stride()}, not {b.stride()}"
+        a, b = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in (a, b))
+        if tolerance:
+            a, b = (x.nan_to_num(0, 0, 0) for x in (a, b))
+            size = float(torch.linalg.vector_norm(b, dtype=torch.float64))
+            error = float(torch.linalg.vector_norm(a - b, dtype=torch.float64))
+            if not error <= tolerance * size:
+                return f"result {number} is off by {error / (size or 1):.1e} of its norm"
+        elif count := int(
+            (((a != b) | (a.signbit() != b.signbit())) & ~(a.isnan() & b.isnan())).sum()
+        ):
+            return f"{count} of the {b.numel()} elements of result {number} differ"
+    return None
+
+
+def tolerance(plan: Plan) -> float:
+    """Far above what another order of summation costs, and far below any wrong element."""
+    floats = [value.dtype for value in plan.values if value.dtype.is_floating_point]
+    return max(max(torch.finfo(dtype).eps for dtype in floats) * 4, 1e-5)
+
+
+def narrows(plan: Plan) -> bool:
+    sizes = {value.dtype.itemsize for value in plan.values}
+    return 2 in sizes and len(sizes) > 1

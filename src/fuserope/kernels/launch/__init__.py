@@ -1,0 +1,1 @@
+"""Builds printed kernels, and launches them with little host time."""

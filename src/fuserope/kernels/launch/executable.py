@@ -1,0 +1,99 @@
+"""Runs a plan through its kernels, on inputs of any strides, alignment and dynamic sizes.
+
+A call looks up what it needs under a key of its strides and sizes, allocates, and launches.
+It never checks a result and never waits for the device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from fuserope.compat.wrapper import Replay
+from fuserope.ir.plan import Layout, Plan
+from fuserope.ir.sizes import Hints, symbol
+from fuserope.kernels import reference
+from fuserope.kernels.cache import LruCache
+from fuserope.kernels.custom_ops.fallback import Fallback
+from fuserope.kernels.launch.binaries import Target
+from fuserope.kernels.launch.calls import Call, Calls, as_real, key_function
+from fuserope.kernels.lower import Lowered
+
+Lower = Callable[[Plan, Sequence[int], Target, frozenset[int]], Lowered]
+"""Lowers a plan for the given sizes. The last argument holds the misaligned inputs."""
+
+MAX_CALL_SHAPES = 256
+MAX_VARIANTS = 16
+
+
+class Executable:
+    """`regime` tells apart sizes that need different kernels for reasons other than indexing."""
+
+    def __init__(
+        self, plan: Plan, lower: Lower, regime: Callable[[Hints], Any], *, contract: bool = False
+    ) -> None:
+        self.plan, self.lower, self.regime, self.contract = plan, lower, regime, contract
+        self.fallback = Fallback()
+        self._key = key_function(plan)
+        self._recent: Call = lambda args, offered: None
+        self._calls: LruCache[Call] = LruCache(MAX_CALL_SHAPES)
+        self._variants: LruCache[list[Calls]] = LruCache(MAX_VARIANTS)
+
+    def run_or_fall_back(self, args: Sequence[Any], offered: Sequence[Tensor] = ()) -> list[Tensor]:
+        return self.fallback.run(self.run, self._reference, args, offered)
+
+    def _reference(self, args: Sequence[Any], _: Sequence[Tensor]) -> list[Tensor]:
+        return reference.run(self.plan, args)
+
+    def run(self, args: Sequence[Any], offered: Sequence[Tensor] = ()) -> list[Tensor]:
+        """The results may be stored in `offered`, which has their layouts."""
+        results = self._recent(args, offered)
+        if results is None:
+            key = self._key(*args)
+            self._recent = call = self._calls.get_or_make(key, lambda: self._bind(key, args))
+            results = call(args, offered)
+            assert results is not None
+        return results
+
+    def replayer(self, args: Sequence[Any], offsets: Sequence[int]) -> Replay | None:
+        call = None if self.fallback.broken else self._calls.get(self._key(*args))
+        bind = getattr(call, "replayer", None)
+        return bind(*offsets, *args[len(offsets) :]) if bind else None
+
+    def _bind(self, key: tuple[Any, ...], args: Sequence[Any]) -> Call:
+        tensors, device = args[: len(self.plan.inputs)], args[0].device
+        sizes = list(args[len(tensors) + self.plan.numbers :])
+        inputs = tuple(_actual(layout, x, sizes) for layout, x in zip(self.plan.inputs, tensors))
+        misaligned = frozenset(slot for slot, x in enumerate(tensors) if x.data_ptr() % 16)
+        hints = Hints(sizes)
+        variants = self._variants.get_or_make(
+            (inputs, misaligned, device, self.regime(hints)), list
+        )
+        valid = (v for v in variants if all(hints.of(a) > 0 for a in v.lowered.assumptions))
+        if (variant := next(valid, None)) is None:
+            plan = replace(self.plan, inputs=inputs)
+            lowered = self.lower(plan, sizes, Target.of(device), misaligned)
+            launches = [p.load(device, misaligned, self.contract) for p in lowered.programs]
+            variant = Calls.of(self.plan, inputs, lowered, launches, device)
+            variants[:] = [variant, *variants[: MAX_VARIANTS - 1]]
+        return variant.at(key, hints)
+
+
+def _actual(planned: Layout, tensor: Tensor, sizes: list[int]) -> Layout:
+    """The layout of `tensor`. A stride that was not planned for becomes a new symbol in `sizes`."""
+    hints, strides = Hints(sizes), []
+    for size, expected, actual in zip(planned.shape, planned.strides, as_real(tensor).stride()):
+        opaque = not isinstance(expected, int) and expected.is_Symbol and actual % 8 == 0
+        if size == 1 or (hints.of(expected) == actual and not opaque):
+            strides.append(expected)
+        elif actual in (0, 1) or not hints.values:
+            strides.append(actual)
+        else:
+            factor = math.gcd(actual, 8)  # tells the compiler how wide a load may be
+            strides.append(factor * symbol(len(sizes)))
+            sizes.append(actual // factor)
+    return replace(planned, strides=tuple(strides))

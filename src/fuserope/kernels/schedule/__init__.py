@@ -1,0 +1,1 @@
+"""Decides which program of a launch computes which elements."""

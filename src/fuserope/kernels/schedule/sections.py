@@ -1,0 +1,241 @@
+"""Turns stores of whole values into sections: ranges of a launch's grid with straight-line code.
+
+A section walks over rows, such as (batch, token, head), and holds a tile of rows by lanes. Pieces
+with the same rows share a section, and with it their loads and statistics.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from fuserope.ir import index
+from fuserope.ir.elements import Evaluator
+from fuserope.ir.expr import Expr
+from fuserope.ir.index import Affine, Box, Split, Var
+from fuserope.ir.plan import Layout, Write
+from fuserope.ir.sizes import Hints, Size, next_power_of_two, product
+from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, limit_run, on_lanes
+from fuserope.kernels.schedule.statistics import TileEvaluator
+
+MAX_LANES = 8192
+CACHE_LINE = 128
+INTERLEAVINGS = (2, 4, 8)
+"""Steps at which neighbouring pieces are read or written as one contiguous run."""
+
+
+@dataclass(frozen=True)
+class Store(Write):
+    summed: bool = False
+    """The target is broadcast along the rows. Each program adds its rows into its own copy."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    place: Expr
+    """A load of the element that is written."""
+    value: Expr
+    lanes: Lanes
+    summed: bool
+
+
+@dataclass
+class Section:
+    rows: tuple[Var, ...]
+    run: int
+    """The most neighbouring elements that one row of a load or store covers."""
+    assignments: list[Assignment] = field(default_factory=list)
+
+    @property
+    def row_count(self) -> Size:
+        return product(var.extent for var in self.rows)
+
+    @property
+    def terms(self) -> list[Expr]:
+        return in_order(assignment.value for assignment in self.assignments)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    store: Store
+    box: Box
+    lanes: tuple[Var, ...]
+    step: int
+    """The distance in the target between neighbouring lanes, if they are interleaved."""
+    whole_rows: bool
+    """Whether a program needs all the lanes, for a statistic or for a sum over rows."""
+    far: frozenset[Hashable]
+    """The names of the variables whose steps in the target are a cache line or more."""
+
+    @property
+    def rows(self) -> list[Var]:
+        return [var for var in self.box.vars if var not in self.lanes]
+
+
+def schedule(
+    stores: Sequence[Store], layouts: Sequence[Layout], hints: Hints, device: str, tiled: bool
+) -> list[Section]:
+    """Unless `tiled`, the lanes become loops, and may be as many as they are."""
+    evaluator = Evaluator(hints, device)
+    rank = {value: i for i, value in enumerate(in_order(store.value for store in stores))}
+    groups: dict[Hashable, list[_Piece]] = defaultdict(list)
+    for store in stores:
+        statistics = [value for value in in_order([store.value]) if value.op == "reduce"]
+        # A wide row fills the registers, so it shares a section only with its statistic's users.
+        wide = [rank[value] for value in statistics if value.args[0].shape[-1] > MAX_RUN]
+        for piece in _pieces(store, layouts[store.slot], evaluator):
+            extents = sorted((var.extent for var in piece.rows), key=str)
+            groups[tuple(extents), min(wide, default=None)].append(piece)
+    sections = [
+        _section(_fitted(group), hints, device)
+        if tiled
+        else _section(group, hints, device, MAX_LANES)
+        for group in groups.values()
+    ]
+    for section in sections:
+        _check_bounds([*section.terms, *(a.place for a in section.assignments)], layouts, hints)
+    return sections
+
+
+def _check_bounds(terms: Iterable[Expr], layouts: Sequence[Layout], hints: Hints) -> None:
+    """No access leaves its tensor. `hints` keeps that as a condition on any other sizes."""
+    for load in (term for term in terms if term.op == "load"):
+        slot, at = load.attrs
+        variables = {var for coordinate in at for var, _ in coordinate.terms}
+        if not all(hints.less(0, var.extent) for var in variables):
+            continue
+        for coordinate, size in zip(at, layouts[slot].shape):
+            low, high = coordinate.bounds(hints)
+            if hints.less(low, 0) or not hints.less(high, size):
+                raise Unsupported("it would address elements outside a tensor")
+        _check_bounds(in_order(var.source for var in variables if var.source), layouts, hints)
+
+
+def _pieces(store: Store, layout: Layout, evaluator: Evaluator) -> list[_Piece]:
+    hints = evaluator.hints
+
+    def classify(box: Box) -> _Piece | None:
+        term, place = (evaluator.element(v, box.index) for v in (store.value, store.target))
+        if term is place:
+            return None
+        address = index.dot(place.attrs[1], layout.strides)
+        step = dict(address.terms).get(box.vars[-1], 0) if box.vars else 0
+        if step in (1, 2) and box.vars[-1].extent == 2:
+            raise Split(box.vars[-1], 1)
+        statistics = [part for part in in_order([term]) if part.op == "statistic"]
+        tied = frozenset[Var]().union(*(statistic.vars for statistic in statistics))
+        if store.summed:
+            lanes = [var for var in box.vars if var in address.vars]
+            if tied.intersection(lanes):
+                raise Unsupported("a sum over rows keeps a dimension that a statistic depends on")
+        else:
+            free = [var for var in box.vars if var not in tied and isinstance(var.extent, int)]
+            lanes = free if statistics else [var for var in box.vars[-1:] if var in free]
+            while statistics and len(lanes) > 1 and math.prod(v.extent for v in lanes) > MAX_LANES:
+                lanes.pop(0)
+        step = step if step in INTERLEAVINGS else 1
+        line = CACHE_LINE // layout.dtype.itemsize
+        steps = {var: abs(hints.of(distance)) for var, distance in address.terms}
+        far = frozenset(var.name for var in box.vars[:-1] if steps.get(var, line) >= line)
+        return _Piece(store, box, tuple(lanes), step, bool(statistics) or store.summed, far)
+
+    box = Box.whole("at", store.value.shape, _memory_order(store, layout, hints))
+    return [piece for _, piece in index.pieces(box, classify) if piece]
+
+
+def _memory_order(store: Store, layout: Layout, hints: Hints) -> list[int]:
+    """The dimensions of the stored value, from the target's outermost to its innermost."""
+    dims = list(range(len(store.value.shape)))
+    if store.target.op != "input":
+        return dims
+    return sorted(dims, key=lambda dim: -hints.of(layout.strides[dim]))
+
+
+def _fitted(group: list[_Piece]) -> list[_Piece]:
+    """Give the pieces lanes that a tile can hold."""
+    widths = {tuple(var.extent for var in piece.lanes) for piece in group}
+    if not any(piece.whole_rows for piece in group) and len(widths) == 1 and (width := min(widths)):
+        # Nothing ties a head's channels to one program. So a head of 72 becomes 9 rows of 8,
+        # which wastes no lanes.
+        step = max(piece.step for piece in group)
+        deep = any(value.op == "total" for p in group for value in in_order([p.store.value]))
+        inner = min(width[0] & -width[0], (8 if deep else 128) // step)
+        if inner < width[0] and (inner * step >= 4 or width[0] > 4 * MAX_RUN):
+            return [_with_lanes_as_rows(piece, inner) for piece in group]
+    return [part for piece in group for part in _in_runs(piece)]
+
+
+def _with_lanes_as_rows(piece: _Piece, inner: int) -> _Piece:
+    (box,) = piece.box.split(Split(piece.lanes[0], inner, factor=True))
+    return replace(piece, box=box, lanes=box.vars[-1:] if inner > 1 else ())
+
+
+def _in_runs(piece: _Piece) -> list[_Piece]:
+    names = {var.name for var in piece.lanes}
+
+    def limited(box: Box) -> _Piece:
+        lanes = tuple(var for var in box.vars if var.name in names)
+        limit_run(lanes, piece.step, MAX_RUN)
+        return replace(piece, box=box, lanes=lanes)
+
+    return [part for _, part in index.pieces(piece.box, limited)]
+
+
+def _walking_order(piece: _Piece, hints: Hints) -> list[Var]:
+    """The longest axis is outermost, whatever the layout.
+
+    The programs that run at one time then cover all heads of some tokens. They share the rows of
+    a table, and touch long runs of memory on both sides of a transposition.
+    """
+    far = [var for var in piece.rows if var.name in piece.far]
+    near = [var for var in piece.rows if var not in far]
+    return sorted(far, key=lambda var: -hints.of(var.extent)) + near
+
+
+def _run(group: list[_Piece]) -> int:
+    """Where only statistics are stored, it is their rows that set the width of a load."""
+    run = max(Lanes.of(piece.lanes).width * piece.step for piece in group)
+    values = in_order(piece.store.value for piece in group) if run == 1 else ()
+    widths = [next_power_of_two(v.args[0].shape[-1]) for v in values if v.op == "reduce"]
+    return min(max(widths), MAX_RUN) if widths else run
+
+
+def _section(group: list[_Piece], hints: Hints, device: str, run: int | None = None) -> Section:
+    order = _walking_order(group[0], hints)
+    rows = tuple(Var(("row", i), var.extent) for i, var in enumerate(order))
+    section = Section(rows, run or _run(group))
+    evaluator = TileEvaluator(hints, device, section.run)
+    for piece in group:
+        unused, names = list(rows), {}
+        for var in _walking_order(piece, hints):
+            names[var] = next(row for row in unused if row.extent == var.extent)
+            unused.remove(names[var])
+        at = on_lanes(piece.box, piece.lanes).renamed(names).index
+        store = piece.store
+        try:
+            place, value = evaluator.element(store.target, at), evaluator.element(store.value, at)
+        except Split as request:
+            culprit: Value | None = getattr(request, "value", None)
+            raise Unsupported("its pieces do not line up", culprit) from None
+        section.assignments.append(Assignment(place, value, Lanes.of(piece.lanes), store.summed))
+    return section
+
+
+def updates_in_place(sections: Sequence[Section], slot: int) -> bool:
+    """Whether each program reads from `slot` only rows that it alone writes."""
+
+    def row_part(coordinate: Affine, rows: set[Var]) -> Affine | None:
+        return coordinate if coordinate.vars & rows else None
+
+    found = []
+    for section in sections:
+        places = [assignment.place for assignment in section.assignments]
+        accesses = [x for x in section.terms + places if x.op == "load" and x.attrs[0] == slot]
+        rows = set(section.rows)
+        if parts := {tuple(row_part(c, rows) for c in access.attrs[1]) for access in accesses}:
+            mixed = any(c and not c.vars <= rows for part in parts for c in part)
+            found.append(len(parts) == 1 and not mixed)
+    return found == [True]

@@ -1,0 +1,106 @@
+"""Chooses tile sizes by rule. Users would pay for autotuning at every cold start."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sympy
+
+from fuserope.ir.plan import Layout
+from fuserope.ir.sizes import Hints, product
+from fuserope.kernels.exact.orders import WARP
+from fuserope.kernels.schedule.sections import Section
+
+VECTOR_BYTES = 16
+TERMS_PER_ROW = 16
+"""A sum over many rows reads this many tiles' worth of them at once."""
+SUMMING_PROGRAMS = 6
+"""For each multiprocessor: as many as fit at once. Each leaves a partial row to be summed."""
+SMALL_BYTES = 2**17
+MAX_ROUND = 256
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    depth: int = 1
+    """How many terms of a `total` are read at once. If above 1, `rows` is 1."""
+    programs: int | None = None
+    """If set, this many programs take turns at the tiles. Otherwise each tile has its own."""
+
+
+def choose(
+    sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints, multiprocessors: int
+) -> tuple[int, list[Tile]]:
+    """The number of warps, and each section's tile."""
+    work = [hints.of(s.row_count) * s.run * len(s.assignments) for s in sections]
+    warps, vector = _shape(sections[work.index(max(work))], layouts, hints)
+    tiles = []
+    for section, share in zip(sections, work):
+        # One vector per thread keeps every load of the tile in one layout.
+        rows = max(WARP * warps * vector // _itemsize(section, layouts) // section.run, 1)
+        count = hints.of(section.row_count)
+        totals = [product(v.extent for v in t.attrs) for t in section.terms if t.op == "total"]
+        if any(assignment.summed for assignment in section.assignments):
+            programs = max(SUMMING_PROGRAMS * multiprocessors * share // sum(work), 1)
+            static = isinstance(section.row_count, int)
+            tiles.append(Tile(rows, 1, min(programs, -(-count // rows)) if static else programs))
+        elif totals and max(map(hints.of, totals)) > count:
+            tiles.append(Tile(1, TERMS_PER_ROW * rows))
+        else:
+            tiles.append(Tile(rows))
+    return warps, tiles
+
+
+def _itemsize(section: Section, layouts: Sequence[Layout]) -> int:
+    stored = [a for a in section.assignments if not a.summed] or section.assignments
+    return max(layouts[a.place.attrs[0]].dtype.itemsize for a in stored)
+
+
+def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[int, int]:
+    """The number of warps, and the bytes of a row that one thread holds.
+
+    Small programs are the fastest, down to 1 KB for each tensor. Below that, a GPU cannot start
+    them as fast as its memory could serve them.
+    """
+    assignments, terms, itemsize = section.assignments, section.terms, _itemsize(section, layouts)
+    ops, row_bytes = {term.op for term in terms}, section.run * itemsize
+    if "total" in ops or any(a.summed for a in assignments):
+        return 4, VECTOR_BYTES
+    if ops & {"cosine", "sine"}:  # a thread computes these one after another
+        return 4, itemsize
+    if row_bytes > WARP * VECTOR_BYTES:
+        # A variance in ATen's order folds so often that a row must stay within one warp.
+        variance = any(term.op == "fold" and term.attrs[2] < 0 for term in terms)
+        return (2, 2 * VECTOR_BYTES) if variance else (4, VECTOR_BYTES)
+    widest = max((a.lanes for a in assignments), key=lambda lanes: lanes.width)
+    used_bytes = math.prod(widest.extents) * row_bytes // widest.width
+    if used_bytes % 8 == 4 and not ops & {"fold", "lane_sum"}:
+        return 4, 4
+    small = hints.of(section.row_count) * row_bytes < SMALL_BYTES
+    wider_table = any(t.op == "load" and t.dtype.itemsize > itemsize for t in terms)
+    # Half vectors where whole ones are not aligned, where only latency counts, and where a norm
+    # leaves no time for two loads of each table.
+    busy = "fold" in ops and wider_table and used_bytes == row_bytes
+    if (used_bytes % VECTOR_BYTES or small or busy) and 2 * row_bytes <= WARP * VECTOR_BYTES:
+        return 4, VECTOR_BYTES // 2
+    return 2, VECTOR_BYTES
+
+
+def turns(sections: Sequence[Section], tiles: Sequence[Tile]) -> list[int] | None:
+    """How many programs each section gets in a round, if the sections can advance in step.
+
+    Q and K then reach a token together, and its table rows come from memory once.
+    """
+    same_tokens = len({section.rows[:1] for section in sections}) == 1
+    if len(sections) == 1 or not same_tokens or any(tile.programs for tile in tiles):
+        return None
+    counts = [sympy.sympify(s.row_count) / tile.rows for s, tile in zip(sections, tiles)]
+    ratios = [count / counts[0] for count in counts]
+    if not all(ratio.is_Rational for ratio in ratios):
+        return None
+    scale = math.lcm(*(ratio.q for ratio in ratios))
+    shares = [int(ratio * scale) for ratio in ratios]
+    return shares if sum(shares) <= MAX_ROUND else None

@@ -1,0 +1,1 @@
+"""Recognises `.item()` and `.tolist()` of sequence lengths, and the attention that uses them."""

@@ -1,0 +1,85 @@
+"""Recognises the regions that Inductor compiles better than our kernels run them.
+
+Each rule stands for cases of `python -m benchmarks edges`. Regions with complex numbers or
+gradients are never among them, because Inductor takes several launches for those.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from fuserope.graph.flow import storages
+from fuserope.graph.node_info import GraphInfo, numel
+from fuserope.graph.operands import concrete
+from fuserope.graph.rules import op_name
+from fuserope.graph.source_lines import target_name
+from fuserope.graph.trace import example
+from fuserope.ir import formulas
+from fuserope.patterns.rope.rotations import Rotation
+from fuserope.regions.extraction import Extraction
+
+LARGE_ELEMENTS = 2**21
+"""Below this, a region's time is mostly that of its launch, and it keeps eager's bits."""
+_POINTWISE = {torch.Tag.pointwise}
+_READERS = {torch.Tag.pointwise, torch.Tag.reduction}
+
+
+def why_inductor_wins(info: GraphInfo, found: Extraction) -> tuple[fx.Node, str] | None:
+    """The node that decides it, and how."""
+    rotations, values = found.region.rotations, found.plan.values
+    size = sum(numel(seed) for rotation in rotations for seed in rotation.seeds)
+    if size < LARGE_ELEMENTS or any(found.needs_grad):
+        return None
+    if any(value.op == "complex_mul" for value in values):
+        return None
+    for rotation in rotations:
+        if _channels_are_apart(rotation):
+            return rotation.seeds[0], "its channels are not adjacent in memory"
+    if any(value.op in formulas.REDUCTIONS for value in values):
+        return None
+    for rotation in rotations:
+        if _halves_are_odd(rotation):
+            return rotation.seeds[0], "half a head is an odd number of 16-bit channels"
+    neighbours = _neighbours(info, found)
+    if 2 * sum(neighbours.values()) >= size:
+        first = min(neighbours)
+        return first, f"Inductor computes `{target_name(first)}` in the same pass over memory"
+    return None
+
+
+def _halves_are_odd(rotation: Rotation) -> bool:
+    """Every load is then of a single element, and the padding of our tiles is a pure loss."""
+    distances = {high - low for low, high in rotation.proof.pairs or ()} - {1}
+    return example(rotation.source).itemsize == 2 and any(n % 2 for n in distances)
+
+
+def _channels_are_apart(rotation: Rotation) -> bool:
+    """Whether it runs along the tokens in memory, while the tables run along the channels."""
+    source, dim = example(rotation.source), rotation.proof.dim
+    shape, strides = concrete((source.shape, source.stride()))
+    inner = min(stride for size, stride in zip(shape[dim:], strides[dim:]) if size > 1)
+    return dim >= len(shape) - 2 and inner >= 16 and 1 in strides[:dim]
+
+
+def _neighbours(info: GraphInfo, found: Extraction) -> dict[fx.Node, int]:
+    """Fusible nodes beside the region, with the elements that are stored only to cross to it."""
+    flow, inside, crossing = info.flow, set(found.region.nodes), dict[fx.Node, int]()
+    smallest = min(numel(rotation.source) for rotation in found.region.rotations)
+    for storage in {s for x in found.translator.inputs for s in storages(x)}:
+        creator = flow.creators[storage]
+        private = all(user in inside for user in info.accessors(storage))
+        if numel(creator) >= smallest and private and _fuses(info, creator, _POINTWISE):
+            crossing[creator] = numel(creator)
+    for export in found.placement.exports:
+        users = {u for s in storages(export) for u in info.accessors(s)} - inside
+        if users and all(_fuses(info, u, _READERS) and numel(u) <= numel(export) for u in users):
+            crossing[min(users)] = crossing.get(min(users), 0) + numel(export)
+    return crossing
+
+
+def _fuses(info: GraphInfo, node: fx.Node, tags: set[torch.Tag]) -> bool:
+    """Copies aside: after a rotation they repeat K for more heads, which costs Inductor as much."""
+    trace = info.flow.facts[node].trace
+    ops = [step.op for step in trace.steps if op_name(step.op) != "clone"] if trace else []
+    return bool(ops) and all(tags.intersection(op.tags) for op in ops)

@@ -1,0 +1,197 @@
+"""Finds the rotations in a graph, in one sweep over the nodes that could end one."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import sympy
+from torch import Tensor, fx
+
+from fuserope.graph.flow import storages
+from fuserope.graph.node_info import GraphInfo, numel
+from fuserope.graph.operands import concrete, free_symbols
+from fuserope.graph.rules import Kind
+from fuserope.graph.trace import example, tensors_in
+from fuserope.graph.translate import Translator
+from fuserope.ir.values import Unsupported
+from fuserope.patterns.rope.proof import Proof, Refutation, prove
+
+MAX_CONE = 64
+"""How many nodes before a sum are searched for the tensor that it rotates."""
+MAX_CANDIDATES = 6
+LINEAR = Kind.VIEW | Kind.BLANK | Kind.COPY | Kind.JOIN | Kind.CAST | Kind.SCALE
+
+
+@dataclass(frozen=True)
+class Rotation:
+    seeds: tuple[fx.Node, ...]
+    """The sum, or the two sums of a two-line form."""
+    source: fx.Node
+    core: frozenset[fx.Node]
+    """The nodes from `source`, exclusive, to the seeds."""
+    proof: Proof
+
+    @property
+    def channel_symbols(self) -> set[sympy.Symbol]:
+        shape, dim = example(self.source).shape, self.proof.dim
+        halves = concrete(shape[dim]) == 2 and dim == len(shape) - 2
+        return free_symbols(*shape[dim : dim + 1 + halves])
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A sum that is no rotation. If `source` is set, both of its products read that."""
+
+    seed: fx.Node
+    cone: frozenset[fx.Node]
+    source: fx.Node | None = None
+    refutation: Refutation | None = None
+
+
+def find_rotations(info: GraphInfo) -> tuple[list[Rotation], list[Doubt]]:
+    rotations: list[Rotation] = []
+    doubts: list[Doubt] = []
+    halves: dict[object, Rotation] = {}
+    for node in info.flow.graph.nodes:
+        if not _is_seed(info, node):
+            continue
+        found = _examine(info, node)
+        if isinstance(found, Doubt):
+            doubts.append(found)
+        elif found.proof.whole:
+            rotations.append(found)
+        elif first := halves.pop(key := (found.source, found.proof.pairs), None):
+            rotations.append(
+                replace(first, seeds=(*first.seeds, node), core=first.core | found.core)
+            )
+        else:
+            halves[key] = found
+    alone = Refutation("it gives one result of each pair of channels, and no sum gives the other")
+    doubts += [Doubt(half.seeds[0], half.core, half.source, alone) for half in halves.values()]
+    return rotations, doubts
+
+
+def examine_again(info: GraphInfo, rotation: Rotation) -> Rotation | None:
+    """The rotation that ends in the same sums, in the graph as it is now."""
+    found = [_examine(info, seed) for seed in rotation.seeds if seed in info.flow.facts]
+    parts = [part for part in found if isinstance(part, Rotation)]
+    if len(parts) < len(rotation.seeds):
+        return None
+    return replace(parts[0], seeds=rotation.seeds, core=parts[0].core | parts[-1].core)
+
+
+def producers(info: GraphInfo, node: fx.Node) -> list[fx.Node]:
+    """The nodes whose work `node` reads: its arguments, and earlier writes to their memory."""
+    found = list(info.sources(node))
+    for storage in () if info.is_view(node) else info.reads(node):
+        writers = info.flow.writers.get(storage, [])
+        end = bisect_left(writers, node)
+        found += writers[max(end - 4, 0) : end]  # those lead to the earlier ones
+    return found
+
+
+def _is_seed(info: GraphInfo, node: fx.Node) -> bool:
+    if not isinstance(result := example(node), Tensor) or not info.flow.facts[node].trace:
+        return False
+    about = info.of(node)
+    if result.is_complex():
+        return not about.problem and "mul" in about.ops and _returns_to_reals(info, node)
+    return bool(about.kind & Kind.COMBINE)
+
+
+def _returns_to_reals(info: GraphInfo, node: fx.Node) -> bool:
+    """A product that stays complex is a filter between two Fourier transforms, or the like."""
+    holders = (holder for storage in storages(node) for holder in info.holders(storage))
+    return any(x.is_floating_point() for holder in holders for x in tensors_in(example(holder)))
+
+
+def _upstream(info: GraphInfo, starts: Iterable[fx.Node]) -> dict[fx.Node, bool]:
+    """The nodes that reach `starts` by moving and scaling alone, and whether each does only so."""
+    found: dict[fx.Node, bool] = {}
+    pending = list(starts)
+    for node in pending:
+        if node not in found:
+            about = info.of(node)
+            linear = not about.kind & ~LINEAR or bool(info.flow.facts[node].writes)
+            found[node] = linear and not about.problem and len(found) < MAX_CONE
+            pending += producers(info, node) if found[node] else ()
+    return found
+
+
+def _examine(info: GraphInfo, seed: fx.Node) -> Rotation | Doubt:
+    reached = _upstream(info, producers(info, seed))
+    cone = frozenset(node for node, inside in reached.items() if inside)
+    least = numel(seed) * (2 if example(seed).is_complex() else 1)
+    tensors = [n for n in reached if isinstance(x := example(n), Tensor) and x.is_floating_point()]
+    # Latest first, but a table of both cos and sin must not be taken for the rotated tensor.
+    candidates = sorted(tensors, key=lambda node: (numel(node) >= least, node), reverse=True)
+    if info.of(seed).ops & {"add", "sub", "addcmul"}:
+        sides = [_reaching(info, operand, cone) for operand in info.sources(seed)]
+        candidates = [x for x in candidates if sum(x in side for side in sides) >= 2]
+    else:
+        candidates = [x for x in candidates if numel(x) >= least]
+    doubt = Doubt(seed, cone)
+    for source in candidates[:MAX_CANDIDATES]:
+        core = _between(info, source, cone) | {seed}
+        verdict = _verdict(info, source, core, seed)
+        if isinstance(verdict, Proof) and _is_own_factor(info, source, core, verdict):
+            return Doubt(seed, core)
+        if isinstance(verdict, Proof):
+            return Rotation((seed,), source, core, verdict)
+        if verdict and not doubt.refutation:
+            doubt = Doubt(seed, core, source, verdict)
+    return doubt
+
+
+def _is_own_factor(
+    info: GraphInfo, source: fx.Node, core: frozenset[fx.Node], proof: Proof
+) -> bool:
+    """As in a triangular solve, where a row of two meets a 2×2 block of the same matrix."""
+
+    def origin(node: fx.Node) -> fx.Node:
+        while info.supported(node) and not info.of(node).kind & ~(Kind.VIEW | Kind.COPY):
+            if len(sources := info.sources(node)) != 1:
+                break
+            (node,) = sources
+        return node
+
+    if proof.pairs is None or len(proof.pairs) > 1:
+        return False
+    factors = {x for node in core for x in info.sources(node)} - core - {source}
+    return origin(source) in map(origin, factors)
+
+
+def _reaching(info: GraphInfo, end: fx.Node, cone: frozenset[fx.Node]) -> set[fx.Node]:
+    writers = [node for node in cone if info.flow.facts[node].writes & storages(end)]
+    found, pending = set(), [end, *writers]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += producers(info, node) if node in cone else ()
+    return found
+
+
+def _between(info: GraphInfo, source: fx.Node, cone: frozenset[fx.Node]) -> frozenset[fx.Node]:
+    """The nodes of `cone` that depend on `source`, with the views that they write through."""
+    found: set[fx.Node] = set()
+    for node in sorted(cone):
+        if any(p is source or p in found for p in producers(info, node)) and node > source:
+            found.add(node)
+    written = {storage for node in found for storage in info.flow.facts[node].writes}
+    views = {n for n in cone if info.is_view(n) and storages(n) & (written - storages(source))}
+    return frozenset(found | views)
+
+
+def _verdict(
+    info: GraphInfo, source: fx.Node, core: frozenset[fx.Node], seed: fx.Node
+) -> Proof | Refutation | None:
+    translator = Translator(info.flow, None)
+    try:
+        x = translator.value(source)
+        for node in sorted(core):
+            translator.run(node)
+        return prove(translator.value(seed), x)
+    except Unsupported:
+        return None

@@ -1,0 +1,273 @@
+"""Grows rotations into a region: up through norms, casts and `cat`, and down to cache writes."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, fx
+
+from fuserope.graph.flow import Storage, storages
+from fuserope.graph.node_info import GraphInfo, numel
+from fuserope.graph.operands import concrete
+from fuserope.graph.rules import Kind
+from fuserope.graph.trace import example, is_unpacking, tensors_in
+from fuserope.patterns.rope.rotations import Rotation
+
+MAX_DEPTH = 24
+"""How many ops in a row, views aside, a region takes in on either side of a rotation."""
+MAX_NODES = 512
+SMALL_ELEMENTS = 2**21
+"""Up to this size, computing a table again for each head costs less than a launch."""
+_MOVES = Kind.VIEW | Kind.COPY | Kind.JOIN
+_ARITHMETIC = Kind.SCALE | Kind.COMBINE | Kind.OTHER | Kind.REDUCE
+
+
+@dataclass(frozen=True)
+class Region:
+    rotations: tuple[Rotation, ...]
+    nodes: tuple[fx.Node, ...]
+    """In the graph's order."""
+    borrowed: frozenset[fx.Node]
+    """Copies of tables that other layers use too. They stay; the plan redoes them as indexing."""
+
+    @property
+    def core(self) -> frozenset[fx.Node]:
+        return frozenset[fx.Node]().union(*(rotation.core for rotation in self.rotations))
+
+
+def grow(
+    info: GraphInfo, rotations: Sequence[Rotation], barred: Container[fx.Node], tables: bool
+) -> Region:
+    """The largest worthwhile region around `rotations` with no `barred` node outside the cores.
+
+    With `tables`, a small region also computes the tables that nothing else uses.
+    """
+    growth = _Growth(info, rotations, barred, tables and _is_small(rotations))
+    growth.downstream()
+    growth.prune()
+    growth.upstream()
+    return Region(tuple(rotations), tuple(sorted(growth.nodes)), frozenset(growth.borrowed))
+
+
+def _is_small(rotations: Sequence[Rotation]) -> bool:
+    results = [example(seed) for rotation in rotations for seed in rotation.seeds]
+    size = sum(result.numel() for result in results)
+    fixed = isinstance(size, int) and not any(result.requires_grad for result in results)
+    return fixed and size <= SMALL_ELEMENTS
+
+
+class _Growth:
+    def __init__(
+        self,
+        info: GraphInfo,
+        rotations: Sequence[Rotation],
+        barred: Container[fx.Node],
+        tables: bool,
+    ) -> None:
+        self.info, self.flow = info, info.flow
+        self.rotations, self.barred, self.tables = rotations, barred, tables
+        self.core = {node for rotation in rotations for node in rotation.core}
+        self.nodes = set(self.core)
+        self.borrowed: set[fx.Node] = set()
+        self.mode = self.flow.facts[rotations[0].seeds[0]].mode
+
+    def _eligible(self, node: fx.Node) -> bool:
+        mode = self.flow.facts[node].mode
+        return (
+            node not in self.barred
+            and len(self.nodes) < MAX_NODES
+            and (mode.grad, mode.inference) == (self.mode.grad, self.mode.inference)
+            and self.info.supported(node)
+            and not (self.info.of(node).kind & Kind.ANGLE and self._avoids_angles(node))
+        )
+
+    def _avoids_angles(self, node: fx.Node) -> bool:
+        return not self.tables or self.flow.is_tracked(node)
+
+    def _cost(self, node: fx.Node) -> int:
+        return 0 if self.info.is_view(node) else 1
+
+    def _escapes(self, storage: Storage, *ignoring: fx.Node) -> bool:
+        users = self.info.accessors(storage)
+        return any(user not in self.nodes and user not in ignoring for user in users)
+
+    # Downstream
+
+    def downstream(self) -> None:
+        queue = [(seed, 0) for rotation in self.rotations for seed in rotation.seeds]
+        visited = set()
+        for node, depth in queue:
+            if node in visited or depth >= MAX_DEPTH:
+                continue
+            visited.add(node)
+            for storage in self.flow.facts[node].writes:
+                creator = self.flow.creators[storage]
+                if creator in self.nodes or self._eligible(creator):
+                    self.nodes.add(creator)
+                    queue.append((creator, depth))
+            if self.flow.facts[node].writes and not self._is_ours(node):
+                continue
+            for user in node.users:
+                if user in self.nodes or (self._eligible(user) and self._follows(user, node)):
+                    self.nodes.add(user)
+                    queue.append((user, depth + self._cost(user)))
+
+    def _is_ours(self, writer: fx.Node) -> bool:
+        return all(self.flow.creators[s] in self.nodes for s in self.flow.facts[writer].writes)
+
+    def _follows(self, user: fx.Node, node: fx.Node) -> bool:
+        """Whether `user` belongs in the launch that computes `node`."""
+        info, kind = self.info, self.info.of(user).kind
+        if node not in info.sources(user):
+            return False
+        if info.is_view(user):
+            return not _turns_channels_away(user, node)
+        if writes := self.flow.facts[user].writes:
+            creators = (self.flow.creators[storage] for storage in writes)
+            fresh = all(creator in self.nodes or self._eligible(creator) for creator in creators)
+            tensors = tensors_in([example(source) for source in user.all_input_nodes])
+            return fresh or not (self.mode.grad and any(x.requires_grad for x in tensors))
+        if kind & Kind.JOIN:
+            return True
+        fake = example(node)
+        repeated = any(n > 1 and not s for n, s in zip(*concrete((fake.shape, fake.stride()))))
+        ours = max(numel(x) for x in info.sources(user) if x in self.nodes)
+        others = [x for x in info.sources(user) if x not in self.nodes]
+        return (
+            (not repeated or bool(kind & _ARITHMETIC))
+            and numel(user) <= ours
+            and all(numel(x) < numel(user) or x.op == "placeholder" for x in others)
+            and not info.of(user).ops & {"bmm", "index", "index_select", "gather"}
+        )
+
+    def prune(self) -> None:
+        """Drop what would not save a pass over memory, and the views that end the region."""
+        for node in sorted(self.nodes - self.core, reverse=True):
+            written = any(
+                w in self.nodes for s in storages(node) for w in self.flow.writers.get(s, ())
+            )
+            if self.flow.facts[node].writes or any(user in self.nodes for user in node.users):
+                continue
+            if self.info.is_view(node) or not (written or self._saves_a_pass(node)):
+                self.nodes.remove(node)
+
+    def _saves_a_pass(self, leaf: fx.Node) -> bool:
+        if self.info.of(leaf).kind & Kind.JOIN:
+            return True
+        sources = [x for x in self.info.sources(leaf) if x in self.nodes]
+        if concrete(example(leaf).shape[-1:]) == (1,) or numel(leaf) < max(
+            map(numel, sources), default=0
+        ):
+            return False  # a statistic that nothing in the region uses
+        return not any(self._escapes(storage) for x in sources for storage in storages(x))
+
+    # Upstream
+
+    def upstream(self) -> None:
+        """Later nodes come first, so that all the users of a value are decided before it is."""
+        pending: dict[fx.Node, tuple[bool, int]] = {}
+
+        def offer(node: fx.Node, activation: bool, depth: int) -> None:
+            writes = self.flow.facts[node].writes
+            creators = [self.flow.creators[storage] for storage in writes]
+            for source in self.info.sources(node) + creators:
+                if source not in self.nodes:
+                    was, least = pending.get(source, (False, depth))
+                    pending[source] = was or activation, min(least, depth)
+
+        for node in self.nodes:
+            offer(node, node not in self.core, 0)
+        rotated = [rotation.source for rotation in self.rotations]
+        pending |= {source: (True, 0) for source in rotated if source not in self.nodes}
+        while pending:
+            node = max(pending)
+            activation, depth = pending.pop(node)
+            if node in self.nodes or depth >= MAX_DEPTH:
+                continue
+            for taken in self._taken_with(node, activation):
+                self.nodes.add(taken)
+                offer(taken, activation, depth + self._cost(taken))
+
+    def _taken_with(self, node: fx.Node, activation: bool) -> list[fx.Node]:
+        """`node` and the writes to its memory, if the region should compute them."""
+        if not self._eligible(node) or not (is_unpacking(node) or tensors_in(example(node))):
+            return []
+        if self.info.is_view(node):
+            return [] if self._pads_gradient(node) else [node]
+        if writes := self.flow.facts[node].writes:  # decided with the creator of the memory
+            return (
+                [node]
+                if all(self._may_own(self.flow.creators[s], activation) for s in writes)
+                else []
+            )
+        if self._may_own(node, activation):
+            (storage,) = storages(node)
+            last = max(user for user in self.info.accessors(storage) if user in self.nodes)
+            return [node, *(w for w in self.flow.writers.get(storage, ()) if w < last)]
+        if not activation and self._is_reindexing(node):
+            self.borrowed.add(node)
+            return [node]
+        return []
+
+    def _may_own(self, node: fx.Node, activation: bool) -> bool:
+        if not self._eligible(node) or not isinstance(example(node), Tensor):
+            return False
+        (storage,) = storages(node)
+        about, writers = self.info.of(node), self.flow.writers.get(storage, [])
+        if not all(writer in self.nodes or self._eligible(writer) for writer in writers):
+            return False
+        if any(storage in self.info.reads(user) for user in self.borrowed):
+            return False
+        ours = any(writer in self.core for writer in writers)
+        if not (activation or ours):
+            # A table is read once for each head, so only cheap and regular work on it pays.
+            costly = Kind.REDUCE if self.tables else Kind.JOIN | Kind.REDUCE
+            irregular = about.kind & costly or writers or _gathers(about.ops)
+            if irregular and not self._is_reindexing(node):
+                return False
+        elif "bmm" in about.ops or _gathers(about.ops):
+            return False
+        return ours or not self._escapes(storage, *writers) or (activation and self._is_norm(node))
+
+    def _is_reindexing(self, node: fx.Node) -> bool:
+        """A copy of one tensor that is larger than that tensor, such as `repeat_interleave`."""
+        about, sources = self.info.of(node), self.info.sources(node)
+        if len(sources) != 1 or any(self.flow.writers.get(storage) for storage in storages(node)):
+            return False
+        widens = example(node).dtype.itemsize > example(sources[0]).dtype.itemsize
+        return not about.kind & ~(_MOVES | Kind.CAST if widens else _MOVES)
+
+    def _is_norm(self, node: fx.Node) -> bool:
+        """Whether a statistic is among the last few steps that lead to `node`."""
+        level = {node}
+        for _ in range(9):
+            kinds = {n: self.info.of(n).kind for n in level}
+            if any(kind & Kind.REDUCE for kind in kinds.values()):
+                return True
+            level = {x for n in level if kinds[n] for x in self.info.sources(n)}
+        return False
+
+    def _pads_gradient(self, view: fx.Node) -> bool:
+        """The gradient of a slice of packed QKV would be written out at the packed size."""
+        tensors = tensors_in(example(view))
+        needed = self.mode.grad and any(tensor.requires_grad for tensor in tensors)
+        return needed and numel(view) < numel(self.info.sources(view)[0])
+
+
+def _gathers(ops: frozenset[str]) -> bool:
+    """Eager reports an index that is out of range, which a kernel cannot do without a sync."""
+    return bool(ops & {"index", "index_select", "gather"})
+
+
+def _turns_channels_away(view: fx.Node, node: fx.Node) -> bool:
+    """After `k.transpose(-1, -2)`, a store would no longer run along the channels."""
+    before, after = example(node), example(view)
+    if not (
+        isinstance(before, Tensor) and isinstance(after, Tensor) and before.dim() and after.dim()
+    ):
+        return False
+    sizes, strides = concrete(
+        ((before.shape[-1], after.shape[-1]), (before.stride(-1), after.stride(-1)))
+    )
+    return bool(min(sizes) > 2 and strides[1] > 2 * strides[0])
