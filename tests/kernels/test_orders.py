@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuserope.ir import formulas, values
+from fuserope.ir import values
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.kernels.exact.orders import aten_order
 from fuserope.kernels.launch.executable import Executable
@@ -85,7 +85,7 @@ def test_the_kernel_follows_the_order_that_it_is_given(rows, width, kernel_devic
     x = torch.randn(rows, width, device=kernel_device)
     layout = Layout(tuple(x.shape), x.stride(), x.dtype)
     source = values.tensor_input(0, layout.shape, x.dtype)
-    total = formulas.library("sum", [source], [x.stride()], (rows, 1), x.dtype)
+    total = values.make("sum", [source], [x.stride()], (rows, 1), x.dtype)
     plan = Plan(
         kernel_device, (layout,), 0, 0, (Output(total, Layout((rows, 1), (1, 1), x.dtype)),)
     )

@@ -42,3 +42,9 @@ def real_execution() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+def uses_own_depthwise_kernel(*arguments: Any) -> bool:
+    """Whether ATen runs `convolution(*arguments)` itself. Otherwise a library like cuDNN does."""
+    backend = torch._C._select_conv_backend(*arguments)
+    return backend == torch._C._ConvBackend.CudaDepthwise2d  # type: ignore[attr-defined,no-any-return]

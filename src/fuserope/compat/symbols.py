@@ -7,17 +7,46 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.utils._sympy import functions
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SIZE_FUNCTIONS: dict[str, Any] = {
+    **{
+        name: getattr(sympy, name)
+        for name in ("Add", "Mul", "Pow", "Max", "Min", "Mod", "Rational")
+    },
+    **{f"torch {name}": kind for name, kind in vars(functions).items() if isinstance(kind, type)},
+}
+"""All that a size can be made of, by the names that `size_function` gives."""
+
+
+def size_function(size: sympy.Basic) -> str:
+    return "torch " * (type(size).__module__ == functions.__name__) + type(size).__name__
+
+
+def hint(number: Any) -> Any:
+    """The value that a possibly symbolic number has in the call being compiled, or None."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def expression(number: Any) -> sympy.Expr:
+    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
 def traced_value(symbol: sympy.Symbol, owner: Any) -> int | None:
-    """None for a size that depends on data. `owner` is a `SymInt` that uses `symbol`."""
-    value = owner.node.shape_env.backed_var_to_val.get(symbol)
+    """None for a size that depends on data. `owner` is any `SymInt` or fake tensor of the graph."""
+    value = _shapes(owner).backed_var_to_val.get(symbol)
     return int(value) if isinstance(value, (int, sympy.Integer)) else None
 
 
 def specialise(symbol: sympy.Symbol, owner: Any) -> None:
     """Make Dynamo recompile if `symbol` ever has another value."""
-    owner.node.shape_env.evaluate_expr(sympy.Eq(symbol, traced_value(symbol, owner)))
+    shapes = _shapes(owner)
+    shapes.evaluate_expr(sympy.Eq(symbol, shapes.backed_var_to_val[symbol]))
+
+
+def _shapes(owner: Any) -> Any:
+    return (owner.node if isinstance(owner, SYMBOLIC) else owner.fake_mode).shape_env
 
 
 def marked_dynamic(graph: fx.Graph) -> set[sympy.Symbol]:

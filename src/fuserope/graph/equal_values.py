@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from fuserope.compat.symbols import SYMBOLIC
 from fuserope.compat.tracing import storage_key
 from fuserope.graph.flow import Flow, Storage, storages
 from fuserope.graph.trace import (
-    SYMBOLIC,
     Slot,
     Step,
     Trace,

@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
 
 from fuserope.compat.dtensor import is_conversion, is_dtensor
-from fuserope.compat.tracing import HigherOrderOperator, OpOverload, inner_tensors, storage_key
+from fuserope.compat.symbols import SYMBOLIC
+from fuserope.compat.tracing import inner_tensors, storage_key
 from fuserope.graph.trace import (
-    SYMBOLIC,
     Mode,
     Trace,
     Tracer,

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
-from fuserope.compat.tracing import pytree
 from fuserope.graph.flow import Facts, Flow, Storage, storages
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import Kind, op_name, rule_for

@@ -11,8 +11,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from fuserope.compat.symbols import traced_value
-from fuserope.graph.trace import SYMBOLIC
+from fuserope.compat.symbols import SYMBOLIC, traced_value
 from fuserope.ir import sizes
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Shape, Size

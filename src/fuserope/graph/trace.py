@@ -15,23 +15,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
-from fuserope.compat.tracing import (
-    FakeTensor,
-    HigherOrderOperator,
-    OpOverload,
-    TorchDispatchMode,
-    enable_python_dispatcher,
-    pytree,
-    storage_key,
-    without_guards,
-)
+from fuserope.compat.symbols import SYMBOLIC
+from fuserope.compat.tracing import storage_key, without_guards
 
 log = logging.getLogger("fuserope.trace")
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,16 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree as pytree
 
 from fuserope.compat.dispatch import real_execution
-from fuserope.compat.tracing import FakeTensor, pytree
+from fuserope.compat.symbols import SYMBOLIC
 from fuserope.graph.constants import constant
 from fuserope.graph.flow import Flow
 from fuserope.graph.operands import Operand, Site, Symbols, free_symbols, real_dtype
 from fuserope.graph.rules import Kind, op_name, rule_for
-from fuserope.graph.trace import SYMBOLIC, Slot, Step, example, is_unpacking, tensor_arguments
+from fuserope.graph.trace import Slot, Step, example, is_unpacking, tensor_arguments
 from fuserope.ir import values
 from fuserope.ir.plan import Output, Plan, Write
 from fuserope.ir.values import Unsupported, Value

@@ -6,14 +6,14 @@ intermediate roundings. So nothing but the inputs is saved, and its error is bel
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import torch
-
-from fuserope.ir import formulas, values
+from fuserope.ir import values
 from fuserope.ir.plan import Layout, Output, Plan
-from fuserope.ir.sizes import Hints, dense_strides, normal
-from fuserope.ir.values import SCALARS, Unsupported, Value, cast, pointwise, wide
+from fuserope.ir.primitives import PRIMITIVES, formulas
+from fuserope.ir.primitives.entry import Library
+from fuserope.ir.sizes import Hints, dense_strides
+from fuserope.ir.values import SCALARS, Value, cast, pointwise, wide
 
 
 def backward_plan(plan: Plan, needed: Sequence[bool], hints: Hints) -> Plan:
@@ -45,7 +45,7 @@ def backward_plan(plan: Plan, needed: Sequence[bool], hints: Hints) -> Plan:
         x, layout = plan.input(slot), plan.inputs[slot]
         gradient = gradients.get(x) or values.nothing(x.shape, x.dtype)
         stores.append(Output(cast(gradient, x.dtype), _packed(layout, hints)))
-    return Plan(plan.device, layouts, plan.numbers, plan.symbols, tuple(stores))
+    return Plan(plan.device, layouts, plan.numbers, plan.symbols, tuple(stores), (), plan.kind)
 
 
 def differentiable(plan: Plan, needed: Sequence[bool]) -> list[bool]:
@@ -79,91 +79,6 @@ def _unrounded(_: Value, value: Value) -> Value:
 
 def _pull_back(value: Value, gradient: Value, position: int) -> Value:
     """The part of the gradient of `value.args[position]` that flows through `value`."""
-    if value.op not in _RULES:
-        raise Unsupported(f"{value.op} has no gradient", value)
-    return _RULES[value.op](value, gradient, position)
-
-
-def _mul(a: Value, b: Value | float) -> Value:
-    return pointwise("mul", a, b)
-
-
-def _zeros(like: Value, gradient: Value) -> Value:
-    return values.nothing(like.shape, gradient.dtype)
-
-
-def _expand(value: Value, gradient: Value, _: int) -> Value:
-    """Sizes other than 1 are not broadcast: they differ in spelling, and a guard equates them."""
-    shape = value.args[0].shape
-    dims = [dim for dim, size in enumerate(shape) if size == 1 != value.shape[dim]]
-    last = len(value.shape) - 1
-    if dims and dims[-1] >= last - 2 and value.shape[dims[-1]] == 2:  # within a pair of channels
-        gradient = pointwise("add", *values.components(gradient, dims.pop()))
-    if last in dims and isinstance(value.shape[last], int):
-        gradient = values.reduce(gradient)
-        dims.remove(last)
-    return values.expand(values.total(gradient, dims) if dims else gradient, shape)
-
-
-def _cat(value: Value, gradient: Value, position: int) -> Value:
-    (dim,) = value.attrs
-    start = normal(sum(part.shape[dim] for part in value.args[:position]))
-    return values.narrow(gradient, dim, start, value.args[position].shape[dim])
-
-
-def _put(value: Value, gradient: Value, position: int) -> Value:
-    part, (dim, start, step) = value.args[1], value.attrs
-    if position == 0:
-        return values.put(gradient, _zeros(part, gradient), dim, start, step)
-    return values.narrow(gradient, dim, start, part.shape[dim], step)
-
-
-def _take(value: Value, gradient: Value, _: int) -> Value:
-    (x, positions), (dim, _wraps) = value.args, value.attrs
-    entries = next((v.attrs for v in values.in_order([positions]) if v.op == "table"), None)
-    if entries is None or x.shape != value.shape or sorted(entries) != list(range(x.shape[dim])):
-        raise Unsupported("only a constant permutation of channels has a gradient here", value)
-    inverse = sorted(range(len(entries)), key=entries.__getitem__)
-    shape = [size if d == dim else 1 for d, size in enumerate(x.shape)]
-    positions = values.expand(values.table(inverse, tuple(shape)), x.shape)
-    return values.take(gradient, dim, positions, wraps=False)
-
-
-def _choose(value: Value, gradient: Value, position: int) -> Value:
-    branches = (gradient, _zeros(value, gradient))
-    return values.choose(value.args[0], *(branches if position == 1 else branches[::-1]))
-
-
-def _div(value: Value, gradient: Value, position: int) -> Value:
-    share = pointwise("div", gradient, value.args[1])
-    return share if position == 0 else pointwise("neg", _mul(share, value))
-
-
-def _sqrt(value: Value, gradient: Value, _: int) -> Value:
-    """No gradient at the root of 0, as for `vector_norm`."""
-    slope = pointwise("div", _mul(gradient, 0.5), value)
-    return pointwise("keep_if_at_least", slope, value, torch.finfo(value.dtype).tiny)
-
-
-_RULES: dict[str, Callable[[Value, Value, int], Value]] = {
-    "permute": lambda v, g, _: values.written(v, v.args[0], g),
-    "reshape": lambda v, g, _: values.reshape(g, v.args[0].shape),
-    "slice": lambda v, g, _: values.put(_zeros(v.args[0], g), g, *v.attrs),
-    "flip": lambda v, g, _: values.flip(g, *v.attrs),
-    "expand": _expand,
-    "cat": _cat,
-    "put": _put,
-    "take": _take,
-    "choose": _choose,
-    "cast": lambda v, g, _: cast(g, wide(v.args[0].dtype)),
-    "neg": lambda v, g, _: pointwise("neg", g),
-    "add": lambda v, g, _: g,
-    "sub": lambda v, g, i: pointwise("neg", g) if i else g,
-    "mul": lambda v, g, i: _mul(g, v.args[1 - i]),
-    "fma": lambda v, g, i: g if i == 2 else _mul(g, v.args[1 - i]),
-    "div": _div,
-    "sqrt": _sqrt,
-    "rsqrt": lambda v, g, _: _mul(_mul(_mul(_mul(g, v), v), v), -0.5),
-    "clamp_min": lambda v, g, _: pointwise("keep_if_at_least", g, *v.args),
-    "reduce": lambda v, g, _: values.expand(g, v.args[0].shape),
-}
+    entry = PRIMITIVES[value.op]
+    assert not isinstance(entry, Library) and entry.derivative
+    return entry.derivative(value, gradient, position)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fuserope.ir.sizes import Hints, Shape, Size, normal, quotient
-from fuserope.ir.values import Unsupported
+from fuserope.ir.values import Unsupported, Value
 
 T = TypeVar("T")
 MAX_PIECES = 64
@@ -95,6 +95,9 @@ def points(variables: Iterable[Var]) -> list[dict[Var, int]]:
 class Split(Exception):
     """Asks for `var` to be cut in two at `amount`, or with `factor` to become two digits."""
 
+    value: Value | None = None
+    """The value whose element asks for it."""
+
     def __init__(self, var: Var, amount: Size, *, factor: bool = False) -> None:
         if var.source:
             raise Unsupported("an index known only at run time selects between sources")
@@ -150,8 +153,8 @@ def pieces(box: Box, evaluate: Callable[[Box], T]) -> list[tuple[Box, T]]:
                 raise
             pending += reversed(box.split(request))
             if len(done) + len(pending) > MAX_PIECES:
-                culprit = getattr(request, "value", None)
-                raise Unsupported(f"it needs over {MAX_PIECES} strided pieces", culprit) from None
+                why = f"it needs over {MAX_PIECES} strided pieces"
+                raise Unsupported(why, request.value) from None
     return done
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from fuserope.ir import values
-from fuserope.ir.sizes import Shape
+from fuserope.ir.sizes import Hints, Shape
 from fuserope.ir.values import Value
 
 
@@ -22,6 +22,13 @@ class Layout:
     strides: Shape
     dtype: torch.dtype
     complex: bool = False
+
+    def resolved(self, sizes: Hints) -> tuple[Any, Any, torch.dtype]:
+        """The shape, strides and dtype of the tensor that an op takes or returns for it."""
+        shape, strides = sizes.of_all(self.shape), sizes.of_all(self.strides)
+        if not self.complex:
+            return shape, strides, self.dtype
+        return shape[:-1], tuple(stride // 2 for stride in strides[:-1]), self.dtype.to_complex()
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,8 @@ class Plan:
     symbols: int
     outputs: tuple[Output, ...]
     writes: tuple[Write, ...] = ()
+    kind: str = "region"
+    """The names of its op and of its kernels begin with this."""
 
     def input(self, slot: int) -> Value:
         return values.tensor_input(slot, self.inputs[slot].shape, self.inputs[slot].dtype)
@@ -74,14 +83,16 @@ class Plan:
         return values.in_order(self.results + [write.target for write in self.writes])
 
     @cached_property
-    def digest(self) -> str:
-        """Names the plan by content, equally in every process."""
-        names = {value: number for number, value in enumerate(self.values)}
-        lines = [(value, [names[arg] for arg in value.args]) for value in self.values]
-        outputs = [(names[output.value], output.layout) for output in self.outputs]
-        writes = [(names[write.target], names[write.value]) for write in self.writes]
-        text = repr((self.device, self.inputs, self.numbers, self.symbols, lines, outputs, writes))
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+    def written(self) -> list[int]:
+        """The inputs that it writes to."""
+        return sorted({write.slot for write in self.writes})
+
+    def sizes(self, args: Sequence[Any]) -> Hints:
+        return Hints(args[len(self.inputs) + self.numbers :])
+
+    def returned(self, args: Sequence[Any]) -> list[tuple[Any, Any, torch.dtype]]:
+        """The shape, strides and dtype of each result of a call."""
+        return [output.layout.resolved(self.sizes(args)) for output in self.outputs]
 
     def slots_read(self, roots: Iterable[Value]) -> set[int]:
         return {value.attrs[0] for value in values.in_order(roots) if value.op == "input"}

@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 
+from fuserope.compat.symbols import SIZE_FUNCTIONS, size_function
 from fuserope.compat.tracing import python_source
 
 Size = Any
@@ -57,6 +58,17 @@ def _polynomial_quotient(dividend: Size, divisor: Size) -> Size | None:
 def source(size: Size) -> str:
     """Python code for `size`, in which `s` is the sequence of the symbols' values."""
     return re.sub(r"\bs(\d+)\b", r"s[\1]", python_source(size))
+
+
+def size_parts(size: sympy.Basic) -> list[Any]:
+    """A name and arguments, from which `size_of` makes `size` again."""
+    if size.is_Symbol:
+        return ["symbol", int(size.name[1:])]
+    return ["Rational", size.p, size.q] if size.is_Rational else [size_function(size), *size.args]
+
+
+def size_of(name: str, *args: Any) -> Size:
+    return symbol(*args) if name == "symbol" else SIZE_FUNCTIONS[name](*args)
 
 
 @functools.lru_cache(maxsize=4096)

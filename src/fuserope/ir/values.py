@@ -3,18 +3,14 @@
 Values are immutable and interned, so equal computations are the same object. They are always real:
 a complex tensor is its `view_as_real`.
 
-leaves     input, argument (a run-time Python number), number, table (constant ints), full, nothing
-movement   permute, slice, reshape, expand, flip, take, cat, put, choose
-pointwise  cast, neg, add, sub, mul, div, fma, sqrt, rsqrt, clamp_min, cosine, sine,
-           keep_if_at_least (a if b >= c, else 0; gradients only)
-sums       reduce (along the channels), total (over any dimensions; gradients only)
-library    ops whose bits depend on how ATen runs them; see `formulas`
+`ir/primitives` has the table of them.
 
 A pointwise op rounds its result to its dtype. Its tensor operands have its shape and dtype.
 """
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -225,6 +221,11 @@ def pointwise(op: str, *operands: Value | float) -> Value:
     shape = tuple(next((size for size in column if size != 1), 1) for column in columns)
     args = [x if x.op in SCALARS else expand(x, shape) for x in args]
     return make(op, args, (), shape, tensors[0].dtype)
+
+
+def times(x: Value, *factors: Value | float) -> Value:
+    """The product, from left to right."""
+    return functools.reduce(functools.partial(pointwise, "mul"), factors, x)
 
 
 def reduce(x: Value, kind: str = "sum", order: Any = None) -> Value:

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fuserope.ir import formulas, values
+from fuserope.ir import values
 from fuserope.ir.plan import Layout, Output, Plan
+from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, Shape, Size, dense_strides, product
 from fuserope.ir.values import Unsupported, Value, in_order
 from fuserope.kernels.codegen.cpp import emit_cpp

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
-from fuserope.compat.decode import hint
-from fuserope.compat.tracing import pytree
+from fuserope.compat.symbols import hint
 from fuserope.graph.flow import Flow
 from fuserope.graph.trace import call, example
 from fuserope.ir.decode import BATCH

@@ -19,9 +19,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from fuserope.compat.decode import specialise
-from fuserope.compat.tracing import unset_fake_temporarily
+from fuserope.compat.symbols import specialise
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.source_lines import location, missed, module_path
@@ -147,7 +147,7 @@ def _first_sound(
 def _replace(seed: fx.Node, region: Region, step: StepKernels, flow: Flow) -> tuple[fx.Node, Fused]:
     graph, mode = flow.graph, flow.facts[region.before].mode
     for symbol in region.sizes.fixed:
-        specialise(example(seed), symbol)
+        specialise(symbol, example(seed))
     origin = {key: seed.meta[key] for key in ("stack_trace", "nn_module_stack") if key in seed.meta}
     fakes = [example(node) for node in region.outputs]
     with graph.inserting_before(region.before):

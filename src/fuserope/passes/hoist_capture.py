@@ -17,10 +17,11 @@ from typing import Any, Literal, NoReturn
 
 import torch
 from torch import fx
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor
 
 from fuserope.compat.dynamo_patch import Frame, incompatibility, last_read_back
 from fuserope.compat.lengths import unknown_symbols
-from fuserope.compat.tracing import FakeTensor, HigherOrderOperator
 from fuserope.graph.flow import Flow
 from fuserope.graph.source_lines import module_path, target_name
 from fuserope.graph.trace import Mode, Tracer, example, tensors_in

@@ -37,7 +37,7 @@ _STAND_INS = (segments.split_stand_in, segments.attention_stand_in, segments.cat
 
 
 def hoist_segments(flow: Flow, lists: list[fx.Node], exact: bool) -> list[Hoisted]:
-    """`lists` are the nodes that stand for `tolist` calls. Raises `CaptureDeclined` if one must stay."""
+    """`lists` stand for `tolist` calls. Raises `CaptureDeclined` if one of them must stay."""
     graph = flow.graph
     if any("sdpa_kernel" in target_name(node) for node in graph.nodes):
         raise CaptureDeclined("the model picks its attention kernel with `sdpa_kernel`", lists[0])

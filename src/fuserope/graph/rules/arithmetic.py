@@ -11,7 +11,7 @@ from fuserope.graph.operands import Operand, Site, concrete
 from fuserope.graph.rules.movement import converted
 from fuserope.graph.rules.table import Kind, rule
 from fuserope.ir import values
-from fuserope.ir.formulas import VECTORISED_WIDTH, library
+from fuserope.ir.primitives.formulas import VECTORISED_WIDTH
 from fuserope.ir.sizes import Shape, normal, product
 from fuserope.ir.values import Unsupported, Value, cast, pointwise
 
@@ -51,7 +51,7 @@ def _by_library(out: Site, op: str, *operands: Any) -> Value:
         for x in _promoted(out, *operands)
     ]
     strides = [x.strides_in(out.shape) for x in operands if isinstance(x, Operand)]
-    return cast(library(op, args, strides, out.shape, args[0].dtype), out.dtype)
+    return cast(values.make(op, args, strides, out.shape, args[0].dtype), out.dtype)
 
 
 def _is_one(scalar: Any) -> bool:
@@ -79,7 +79,7 @@ def _mul(out: Site, self: Any, other: Any) -> Value:
         else (*(normal(2 * stride) for stride in x.strides_in(out.shape[:-1])), 1)
         for x in factors
     ]
-    return library("complex_mul", args, strides, out.shape, out.dtype)
+    return values.make("complex_mul", args, strides, out.shape, out.dtype)
 
 
 @rule(Kind.COMBINE, "add")
@@ -106,7 +106,7 @@ def _bmm(out: Site, self: Operand, mat2: Operand) -> Value:
     if concrete(self.fake.shape[-1]) != 2 or out.fake.is_complex() or self.fake.dtype != out.dtype:
         raise Unsupported("it is a matrix product")
     strides = [x.strides_in(x.value.shape) for x in (self, mat2)]
-    return library("matmul_by_two", [self.value, mat2.value], strides, out.shape, out.dtype)
+    return values.make("matmul_by_two", [self.value, mat2.value], strides, out.shape, out.dtype)
 
 
 @rule(Kind.OTHER, "div")
@@ -195,7 +195,7 @@ def _statistic(out: Site, op: str, x: Operand, dims: list[int] | None, *numbers:
         _check_alignment(x)
     if not (rows.dtype == out.dtype or (rows.dtype.itemsize == 2 and out.dtype == torch.float32)):
         raise Unsupported("it casts while it reduces")
-    result = library(op, [rows, *numbers], [strides], (*rows.shape[:-1], 1), out.dtype)
+    result = values.make(op, [rows, *numbers], [strides], (*rows.shape[:-1], 1), out.dtype)
     return values.reshape(result, out.shape)
 
 
@@ -238,7 +238,7 @@ def _norm(out: Site, op: str, x: Operand, shape: list[Any], eps: Any, *affine: A
         for given, absent in affine
     ]
     args = [rows, *parameters, out.number(eps)]
-    return [values.reshape(library(op, args, [strides], rows.shape, out.dtype), out.shape)]
+    return [values.reshape(values.make(op, args, [strides], rows.shape, out.dtype), out.shape)]
 
 
 @rule(Kind.REDUCE, "_fused_rms_norm")

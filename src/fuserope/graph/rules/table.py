@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any
 
-from fuserope.compat.tracing import OpOverload
+from torch._ops import OpOverload
 
 
 class Kind(Flag):

@@ -164,8 +164,10 @@ class _CppPrinter:
             return self.code.number(term.attrs[0])
         if term.op == "lane_sum":
             return self._sum(term)
+        if term.op == "live_lanes":
+            return self._term(term.args[0])
         text = OPERATIONS[term.op].format(*map(self._term, term.args))
-        return f"to_bf16({text})" if narrow and term.op not in ("neg", "live_lanes") else text
+        return f"to_bf16({text})" if narrow and term.op != "neg" else text
 
     def _sum(self, term: Expr) -> str:
         total = self.code.name("sum")

@@ -8,22 +8,12 @@ from contextlib import contextmanager
 
 import torch
 
+from fuserope.ir.primitives import arithmetic
 from fuserope.kernels.codegen.code import Code
 
 STORED = {torch.bfloat16: "uint16_t", torch.float32: "float", torch.float64: "double"}
-OPERATIONS = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "neg": "-{}",
-    "fma": "{} * {} + {}",
-    "sqrt": "std::sqrt({})",
-    "rsqrt": "1 / std::sqrt({})",
-    "clamp_min": "{0} < {1} ? {1} : {0}",
-    "cast": "{}",
-    "live_lanes": "{}",
-}
+OPERATIONS = {op: entry.cpp for op, entry in arithmetic.ENTRIES.items()} | {"cast": "{}"}
+
 _PREAMBLE = """#include <cmath>
 #include <cstdint>
 

@@ -1,7 +1,4 @@
-"""How each target spells one correctly rounded operation in Triton.
-
-Kernels are compiled without contraction, so `a * b + c` rounds twice, as eager does.
-"""
+"""Prints one operation, cast or number in Triton, as its target rounds it correctly."""
 
 from __future__ import annotations
 
@@ -9,11 +6,10 @@ import math
 
 import torch
 
+from fuserope.ir.primitives import arithmetic
+from fuserope.ir.primitives.entry import Helper
 from fuserope.kernels.launch.binaries import TYPE_NAMES, Target
 
-_SIGNS = {"add": "+", "sub": "-", "mul": "*"}
-_FUNCTIONS = {"rsqrt": "rsqrt", "cosine": "cos", "sine": "sin"}
-_LIBDEVICE = "from triton.language.extra import libdevice\n"
 _KINDS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 # Given an operand of another width, LLVM would abort the process.
@@ -34,21 +30,6 @@ def {name}(x):
     return tl.inline_asm_elementwise(
         "cvt.rn.{kind}x2.f32 $0, $2, $1;", "=r,r,r", [x], {dtype}, True, 2
     )
-"""
-
-_PRODUCT = """
-@triton.jit
-def product(a, b):
-    tl.static_assert(a.dtype == tl.float32 and b.dtype == tl.float32)
-    return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, True, 1)
-"""
-
-# Triton's own rsqrt flushes denormals, and CUDA's rsqrtf does not.
-_RSQRT = """
-@triton.jit
-def rsqrt(x):
-    tl.static_assert(x.dtype == tl.float32)
-    return tl.inline_asm_elementwise("rsqrt.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 """
 
 # The interpreter truncates to bfloat16 instead of rounding, and mishandles its denormals.
@@ -111,7 +92,7 @@ class TritonArithmetic:
     def operation(self, op: str, args: list[str], dtype: torch.dtype) -> str:
         if dtype.itemsize > 2:
             return self._wide(op, args, dtype)
-        if op in _SIGNS and self._packs(dtype):
+        if op in ("add", "sub", "mul") and self._packs(dtype):
             name, instruction = f"{op}_{TYPE_NAMES[dtype]}", f"{op}.rn.{_KINDS[dtype]}x2"
             code = _PACKED.format(name=name, instruction=instruction, dtype=type_name(dtype))
             return f"{self._helper(name, code)}({', '.join(args)})"
@@ -123,32 +104,19 @@ class TritonArithmetic:
         needed = 90 if dtype == torch.bfloat16 else 60
         return self.target.backend == "cuda" and int(self.target.arch) >= needed
 
+    def cases(self, dtype: torch.dtype) -> list[str]:
+        """The keys of `Arithmetic.triton` that apply, from the most special to the least."""
+        backend, name = self.target.backend, str(dtype).removeprefix("torch.")
+        paired = [f"paired {name}"] if self.target.pairs_products else []
+        return [*paired, f"{backend} {name}", name, backend, "any"]
+
     def _wide(self, op: str, args: list[str], dtype: torch.dtype) -> str:
-        single = dtype == torch.float32
-        if op == "mul" and single and self.target.pairs_products:
-            return f"{self._helper('product', _PRODUCT)}({', '.join(args)})"
-        if op in _SIGNS:
-            return f" {_SIGNS[op]} ".join(args)
-        if op == "neg":
-            return f"{args[0]} * -1.0"  # -x is compiled as 0 - x, which is wrong for 0
-        if op == "fma" and self.interpreted and single:
-            a, b, c = (f"{x}.to(tl.float64)" for x in args)
-            return f"({a} * {b} + {c}).to(tl.float32)"
-        if op == "fma":
-            return f"tl.fma({', '.join(args)})"
-        if op == "div":
-            return f"tl.div_rn({', '.join(args)})" if single else " / ".join(args)
-        if op == "sqrt":
-            return f"tl.sqrt_rn({args[0]})" if single else f"tl.sqrt({args[0]})"
-        if op == "rsqrt" and single and self.target.backend == "cuda":
-            return f"{self._helper('rsqrt', _RSQRT)}({args[0]})"
-        if op in _FUNCTIONS:
-            library = "tl" if self.interpreted else self._helper("libdevice", _LIBDEVICE)
-            return f"{library}.{_FUNCTIONS[op]}({args[0]})"
-        if op == "clamp_min":
-            return "tl.where({0} < {1}, {1}, {0})".format(*args)
-        assert op == "keep_if_at_least", op
-        return "tl.where({1} >= {2}, {0}, 0.0)".format(*args)
+        texts = arithmetic.ENTRIES[op].triton
+        text = next(texts[case] for case in self.cases(dtype) if case in texts)
+        if isinstance(text, Helper):
+            self._helpers[text.definition] = text.definition
+            text = text.text
+        return text.format(*args)
 
     def _helper(self, name: str, code: str) -> str:
         self._helpers[name] = code

@@ -86,7 +86,7 @@ def _function(plan: Plan, node: Backward, run: Callable[..., Sequence[Tensor]]) 
             for slot, (number, gradient) in enumerate(zip(node.outputs, incoming), count):
                 if gradient is None:
                     sizes = Hints(ctx.scalars[plan.numbers :])
-                    shape, _, dtype = reference.as_returned(plan.outputs[number].layout, sizes)
+                    shape, _, dtype = plan.outputs[number].layout.resolved(sizes)
                     gradient = present[0].new_zeros(shape, dtype=dtype)
                 tensors[slot] = gradient
             args = *(tensors[slot] for slot in node.operands), *ctx.scalars

@@ -11,7 +11,6 @@ from torch import Tensor
 from fuserope.compat.autograd import register_history
 from fuserope.compat.wrapper import Replay
 from fuserope.ir.plan import Plan
-from fuserope.ir.sizes import Hints
 from fuserope.kernels import reference
 from fuserope.kernels.custom_ops.backward import Backward, recorder
 from fuserope.kernels.custom_ops.library import LIBRARY, define
@@ -78,8 +77,7 @@ class PlanOp:
         return self._packed(reference.run(self.plan, args, traced=True))
 
     def _fake(self, *args: Any) -> Any:
-        sizes = Hints(args[len(args) - self.plan.symbols :])
-        layouts = (reference.as_returned(output.layout, sizes) for output in self.plan.outputs)
+        layouts = self.plan.returned(args)
         return self._packed([args[0].new_empty_strided(n, s, dtype=t) for n, s, t in layouts])
 
 

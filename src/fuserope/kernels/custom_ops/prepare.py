@@ -16,6 +16,7 @@ from torch import Tensor
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.tracing import storage_key
 from fuserope.ir.plan import Plan
+from fuserope.ir.plan_text import digest
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported
@@ -67,7 +68,7 @@ class Request:
     def name(self, cautious: bool) -> str:
         """With `cautious`, the op has only passed its check by leaving every library op to ATen."""
         gradients = self.needs_grad, self.backward_groups
-        traits = self.plan.digest, gradients, self.exact, self.inductor, self.inlined, cautious
+        traits = digest(self.plan), gradients, self.exact, self.inductor, self.inlined, cautious
         return f"rope_{hashlib.sha256(repr(traits).encode()).hexdigest()[:12]}"
 
 

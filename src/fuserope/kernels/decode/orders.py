@@ -11,7 +11,7 @@ from enum import Enum
 
 import torch
 
-from fuserope.compat.decode import uses_own_depthwise_kernel
+from fuserope.compat.dispatch import uses_own_depthwise_kernel
 from fuserope.ir.decode import KEY, AtenCall, Buffer, StepLayout, StepPlan
 from fuserope.ir.sizes import span
 from fuserope.kernels.launch.binaries import Target

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fuserope.ir import formulas
 from fuserope.ir.plan import Plan
+from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported, Value, viewed
 from fuserope.kernels.exact.probes import candidates, row_count

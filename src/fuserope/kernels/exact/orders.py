@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fuserope.ir.formulas import NORMS, VECTORISED_WIDTH
+from fuserope.ir.primitives.formulas import NORMS, VECTORISED_WIDTH
 from fuserope.ir.sizes import next_power_of_two, quotient
 from fuserope.ir.values import Value, viewed
 

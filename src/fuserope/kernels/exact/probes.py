@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 from fuserope.compat.dispatch import autocast_off
-from fuserope.ir import formulas, values
+from fuserope.ir import values
 from fuserope.ir.plan import Layout, Output, Plan
+from fuserope.ir.plan_text import digest
+from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, Shape, dense_strides, product
 from fuserope.ir.values import SCALARS, Value
 from fuserope.kernels import reference
@@ -45,8 +47,7 @@ def candidates(value: Value, rows: int) -> list[Any]:
     """The choices of formula that might be ATen's."""
     if value.op in formulas.REDUCTIONS:
         return list(filter(None, [aten_order(value, rows)]))
-    # cuBLAS picks its kernel by shape, so a probe at another shape would prove nothing.
-    return [] if value.op == "matmul_by_two" else list(range(formulas.variants(value)))
+    return list(range(formulas.ENTRIES[value.op].variants))
 
 
 def confirmed(plan: Plan, hints: Hints, device: torch.device) -> set[tuple[Value, Any]]:
@@ -68,7 +69,7 @@ def confirmed(plan: Plan, hints: Hints, device: torch.device) -> set[tuple[Value
 def _passes(value: Value, rows: int, choice: Any, device: torch.device) -> bool:
     varies = value.op in formulas.REDUCTIONS and choice != aten_order(value, _ROWS)
     plan = _alone(value, rows if varies else _ROWS, device)
-    key: Hashable = plan.digest, choice, device
+    key: Hashable = digest(plan), choice, device
     return _verdicts.get_or_make(key, lambda: _agrees(plan, choice, device))
 
 
@@ -89,7 +90,7 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
 
     args = [stand_in(arg) for arg in value.args]
     strides = [layout.strides for layout in layouts[: len(value.attrs)]]
-    result = formulas.library(value.op, args, strides, shape_of(value), value.dtype)
+    result = values.make(value.op, args, strides, shape_of(value), value.dtype)
     layout = Layout(result.shape, dense_strides(result.shape), result.dtype)
     return Plan(device.type, tuple(layouts), 0, 0, (Output(result, layout),))
 

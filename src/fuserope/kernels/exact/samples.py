@@ -12,7 +12,6 @@ from fuserope.ir.plan import Plan
 from fuserope.ir.sizes import Hints, span
 from fuserope.ir.values import in_order
 from fuserope.kernels.launch.binaries import interpreting
-from fuserope.kernels.reference import as_returned
 
 ENOUGH_NARROWED = 2**19
 """One wrong float32 rounding changes about one 16-bit result in 50,000."""
@@ -67,7 +66,7 @@ def random_inputs(plan: Plan, hints: Hints, device: torch.device, seed: int = 0)
     }
     tensors = []
     for slot, layout in enumerate(plan.inputs):
-        shape, strides, dtype = as_returned(layout, hints)
+        shape, strides, dtype = layout.resolved(hints)
         count = max(span(shape, strides), 0)
         if dtype.is_floating_point or dtype.is_complex:
             data = random_numbers(count, dtype, generator, seed)

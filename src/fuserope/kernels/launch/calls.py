@@ -68,7 +68,7 @@ class Calls:
         grids = self.grids(hints.values)
         if (programs := max((grid[0] for grid in grids), default=0)) > MAX_PROGRAMS:
             raise ValueError(f"{programs} programs do not fit into one grid")
-        layouts = [reference.as_returned(layout, hints) for layout in self.lowered.allocations]
+        layouts = [layout.resolved(hints) for layout in self.lowered.allocations]
         lengths = [hints.of(span(x.shape, x.strides)) * x.dtype.itemsize for x in self.inputs]
         return self.bind(key, lengths, *layouts, *(number for grid in grids for number in grid))
 
@@ -155,16 +155,15 @@ def _launch(plan: Plan, number: int, program: Program, buffers: Sequence[str]) -
 
 
 def _before_writes(plan: Plan) -> list[str]:
-    if not (written := sorted({write.slot for write in plan.writes})):
+    if not plan.written:
         return []
     return [
         f"if {_overlap(plan)}: return reference.run(plan, args)",
-        f"torch.autograd.graph.increment_version([{', '.join(f'x{n}' for n in written)}])",
+        f"torch.autograd.graph.increment_version([{', '.join(f'x{n}' for n in plan.written)}])",
     ]
 
 
 def _overlap(plan: Plan) -> str:
     """Kernels assume that no other input overlaps one that they write. No guard ensures it."""
-    written = sorted({write.slot for write in plan.writes})
-    pairs = [(a, b) for a in written for b in range(len(plan.inputs)) if a != b]
+    pairs = [(a, b) for a in plan.written for b in range(len(plan.inputs)) if a != b]
     return " or ".join(f"-lengths[{a}] < p{a} - p{b} < lengths[{b}]" for a, b in pairs) or "False"

@@ -17,7 +17,7 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Split, Var
 from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, Size, next_power_of_two, product
-from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.ir.values import Unsupported, in_order
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, limit_run, on_lanes
 from fuserope.kernels.schedule.statistics import TileEvaluator
 
@@ -218,8 +218,7 @@ def _section(group: list[_Piece], hints: Hints, device: str, run: int | None = N
         try:
             place, value = evaluator.element(store.target, at), evaluator.element(store.value, at)
         except Split as request:
-            culprit: Value | None = getattr(request, "value", None)
-            raise Unsupported("its pieces do not line up", culprit) from None
+            raise Unsupported("its pieces do not line up", request.value) from None
         section.assignments.append(Assignment(place, value, Lanes.of(piece.lanes), store.summed))
     return section
 

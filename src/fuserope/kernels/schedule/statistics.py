@@ -32,7 +32,7 @@ class TileEvaluator(Evaluator):
         super().__init__(hints, device)
         self.run = run
 
-    def _reduce(self, value: Value, at: Index) -> Expr:
+    def statistic(self, value: Value, at: Index) -> Expr:
         if any(lanes_of(var) for coordinate in at for var in coordinate.vars):
             raise Unsupported("one statistic is taken across the rows of another")
         kind, order = value.attrs

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fuserope.compat.decode import hint
+from fuserope.compat.symbols import hint
 from fuserope.ir.decode import AXES, BATCH, KEY, VALUE, Digit, DigitIndex, Position
 
 # A kernel's tile spans whole keys and values, and the batch size may change at run time.

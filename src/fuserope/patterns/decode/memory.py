@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
-from fuserope.compat.decode import expression, hint
-from fuserope.compat.tracing import pytree, storage_key
+from fuserope.compat.symbols import expression, hint
+from fuserope.compat.tracing import storage_key
 from fuserope.graph.flow import Flow, storages
 from fuserope.graph.trace import Slot, Step, Trace, example, is_unpacking, tensor_arguments
 from fuserope.graph.walk import reached

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fuserope.compat.decode import hint
+from fuserope.compat.symbols import hint
 from fuserope.graph.trace import Slot, Step
 from fuserope.ir.decode import (
     BATCH,

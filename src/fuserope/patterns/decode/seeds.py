@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.decode import hint
+from fuserope.compat.symbols import hint
 from fuserope.graph.trace import Slot, Step, Trace, example
 from fuserope.ir.decode import (
     AXES,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 from torch import Tensor, fx
 
-from fuserope.compat.decode import expression, hint, symbol_hint
+from fuserope.compat.symbols import expression, hint, traced_value
 from fuserope.graph.trace import example, tensors_in
 from fuserope.patterns.decode.memory import Memories, size_symbols
 
@@ -38,7 +38,7 @@ def find_sizes(
         for dim, size in enumerate(example(node).shape):
             symbol = expression(size)
             if symbol in symbols - fixed and hint(size) == batch:
-                others = {s: symbol_hint(example(node), s) for s in symbols - {symbol}}
+                others = {s: traced_value(s, example(node)) for s in symbols - {symbol}}
                 if all(_grows_outermost(tensor, symbol, others) for tensor in tensors):
                     dims = {
                         x: d
@@ -50,9 +50,7 @@ def find_sizes(
     return StepSizes(None, {}, sorted(symbols, key=str))
 
 
-def _grows_outermost(
-    tensor: Tensor, symbol: sympy.Symbol, others: dict[sympy.Symbol, sympy.Expr]
-) -> bool:
+def _grows_outermost(tensor: Tensor, symbol: sympy.Symbol, others: dict[sympy.Symbol, Any]) -> bool:
     """Whether a larger batch only adds rows at the end of `tensor`."""
     dims = [(n, step) for n, step in zip(tensor.shape, tensor.stride()) if hint(n) > 1]
     if not dims:

@@ -7,8 +7,8 @@ import re
 
 import torch
 from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
-from fuserope.compat.tracing import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import is_unpacking
 from fuserope.graph.walk import reached

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from fuserope.graph.operands import concrete
 from fuserope.graph.trace import example
-from fuserope.ir import formulas
+from fuserope.ir.primitives import formulas
 from fuserope.ir.values import in_order
 from fuserope.patterns.rope.proof import short_name
 from fuserope.patterns.rope.rotations import Rotation

@@ -15,7 +15,7 @@ from fuserope.graph.operands import concrete
 from fuserope.graph.rules import op_name
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import example
-from fuserope.ir import formulas
+from fuserope.ir.primitives import formulas
 from fuserope.patterns.rope.rotations import Rotation
 from fuserope.regions.extraction import Extraction
 

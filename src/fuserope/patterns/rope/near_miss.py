@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
 
-from fuserope.compat.tracing import FakeTensor
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete

@@ -11,10 +11,11 @@ import functools
 import math
 from dataclasses import dataclass
 
-from fuserope.ir import formulas, index, values
+from fuserope.ir import index, values
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Box, Index
+from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported, Value, in_order
 

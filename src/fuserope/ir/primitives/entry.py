@@ -1,0 +1,99 @@
+"""The four kinds of primitive, and the parts that an entry of each kind has.
+
+Every `reference` computes the value with PyTorch ops, from the tensors of its arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fuserope.ir.expr import Expr
+from fuserope.ir.index import Box, Index
+from fuserope.ir.sizes import Hints
+from fuserope.ir.values import Value
+
+Derivative = Callable[[Value, Value, int], Value]
+"""From a value and its gradient to the share that flows to the argument at a position."""
+
+
+class Elements(Protocol):
+    """What an entry may ask of `ir.elements.Evaluator`."""
+
+    hints: Hints
+
+    def element(self, value: Value, at: Index) -> Expr: ...
+    def pieces(self, value: Value, box: Box) -> list[tuple[Box, Expr]]: ...
+    def statistic(self, value: Value, at: Index) -> Expr: ...
+
+
+class Invocation(NamedTuple):
+    """The call of a plan during which a reference runs."""
+
+    tensors: Sequence[Tensor]
+    numbers: Sequence[Any]
+    sizes: Hints
+    device: torch.device
+
+    def shape(self, value: Value) -> tuple[int, ...]:
+        return self.sizes.of_all(value.shape)
+
+
+@dataclass(frozen=True)
+class Basic:
+    """A leaf, a cast or a sum. Its element is made of terms that each code generator prints."""
+
+    element: Callable[[Elements, Value, Index], Expr]
+    reference: Callable[..., Any]
+    """Takes the `Invocation` and the value first."""
+    derivative: Derivative | None
+    """None for a leaf."""
+
+
+@dataclass(frozen=True)
+class Movement:
+    """Each element is one of an argument's, so it costs no code but an index."""
+
+    source: Callable[[Elements, Value, Index], tuple[Value, Index]]
+    reference: Callable[..., Tensor]
+    """Takes the `Invocation` and the value first."""
+    derivative: Derivative
+
+
+class Helper(NamedTuple):
+    """Triton text that needs a `definition` at the top of the kernel's file."""
+
+    text: str
+    definition: str
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """One pointwise operation, whose bits depend on nothing but its operands."""
+
+    reference: Callable[..., Tensor]
+    triton: Mapping[str, str | Helper]
+    """The text for each case of `TritonArithmetic.cases` that needs its own, and for "any"."""
+    cpp: str
+    derivative: Derivative
+    simplified: Callable[..., Expr] | None = None
+    """Makes the term, if there are cases that can be folded with no change of a bit."""
+
+
+@dataclass(frozen=True)
+class Library:
+    """An ATen op whose bits depend on how it is run. Code and derivative are its formula's."""
+
+    formula: Callable[..., Value]
+    """Takes the choice among orders or variants first."""
+    reference: Callable[..., Tensor]
+    """Takes the result's dtype first."""
+    variants: int = 1
+    """How many ways there are to contract the formula. ATen's depends on its build."""
+
+
+Primitive = Basic | Movement | Arithmetic | Library

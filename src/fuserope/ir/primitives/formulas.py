@@ -1,0 +1,154 @@
+"""Library ops, and the arithmetic that ATen's CUDA kernels do for each.
+
+Their bits depend on more than the operands' values: on the order of a sum, on which product is
+contracted into an FMA, and on CPU on where vector loops end. So they stay single nodes of a plan,
+whose `attrs` are the strides that eager gave their operands. The PyTorch form of a plan calls ATen
+on exactly that layout. A kernel uses the formula below, once a probe has shown that ATen agrees.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fuserope.ir import values
+from fuserope.ir.primitives.entry import Library
+from fuserope.ir.values import Value, cast, pointwise, reduce, times, wide
+
+NORMS = ("rms_norm", "layer_norm")
+REDUCTIONS = ("sum", "mean", "var", "norm2", *NORMS)
+VECTORISED_WIDTH = 128
+"""From this many channels on, ATen's CUDA reductions read a row in vectors."""
+
+
+def is_library(value: Value) -> bool:
+    return value.op in ENTRIES
+
+
+def expand(value: Value, choice: Any = None) -> Value:
+    """A library op as primitives. `choice` is an order for a reduction, else a variant's number."""
+    if not is_library(value):
+        return value
+    operands = [cast(arg, wide(value.dtype)) for arg in value.args]
+    return cast(ENTRIES[value.op].formula(choice, *operands), value.dtype)
+
+
+def _complex_mul(variant: int | None, x: Value, y: Value) -> Value:
+    (a, b), (c, d), variant = values.components(x), values.components(y), variant or 0
+    if variant & 2:
+        real = pointwise("fma", pointwise("neg", b), d, times(a, c))
+    else:
+        real = pointwise("fma", a, c, pointwise("neg", times(b, d)))
+    imag = (
+        pointwise("fma", b, c, times(a, d)) if variant & 1 else pointwise("fma", a, d, times(b, c))
+    )
+    return values.cat([real, imag], len(real.shape) - 1)
+
+
+def _addcmul(variant: int | None, a: Value, b: Value, c: Value, scale: Value) -> Value:
+    if variant or scale is values.number(1):
+        return pointwise("fma", times(b, scale), c, a)
+    return pointwise("fma", times(b, c), scale, a)
+
+
+def _div_by_number(variant: int | None, x: Value, divisor: Value) -> Value:
+    one = values.full(1, (), x.dtype if variant else torch.float64)
+    return times(x, cast(pointwise("div", one, divisor), x.dtype))
+
+
+def _matmul_by_two(_: None, x: Value, y: Value) -> Value:
+    (a, b), (c, d) = values.components(x), values.components(y, -2)
+    return pointwise("fma", b, d, times(a, c))
+
+
+def _squares(x: Value, order: Any) -> Value:
+    return reduce(x, "squares", order) if order else reduce(times(x, x))
+
+
+def _divided(x: Value, count: int) -> Value:
+    return times(x, 1 / count) if count & (count - 1) == 0 else pointwise("div", x, count)
+
+
+def _variance(_: None, x: Value, correction: Value) -> Value:
+    centred = pointwise("sub", x, _divided(reduce(x), x.shape[-1]))
+    return _divided(_squares(centred, None), x.shape[-1] - int(_number(correction)))
+
+
+def _number(value: Value) -> float:
+    return float(values.in_order([value])[0].attrs[0])
+
+
+def _inverse_deviation(squares: Value, count: int, eps: Value) -> Value:
+    return pointwise("rsqrt", pointwise("add", _divided(squares, count), eps))
+
+
+def _rms_norm(order: Any, x: Value, weight: Value, eps: Value) -> Value:
+    return times(times(_inverse_deviation(_squares(x, order), x.shape[-1], eps), x), weight)
+
+
+def _layer_norm(order: Any, x: Value, weight: Value, bias: Value, eps: Value) -> Value:
+    count = x.shape[-1]
+    mean = reduce(x, "mean", order) if order else _divided(reduce(x), count)
+    centred = pointwise("sub", x, mean)
+    squares = reduce(x, "deviations", order) if order else _squares(centred, None)
+    scale = _inverse_deviation(squares, count, eps)
+    if bias.op == "number":
+        return times(times(scale, centred), weight)
+    if weight.op == "number":
+        return pointwise("fma", scale, centred, bias)
+    return pointwise("fma", times(scale, centred), weight, bias)
+
+
+def _complex_product(_: torch.dtype, *pairs: Tensor) -> Tensor:
+    a, b = (torch.view_as_complex(x.clone() if x.storage_offset() % 2 else x) for x in pairs)
+    return torch.view_as_real(a * b)
+
+
+def _by_torch(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An absent weight is the number 1, and an absent bias the number 0."""
+
+    def reference(_: torch.dtype, x: Tensor, *rest: Any) -> Tensor:
+        parameters = (given if isinstance(given, Tensor) else None for given in rest[:-1])
+        return norm(x, x.shape[-1:], *parameters, rest[-1])
+
+    return reference
+
+
+ENTRIES = {
+    "complex_mul": Library(_complex_mul, _complex_product, variants=4),
+    "addcmul": Library(_addcmul, lambda _, a, b, c, scale: torch.addcmul(a, b, c, value=scale), 2),
+    "add_scaled": Library(
+        formula=lambda _, a, b, alpha: pointwise("fma", b, alpha, a),
+        reference=lambda _, a, b, alpha: torch.add(a, b, alpha=alpha),
+    ),
+    "div_by_number": Library(_div_by_number, lambda _, x, divisor: x / divisor, variants=2),
+    # cuBLAS picks its kernel by shape, so a probe at another shape would prove no variant.
+    "matmul_by_two": Library(_matmul_by_two, lambda _, a, b: torch.bmm(a, b), variants=0),
+    "cpu_sqrt": Library(lambda _, x: pointwise("sqrt", x), lambda _, x: x.sqrt()),
+    "narrow_rsqrt": Library(lambda _, x: pointwise("rsqrt", x), lambda _, x: x.rsqrt()),
+    "narrow_root": Library(
+        formula=lambda _, x, power: pointwise("sqrt" if _number(power) > 0 else "rsqrt", x),
+        reference=lambda _, x, power: x.pow(power),
+    ),
+    "cos": Library(lambda _, x: pointwise("cosine", x), lambda _, x: x.cos()),
+    "sin": Library(lambda _, x: pointwise("sine", x), lambda _, x: x.sin()),
+    "var": Library(_variance, lambda _, x, less: x.var(-1, keepdim=True, correction=less)),
+    "sum": Library(
+        formula=lambda order, x: reduce(x, "sum", order),
+        reference=lambda dtype, x: x.sum(-1, keepdim=True, dtype=dtype),
+    ),
+    "mean": Library(
+        formula=lambda order, x: times(reduce(x, "sum", order), 1 / x.shape[-1]),
+        reference=lambda dtype, x: x.mean(-1, keepdim=True, dtype=dtype),
+    ),
+    "norm2": Library(
+        formula=lambda order, x: pointwise("sqrt", _squares(x, order)),
+        reference=lambda dtype, x: torch.linalg.vector_norm(x, 2, -1, keepdim=True, dtype=dtype),
+    ),
+    "rms_norm": Library(_rms_norm, _by_torch(F.rms_norm)),
+    "layer_norm": Library(_layer_norm, _by_torch(F.layer_norm)),
+}
