@@ -4,7 +4,11 @@ import pytest
 import torch
 
 import fuserope  # noqa: F401  registers the backends in a source tree
-from fuserope.kernels.launch.binaries import interpreting
+from fuserope.kernels.cache import LruCache
+from fuserope.kernels.custom_ops import prepare
+from fuserope.kernels.custom_ops.plan_op import PlanOp
+from fuserope.kernels.exact import probes
+from fuserope.kernels.target import interpreting
 
 # Where these are installed, transformers calls them in eager instead of its own PyTorch code.
 sys.modules.update(fla=None, causal_conv1d=None)
@@ -39,3 +43,15 @@ def kernel_device(request):
     if request.param == "cpu" and not interpreting():
         pytest.skip("runs with TRITON_INTERPRET=1")
     return request.param
+
+
+@pytest.fixture
+def fresh_verdicts(monkeypatch):
+    """For a test that makes kernels fail: it sees no earlier verdict, and leaves none behind."""
+    monkeypatch.setattr(prepare, "_prepared", LruCache(8))
+    monkeypatch.setattr(prepare, "failures", LruCache(8))
+    monkeypatch.setattr(probes, "_verdicts", LruCache(8))
+    yield
+    for op in PlanOp._defined.values():
+        for _, fallback in op._devices.values():
+            fallback.broken = False

@@ -1,8 +1,11 @@
 """A short run of the fuzzer. `python -m fuzz` is the long one."""
 
+import operator
+from dataclasses import replace
+
 import pytest
 
-from fuserope.kernels import reference
+from fuserope.ir.primitives import PRIMITIVES
 from fuserope.kernels.exact import samples
 
 from fuzz.trial import program_of, trial
@@ -27,7 +30,7 @@ def test_random_programs_through_kernels(first, kernel_device):
     assert not faults(range(first, first + 12), kernel_device)
 
 
-def test_the_fuzzer_sees_a_wrong_result(monkeypatch):
+def test_the_fuzzer_sees_a_wrong_result(monkeypatch, fresh_verdicts):
     monkeypatch.setattr(samples, "compare", lambda *_: None)
-    monkeypatch.setitem(reference._POINTWISE, "add", lambda a, b: a - b)
+    monkeypatch.setitem(PRIMITIVES, "add", replace(PRIMITIVES["add"], reference=operator.sub))
     assert faults(range(200, 208), "cpu")

@@ -1,6 +1,8 @@
-"""Imports point one way, and torch's private modules are imported in one place."""
+"""Imports point one way, torch's private modules are imported in one place, names are unique."""
 
 import ast
+import graphlib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -8,23 +10,38 @@ import pytest
 import fuserope
 
 ROOT = Path(fuserope.__file__).parent
+FILES = sorted(ROOT.rglob("*.py"))
 BELOW = {
-    "passes": {"patterns", "kernels", "ir", "compat", "options"},
+    "passes": {"patterns", "regions", "graph", "kernels", "ir", "compat", "options"},
     "runtime": {"ir", "compat"},
-    "report": {"patterns", "ir", "compat"},
-    "patterns": {"ir", "compat"},
+    "report": {"graph", "ir", "compat"},
+    "patterns": {"regions", "graph", "ir", "compat"},
+    "regions": {"graph", "ir", "compat", "options"},
+    "graph": {"ir", "compat"},
     "kernels": {"ir", "compat"},
     "ir": {"compat"},
     "compat": set(),
 }
+KERNELS = ["target", "cache", "reference", "schedule", "codegen", "lower", "launch", "exact"]
+KERNELS += ["decode", "custom_ops", "decode_ops"]
+
+
+def nodes(path):
+    return ast.walk(ast.parse(path.read_text(encoding="utf-8")))
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in nodes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def imported_files(path):
+    for name in imports(path):
+        files = (ROOT.joinpath(*name[1:end]).with_suffix(".py") for end in (None, -1))
+        yield from [file for file in files if name[0] == "fuserope" and file in FILES][:1]
 
 
 @pytest.mark.parametrize("layer", BELOW)
@@ -34,11 +51,29 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert {name[1] for name in names if name[0] == "fuserope"} <= BELOW[layer] | {layer}
 
 
+def test_the_parts_of_the_kernels_import_only_earlier_ones():
+    for path in set((ROOT / "kernels").rglob("*.py")) - {ROOT / "kernels" / "__init__.py"}:
+        own = KERNELS.index(path.relative_to(ROOT).parts[1].removesuffix(".py"))
+        used = {name[2] for name in imports(path) if name[:2] == ["fuserope", "kernels"]}
+        assert used <= set(KERNELS[: own + 1]), path
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {path: set(imported_files(path)) for path in FILES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
 def test_only_compat_imports_private_parts_of_torch():
     private = {
         path.relative_to(ROOT).parts[0]
-        for path in ROOT.rglob("*.py")
+        for path in FILES
         for name in imports(path)
         if name[0] == "torch" and any(part.startswith("_") for part in name)
     }
     assert private == {"compat"}
+
+
+def test_no_two_classes_share_a_name():
+    classes = (node for path in FILES for node in nodes(path) if isinstance(node, ast.ClassDef))
+    counts = Counter(node.name.lstrip("_") for node in classes)
+    assert not [name for name, count in counts.items() if count > 1]

@@ -49,7 +49,7 @@ class Backend:
         context, original = Context(ours, self.inductor, self._cut_off), Snapshot(module)
         before = listing(module) if wants_graphs() else {}
         nodes = len(module.graph.nodes)
-        rewrite(module, context, original)
+        rewrite(module, inputs, context, original)
         after = listing(module) if before else {}
         compiled = None
         if self.inductor and inductor and not (ours.strict and violations(context.remarks)):

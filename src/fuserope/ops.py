@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from fuserope.compat.autograd import in_dual_level
-from fuserope.kernels.decode import conv, delta
+from fuserope.kernels.decode_ops import conv, delta
 
 __all__ = [
     "causal_conv1d",

@@ -23,11 +23,9 @@ def arguments(device, tokens=5):
 @pytest.fixture
 def full_calls(monkeypatch):
     """The arguments of the calls that were not replayed."""
-    seen, run = [], Executable.run_or_fall_back
+    seen, run = [], Executable.run
     monkeypatch.setattr(cpp, "MIN_ELEMENTS", 0)
-    monkeypatch.setattr(
-        Executable, "run_or_fall_back", lambda *args: seen.append(args[1]) or run(*args)
-    )
+    monkeypatch.setattr(Executable, "run", lambda *args: seen.append(args[1]) or run(*args))
     return seen
 
 
@@ -68,7 +66,7 @@ def test_inductor_reuses_buffers_for_our_results(dynamic, fallen_back, kernel_de
     offered = set(" ".join(re.findall(r"= \(?(.*?)\)? if .*replay", code)).replace(",", "").split())
     assert offered & set(re.findall(r"(buf\d+) = .*# reuse", code))
     for op in PlanOp._defined.values() if fallen_back else ():
-        monkeypatch.setattr(op, "_kernels", {})
+        monkeypatch.setattr(op, "_devices", {})
         monkeypatch.setattr(op.overload, "replay", lambda *_: False, raising=False)
     torch.testing.assert_close(compiled(*args), layers(*args))
 

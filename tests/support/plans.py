@@ -1,20 +1,24 @@
 """The plans and kernels that a function would get on a GPU, made without one."""
 
 import subprocess
+from functools import partial
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from fuserope.graph.examples import call
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo
-from fuserope.graph.trace import Mode, Tracer, call
+from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.gradient import backward_plan
 from fuserope.ir.sizes import Hints
 from fuserope.kernels.exact.formula_choice import FormulaChoice
+from fuserope.kernels.target import runs_kernels
+from fuserope.options import Options
 from fuserope.passes.snapshot import Snapshot
-from fuserope.patterns.rope.rotations import find_rotations
-from fuserope.regions.extraction import extract
+from fuserope.patterns.rope.pattern import Rope
 from fuserope.regions.grouping import Grouping
+from fuserope.regions.pattern import Setting
 
 
 def dynamo_graph(function, *args):
@@ -37,13 +41,14 @@ def dynamo_graph(function, *args):
     return graphs[0]
 
 
-def cuda_plan(function, *args):
+def cuda_plan(function, *args, pattern=Rope):
     """The plan of the one region in `function`, for CUDA tensors laid out like `args`."""
     with torch.no_grad():
         _move_to_cuda(module := dynamo_graph(function, *args))
         info = GraphInfo(Flow(module, Mode.current(), Tracer()))
-    grouping = Grouping(info, find_rotations(info)[0], lambda device: False)
-    return extract(info, *grouping.legal_region(grouping.next_group(), {})).plan
+    grouping = Grouping(pattern(info, Setting(Options(exact=True), False, runs_kernels), []))
+    group = grouping.next_group()
+    return grouping.shedding(group, partial(grouping.pattern.extract, group)).plan
 
 
 def _move_to_cuda(module):

@@ -7,6 +7,8 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._guards import TracingContext
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy import functions
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -50,11 +52,18 @@ def _shapes(owner: Any) -> Any:
 
 
 def marked_dynamic(graph: fx.Graph) -> set[sympy.Symbol]:
-    """The symbols of `mark_dynamic` dimensions. Specialising one would fail the compilation."""
-    found = set()
+    """The symbols that cannot be specialised: those of `mark_dynamic`, or all without guards."""
+    found: set[sympy.Symbol] = set()
     for node in graph.find_nodes(op="placeholder"):
+        if not has_guards():
+            found.update(free_symbols(node.meta.get("val", ())))
         if "grapharg" in node.meta and isinstance(fake := node.meta["example_value"], torch.Tensor):
             for dim in getattr(node.meta["grapharg"].example, "_dynamo_dynamic_indices", ()):
                 if isinstance(size := fake.shape[dim], torch.SymInt):
                     found |= size.node.expr.free_symbols
     return found
+
+
+def has_guards() -> bool:
+    """Whether a guard that is added now will be checked. For an exported graph it will not."""
+    return TracingContext.try_get() is not None

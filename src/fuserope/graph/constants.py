@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.dispatch import real_execution
+from fuserope.graph.examples import call, example, tensors_in
 from fuserope.graph.flow import Flow, storages
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import op_name
-from fuserope.graph.trace import call, example, is_unpacking, tensors_in
+from fuserope.graph.trace import is_unpacking
 
 MAX_ELEMENTS = 16384
 MAX_NODES = 32

@@ -14,17 +14,9 @@ from torch import Tensor, fx
 
 from fuserope.compat.symbols import SYMBOLIC
 from fuserope.compat.tracing import storage_key
+from fuserope.graph.examples import example, is_item, tensors_in
 from fuserope.graph.flow import Flow, Storage, storages
-from fuserope.graph.trace import (
-    Slot,
-    Step,
-    Trace,
-    example,
-    fingerprint,
-    is_unpacking,
-    tensor_arguments,
-    tensors_in,
-)
+from fuserope.graph.trace import Slot, Step, Trace, fingerprint, is_unpacking, tensor_arguments
 
 
 class EqualValues:
@@ -78,7 +70,7 @@ class EqualValues:
             form, used = self._form(trace, len(tensor_arguments(node)))
             self.sources[node] = [tensor_arguments(node)[index] for index in used]
             return form, *map(self._read, self.sources[node])
-        if node.target != "item" and isinstance(example(node), (*SYMBOLIC, int)):
+        if not is_item(node) and isinstance(example(node), (*SYMBOLIC, int)):
             self.sources[node] = []
             return "size", fingerprint(example(node))
         if node.target is getattr and not tensors_in(example(node)):
@@ -104,7 +96,7 @@ class EqualValues:
 
     def _write(self, node: fx.Node, storage: Storage, number: int) -> None:
         if dtype := self._foreign.get(storage):
-            # As in `Flow.writes_between`, inputs of one dtype may overlap.
+            # Memories of one dtype from outside the graph may overlap.
             for other in [key for key, kind in self._foreign.items() if kind == dtype]:
                 self._versions[other] = self._intern((node, other))
         else:

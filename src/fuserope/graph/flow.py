@@ -16,24 +16,21 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
 
 from fuserope.compat.dtensor import is_conversion, is_dtensor
 from fuserope.compat.symbols import SYMBOLIC
-from fuserope.compat.tracing import inner_tensors, storage_key
-from fuserope.graph.trace import (
-    Mode,
-    Trace,
-    Tracer,
-    example,
-    is_unpacking,
-    tensor_arguments,
-    tensors_in,
-)
+from fuserope.compat.tracing import HigherOrderOperator, OpOverload, inner_tensors, storage_key
+from fuserope.graph.examples import example, is_item, reads_metadata, tensors_in
+from fuserope.graph.source_lines import target_name
+from fuserope.graph.trace import Mode, Trace, Tracer, is_unpacking, tensor_arguments
 
 Storage = int
 
 _KNOWN_PACKAGES = ("torch", "_operator", "builtins", "math", "einops", "fuserope")
+_SWITCHES_INSIDE = {
+    "wrap_with_set_grad_enabled": "_set_grad_enabled",
+    "wrap_with_autocast": "_enter_autocast",
+}
 _RUNS_HOOKS = ("backward", "grad")
 _REBINDS = ("set_", "shallow_copy_data_", "resize_", "resize_as_", "resize_storage_bytes_")
 
@@ -70,6 +67,8 @@ class Flow:
         """The nodes that may touch any memory, whether or not it is among their arguments."""
         self.children: dict[str, Flow] = {}
         self._foreign: dict[Storage, torch.dtype] = {}
+        arguments = self.graph.find_nodes(op="placeholder")
+        self._arguments = frozenset[Storage]().union(*map(storages, arguments))
         self._stale = _reshaped_in_place(self.graph)
         self._rebound = _rebound_storages(self.graph)
         saved: dict[fx.Node, Mode] = {}
@@ -84,11 +83,12 @@ class Flow:
             yield from child.walk()
 
     def add(self, node: fx.Node, mode: Mode) -> None:
-        """Take in a node, whose `example_value` is set."""
+        """Take in a node, whose example value is set."""
         reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
         stale = any(node <= self._stale.get(id(x), node.prev) for x in _tensors_near(node))
         stale |= not self._rebound.isdisjoint(reads | storages(node))
-        trace = None if stale or is_unpacking(node) else self.tracer.trace(node, mode)
+        plain = is_unpacking(node) or reads_metadata(node) or is_item(node)
+        trace = None if stale or plain else self.tracer.trace(node, mode)
         if trace:
             sources = tensor_arguments(node)
             writes = frozenset[Storage]().union(*(storages(sources[i]) for i in trace.writes))
@@ -103,6 +103,8 @@ class Flow:
         self.facts[node] = Facts(mode, trace, reads, writes, pure)
         for storage in storages(node) - reads:
             self.creators.setdefault(storage, node)
+        if is_unpacking(node) and self._is_only_way_to(node):
+            self.creators |= dict.fromkeys(storages(node), node)
         if not trace and not is_unpacking(node):
             self._foreign |= {
                 storage_key(inner): inner.dtype
@@ -144,12 +146,13 @@ class Flow:
     def writes_between(self, storage: Storage, start: fx.Node, end: fx.Node) -> list[fx.Node]:
         """The nodes strictly between the two that may write to `storage`.
 
-        Graph inputs can overlap at run time. Those of one dtype often do, so a write to one counts
-        as a write to all of them. Any other overlap is left to `runtime.guard`.
+        An unknown op may return any memory of its dtype. That two inputs of the graph overlap at
+        run time is left to `runtime.guard`.
         """
         aliases = [storage]
         if dtype := self._foreign.get(storage):
-            aliases = [other for other in self.writers if self._foreign.get(other) == dtype]
+            alike = (other for other in self.writers if self._foreign.get(other) == dtype)
+            aliases += [other for other in alike if not {storage, other} <= self._arguments]
         found = {node for node in self.opaque if start < node < end}
         for writers in (self.writers.get(key, []) for key in aliases):
             found.update(writers[bisect_right(writers, start) : bisect_left(writers, end)])
@@ -159,15 +162,22 @@ class Flow:
         """Whether code outside the graph may hold this memory: an input, or an unknown result."""
         return storage in self._foreign
 
+    def _is_only_way_to(self, item: fx.Node) -> bool:
+        """Whether it is the one node that takes a new tensor from an op with several results."""
+        whole = item.all_input_nodes[0]
+        new = all(self.creators.get(storage) is whole for storage in storages(item))
+        rivals = [user for user in whole.users if user.args == item.args or not is_unpacking(user)]
+        return bool(new and self.facts[whole].trace) and rivals == [item]
+
     def _is_opaque(self, node: fx.Node, mode: Mode) -> bool:
         """torch's own functions touch only their arguments. Other code may touch anything."""
         if node.op not in ("call_function", "call_method"):
             return node.op == "call_module"
         if isinstance(node.target, HigherOrderOperator):
             bodies = self._bodies(node, mode)
-            known = bodies or _name(node).startswith("triton_kernel")
+            known = bodies or target_name(node).startswith("triton_kernel")
             return not known or any(body.opaque for body in bodies)
-        if _name(node) in _RUNS_HOOKS:
+        if target_name(node) in _RUNS_HOOKS:
             return True
         owner = getattr(node.target, "__objclass__", node.target)  # as for `Tensor.set_`
         package = (getattr(owner, "__module__", None) or "").partition(".")[0]
@@ -189,6 +199,7 @@ class Flow:
         )
 
     def _bodies(self, node: fx.Node, mode: Mode) -> list[Flow]:
+        mode = _switched(mode, _SWITCHES_INSIDE.get(target_name(node), ""), node.args)
         found = (self._child(n, mode) for n in node.all_input_nodes if n.op == "get_attr")
         return [body for body in found if body]
 
@@ -206,12 +217,15 @@ def _tensors_near(node: fx.Node) -> list[torch.Tensor]:
 
 def _has_hidden_effects(trace: Trace) -> bool:
     """Assertions, collectives and other libraries' ops may do more than their schema says."""
-    return any(step.op.namespace != "aten" or "assert" in step.op.name() for step in trace.steps)
+    return any(
+        step.op.namespace not in ("aten", "prims") or "assert" in step.op.name()
+        for step in trace.steps
+    )
 
 
 def _is_bookkeeping(node: fx.Node) -> bool:
     """Unpacking a tuple, reading a shape or a scalar, or arithmetic on sizes."""
-    if is_unpacking(node) or node.target in ("size", "stride", "numel", "dim", "item", getattr):
+    if is_unpacking(node) or reads_metadata(node) or is_item(node) or node.target is getattr:
         return True
     if getattr(node.target, "__name__", "") == "_log_api_usage_once":
         return True
@@ -231,7 +245,7 @@ def _reshaped_in_place(graph: fx.Graph) -> dict[int, fx.Node]:
     """Fake values show their final shape, so they mislead up to the last `unsqueeze_` on them."""
     last = {}
     for node in graph.nodes:
-        name = _name(node)
+        name = target_name(node)
         if not name.startswith("__") and _changes_shape(name) and node.all_input_nodes:
             last[id(example(node.all_input_nodes[0]))] = node
     return last
@@ -239,31 +253,31 @@ def _reshaped_in_place(graph: fx.Graph) -> dict[int, fx.Node]:
 
 def _rebound_storages(graph: fx.Graph) -> frozenset[Storage]:
     """After `x.data = y`, fake values cannot tell which memory `x` had at which time."""
-    rebinding = (node for node in graph.nodes if _name(node) in _REBINDS)
+    rebinding = (node for node in graph.nodes if target_name(node) in _REBINDS)
     return frozenset(s for node in rebinding for x in node.all_input_nodes for s in storages(x))
 
 
-def _name(node: fx.Node) -> str:
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    return str(name).split(".")[0]
-
-
 def _mode_after(node: fx.Node, mode: Mode, saved: dict[fx.Node, Mode]) -> Mode:
+    """`saved` holds the mode before each node that has entered a block."""
     name = getattr(node.target, "__name__", "")
     args: Any = node.args
+    if name in ("_enter_inference_mode", "_enter_autocast"):
+        saved[node] = mode
+    if name == "_exit_inference_mode" and args[0] in saved:
+        return replace(saved[args[0]], autocast=mode.autocast)
+    if name == "_exit_autocast" and args[0] in saved:
+        return replace(mode, autocast=saved[args[0]].autocast)
+    return _switched(mode, name, args)
+
+
+def _switched(mode: Mode, name: str, args: Any) -> Mode:
     if name == "_set_grad_enabled":
         return replace(mode, grad=args[0])
     if name in ("_enter_dual_level", "_exit_dual_level"):
         return replace(mode, tangents="enter" in name)
     if name == "_enter_inference_mode":
-        saved[node] = mode
         return replace(mode, grad=not args[0], inference=args[0])
-    if name == "_exit_inference_mode" and args[0] in saved:
-        return replace(saved[args[0]], autocast=mode.autocast)
-    if name == "_exit_autocast" and args[0] in saved:
-        return replace(mode, autocast=saved[args[0]].autocast)
     if name == "_enter_autocast":
-        saved[node] = mode
         defaults: list[Any] = [None, None, True]
         device, dtype, enabled = [*args, *defaults[len(args) :]][:3]
         active = dict(mode.autocast)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -10,17 +11,11 @@ from functools import reduce
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from fuserope.graph.examples import example, reads_metadata, tensors_in
 from fuserope.graph.flow import Facts, Flow, Storage, storages
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import Kind, op_name, rule_for
-from fuserope.graph.trace import (
-    Slot,
-    Trace,
-    example,
-    is_unpacking,
-    tensor_arguments,
-    tensors_in,
-)
+from fuserope.graph.trace import Slot, Trace, is_unpacking, tensor_arguments
 from fuserope.graph.translate import Translator
 from fuserope.ir.values import Unsupported
 
@@ -40,11 +35,6 @@ def numel(node: fx.Node) -> int:
     return sum(math.prod(concrete(tensor.shape)) for tensor in tensors_in(example(node)))
 
 
-def reads_metadata(node: fx.Node) -> bool:
-    """Whether `node` only asks a tensor for its sizes."""
-    return node.target in ("size", "stride", "numel", "dim") and node.op == "call_method"
-
-
 class GraphInfo:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
@@ -60,12 +50,14 @@ class GraphInfo:
     def _look_up(self, node: fx.Node, facts: Facts) -> NodeInfo:
         if is_unpacking(node):
             whole = self.of(node.all_input_nodes[0])
-            return NodeInfo(Kind.VIEW, problem=whole.problem)
+            makes = any(self.flow.creators.get(storage) is node for storage in storages(node))
+            return NodeInfo(Kind.COPY if makes else Kind.VIEW, problem=whole.problem)
         if not facts.trace:
             return NodeInfo(problem="it is not a call on plain tensors that can be traced")
         # An index or a mask may be a constant for one node and not for its like.
         indexed = any(not (x.is_floating_point() or x.is_complex()) for x in facts.trace.tensors)
-        key = node if indexed else (id(facts.trace), self.flow.is_tracked(node))
+        several = not isinstance(example(node), Tensor)  # it matters which of them are used
+        key = node if indexed or several else (id(facts.trace), self.flow.is_tracked(node))
         if key not in self._known:
             self._known[key] = self._learn(node, facts.trace)
         return self._known[key]
@@ -87,6 +79,15 @@ class GraphInfo:
 
     def reads(self, node: fx.Node) -> set[Storage]:
         return {storage for source in self.sources(node) for storage in storages(source)}
+
+    def producers(self, node: fx.Node) -> list[fx.Node]:
+        """The nodes whose work `node` reads: its arguments, and earlier writes to their memory."""
+        found = list(self.sources(node))
+        for storage in () if self.is_view(node) else self.reads(node):
+            writers = self.flow.writers.get(storage, [])
+            end = bisect_left(writers, node)
+            found += writers[max(end - 4, 0) : end]  # those lead to the earlier ones
+        return found
 
     def holders(self, storage: Storage) -> Iterator[fx.Node]:
         """The nodes that return this memory: its creator, then views and in-place ops."""

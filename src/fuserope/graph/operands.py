@@ -44,8 +44,8 @@ class Symbols:
         self.pinned = pinned
         self.free: dict[sympy.Symbol, int] = {}
         """The symbols that the plan takes as arguments, with their traced values."""
-        self.fixed: dict[sympy.Symbol, torch.SymInt] = {}
-        """The pinned symbols that were met, each with a size that uses it."""
+        self.fixed: dict[sympy.Symbol, Any] = {}
+        """The pinned symbols that were met, each with a size or a tensor of the graph."""
         self.conditions: list[torch.SymBool] = []
         """What else the plan relies on, and the graph must be guarded by."""
         self._names: dict[sympy.Symbol, Any] = {}

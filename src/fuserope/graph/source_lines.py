@@ -39,7 +39,7 @@ def module_path(node: fx.Node) -> str:
     # A global can be a module too, such as a function wrapped for a hub kernel. It has no path.
     root = _ROOT.findall(stack[0][0])[0]
     path = next(source for source, _ in reversed(stack) if source.startswith(root))
-    path = _CHILDREN.sub("", path.removeprefix(root))
+    path = _CHILDREN.sub("", path.removeprefix(root) if root else f".{path}")  # export has no root
     names = _ACCESS.sub(lambda access: "." + access[access.lastindex or 0], path).split(".")[1:]
     return ".".join(names[1:] if names[:1] == ["self"] else names)
 
@@ -52,5 +52,5 @@ def missed(node: fx.Node, reason: Reason, detail: str, advice: str, *others: fx.
 
 
 def target_name(node: fx.Node) -> str:
-    """The name of the function or method that `node` calls."""
-    return str(getattr(node.target, "__name__", node.target))
+    """The name of the function or method that `node` calls, without an overload's."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]

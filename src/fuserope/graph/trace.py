@@ -1,4 +1,4 @@
-"""Learns what a Dynamo node means, as ATen ops, by running it on fake tensors.
+"""Learns what a node means, as ATen ops, by running it on fake tensors.
 
 Dynamo's nodes are Python-level calls, with many spellings of each op and with autocast's casts
 hidden. A trace shows the ops that eager would dispatch, so rules are needed once per ATen op.
@@ -15,16 +15,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
 from fuserope.compat.symbols import SYMBOLIC
-from fuserope.compat.tracing import storage_key, without_guards
+from fuserope.compat.tracing import (
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    enable_python_dispatcher,
+    storage_key,
+    without_guards,
+)
+from fuserope.graph.examples import call, example, tensors_in
 
 log = logging.getLogger("fuserope.trace")
 
@@ -94,19 +99,6 @@ class Trace:
     random: bool
 
 
-def example(node: fx.Node) -> Any:
-    """The fake value that Dynamo computed for `node`."""
-    return node.meta.get("example_value")
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, (tuple, list)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
-
-
 def tensor_arguments(node: fx.Node) -> list[fx.Node]:
     """The distinct nodes that give `node` a tensor, in order of appearance."""
     return [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
@@ -119,14 +111,6 @@ def is_unpacking(node: fx.Node) -> bool:
         and isinstance(source := node.args[0], fx.Node)
         and not isinstance(example(source), Tensor)
     )
-
-
-def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
-    """Run a `call_function` or `call_method` node on the given values."""
-    if node.op == "call_method":
-        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-    assert callable(node.target)
-    return node.target(*args, **kwargs)
 
 
 def fingerprint(value: Any) -> Hashable:

@@ -14,16 +14,17 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.symbols import SYMBOLIC
+from fuserope.compat.tracing import FakeTensor
 from fuserope.graph.constants import constant
-from fuserope.graph.flow import Flow
+from fuserope.graph.examples import example
+from fuserope.graph.flow import Flow, storages
 from fuserope.graph.operands import Operand, Site, Symbols, free_symbols, real_dtype
 from fuserope.graph.rules import Kind, op_name, rule_for
-from fuserope.graph.trace import Slot, Step, example, is_unpacking, tensor_arguments
+from fuserope.graph.trace import Slot, Step, is_unpacking, tensor_arguments
 from fuserope.ir import values
 from fuserope.ir.plan import Output, Plan, Write
 from fuserope.ir.values import Unsupported, Value
@@ -32,7 +33,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(eq=False)
-class _Buffer:
+class _Allocation:
     value: Value | None = None
     outside: fx.Node | None = None
     """The node that provides it, unless the translated nodes create it."""
@@ -42,7 +43,7 @@ class _Buffer:
 
 @dataclass(frozen=True)
 class _Tensor:
-    buffer: _Buffer
+    buffer: _Allocation
     views: tuple[Callable[[Value], Value], ...] = ()
     offset: Any = 0
     """In bytes, within the buffer."""
@@ -57,7 +58,7 @@ class Translator:
         self.numbers: list[fx.Node] = []
         self.origins: dict[Value, fx.Node] = {}
         self._tensors: dict[fx.Node, Any] = {}
-        self._outside: list[_Buffer] = []
+        self._outside: list[_Allocation] = []
 
     def run(self, node: fx.Node) -> None:
         """Raises `Unsupported`."""
@@ -73,17 +74,21 @@ class Translator:
         given = {tensor.buffer for tensor in slots.values()}
         for step in trace.steps:
             self._step(node, step, trace.tensors, slots)
-        if any(slot.index not in slots for slot in trace.results):
+        results = [slots.get(slot.index) for slot in trace.results]
+        needed = range(len(results)) if isinstance(example(node), Tensor) else _items_used(node)
+        if not all(results[position] for position in needed if results):
             raise Unsupported("it returns a tensor that no rule computes")
-        results = [slots[slot.index] for slot in trace.results]
-        if not isinstance(example(node), Tensor):
-            if any(result.buffer not in given for result in results):
-                raise Unsupported("it returns several new tensors")
-            self._tensors[node] = results
-        elif results[0].buffer in given:
-            self._tensors[node] = results[0]
-        else:  # other nodes can reach the new memory only through this tensor
-            self._tensors[node] = _Tensor(_Buffer(self._read(results[0])))
+        # Other nodes can reach new memory only through the tensor that is returned.
+        own = [
+            _Tensor(_Allocation(self._read(x))) if x and x.buffer not in given else x
+            for x in results
+        ]
+        if isinstance(example(node), Tensor):
+            self._tensors[node] = own[0]
+        elif any(self.flow.creators[s] is node for user in node.users for s in storages(user)):
+            raise Unsupported("it returns several new tensors, which are not simply unpacked")
+        else:
+            self._tensors[node] = own
 
     def value(self, node: fx.Node) -> Value:
         """What the tensor of `node` holds now."""
@@ -96,7 +101,7 @@ class Translator:
         counts = len(self.numbers), len(self.symbols.free)
         return Plan(device, inputs, *counts, tuple(outputs), tuple(writes))
 
-    def _net_writes(self, buffer: _Buffer) -> list[Write]:
+    def _net_writes(self, buffer: _Allocation) -> list[Write]:
         """A launch has no order among its stores, so several writes become one of the whole."""
         if len(buffer.writes) < 2:
             return buffer.writes
@@ -105,7 +110,7 @@ class Translator:
 
     def _tensor(self, node: fx.Node) -> _Tensor:
         if node not in self._tensors:
-            self._outside.append(_Buffer(outside=node))
+            self._outside.append(_Allocation(outside=node))
             self._tensors[node] = _Tensor(self._outside[-1])
         return self._tensors[node]  # type: ignore[no-any-return]
 
@@ -206,7 +211,7 @@ class Translator:
             for slot, value in zip(step.results, apply()):
                 if not isinstance(value, Value):
                     raise Unsupported("it scatters into a new tensor")
-                slots[slot.index] = _Tensor(_Buffer(value))
+                slots[slot.index] = _Tensor(_Allocation(value))
 
     def _write(self, target: _Tensor, new: Any, node: fx.Node) -> None:
         buffer = target.buffer
@@ -236,6 +241,10 @@ def _literal(step: Step, fakes: Sequence[Tensor], slots: dict[int, _Tensor]) -> 
     if not isinstance(source, Slot) or op_name(step.op) not in ("lift_fresh", "_to_copy"):
         return None
     if source.index not in slots and not isinstance(fakes[source.index], FakeTensor):
-        return _Tensor(_Buffer(literal=fakes[source.index]))
+        return _Tensor(_Allocation(literal=fakes[source.index]))
     known = slots.get(source.index)
     return known if known and known.buffer.literal is not None else None
+
+
+def _items_used(node: fx.Node) -> list[Any]:
+    return [user.args[1] for user in node.users if is_unpacking(user) and user.users]

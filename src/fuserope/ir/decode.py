@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -130,12 +130,15 @@ class StepPlan:
     """Of each axis, at the batch size that was compiled."""
     values: tuple[StepValue, ...]
     """Each after its operands."""
-    inputs: int
+    inputs: tuple[StepLayout, ...]
     outputs: tuple[Buffer, ...]
     updates: tuple[tuple[int, StepStore], ...]
     """In-place writes, each with its input. They happen after all loads."""
     batch_source: tuple[int, int] | None = None
     """The input and dimension that give the batch size, if it is dynamic."""
+    numbers: ClassVar[int] = 0
+    symbols: ClassVar[int] = 0
+    """Unlike a `Plan`, it takes nothing but tensors."""
 
     @property
     def stores(self) -> list[StepStore]:
@@ -143,7 +146,7 @@ class StepPlan:
         return fresh + [store for _, store in self.updates]
 
     @cached_property
-    def mutated(self) -> tuple[int, ...]:
+    def written(self) -> tuple[int, ...]:
         return tuple(sorted({source for source, _ in self.updates}))
 
     @cached_property
@@ -157,13 +160,19 @@ class StepPlan:
         source, dim = self.batch_source
         return inputs[source].shape[dim]
 
-    def adjacent_axes(self, strides: Sequence[Sequence[int]]) -> set[int]:
-        """Those along which the matrices that it loads have stride 1, given the inputs' strides."""
+    def returned(self, inputs: Sequence[torch.Tensor]) -> list[tuple[Any, Any, torch.dtype]]:
+        """The shape, strides and dtype of each result of a call."""
+        batch, layouts = self.batch(inputs), (output.layout for output in self.outputs)
+        return [(self.shape(x, batch), x.strides, x.dtype) for x in layouts]
+
+    @property
+    def adjacent_axes(self) -> set[int]:
+        """Those along which the matrices that it loads have stride 1."""
         return {
             digit.axis
             for value in self.values
             if isinstance(value, Load) and axes_of(value.position) >= {KEY, VALUE}
-            for index, stride in zip(value.position, strides[value.source])
+            for index, stride in zip(value.position, self.inputs[value.source].strides)
             for digit, factor in index.terms
             if factor * stride == 1
         }

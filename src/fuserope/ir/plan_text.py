@@ -66,7 +66,12 @@ def loads(text: str) -> AnyPlan:
             return tuple(map(decoded, x))
         return made[x["row"]] if isinstance(x, dict) else x
 
-    makers = _RECORDS | {"Value": values.make, "size": size_of, "torch": partial(getattr, torch)}
+    makers: dict[str, Any] = {
+        **_RECORDS,
+        "Value": values.make,
+        "size": size_of,
+        "torch": partial(getattr, torch),
+    }
     try:
         for kind, *parts in json.loads(text):
             made.append(makers[kind](*map(decoded, parts)))

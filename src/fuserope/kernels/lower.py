@@ -12,10 +12,11 @@ from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, Shape, Size, dense_strides, product
 from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.codegen.cpp import emit_cpp
-from fuserope.kernels.codegen.triton_kernel import Program, emit
-from fuserope.kernels.launch.binaries import Target
+from fuserope.kernels.codegen.triton_kernel import emit
 from fuserope.kernels.schedule.sections import MAX_LANES, Section, Store, schedule, updates_in_place
+from fuserope.kernels.target import Target
 
 BY_ATEN = "by ATen"
 Choices = Mapping[Value, Any]
@@ -118,8 +119,10 @@ class _Stages:
         if not sections:
             return None, later
         if self.target.backend == "cpp":
-            return emit_cpp(sections, self.layouts), later
-        program, partial_rows = emit(sections, self.layouts, self.hints, self.target)
+            return emit_cpp(sections, self.layouts, self.plan.kind), later
+        program, partial_rows = emit(
+            sections, self.layouts, self.hints, self.target, self.plan.kind
+        )
         finished = {t: self._finish(t, store, partial_rows) for t, store in prepared.items()}
         new = values.rewrite((s.value for s in later), lambda old, v: finished.get(old, v))
         return program, [replace(store, value=new[store.value]) for store in later]

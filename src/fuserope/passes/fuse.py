@@ -1,144 +1,143 @@
-"""Replaces each group of rotations, with the norms and copies around it, by one fused call.
+"""Replaces the regions of every pattern by fused calls.
 
-Before:  q = rope(norm(q)); k = rope(norm(k)); cache.index_copy_(2, position, k)    26 launches
-After:   q = torch.ops.fuserope.rope_<digest>(q, k, ..., cache, position)           1 launch
+Before:  h = x.float(); y = (h * cos + turned(h) * sin).to(x.dtype)
+After:   y = torch.ops.fuserope.<kind>_<digest>(x, cos, sin)
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import partial
 
-import torch
 from torch import fx
 
+from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
-from fuserope.graph.source_lines import location, module_path
-from fuserope.graph.trace import example
+from fuserope.graph.source_lines import location, missed, module_path
 from fuserope.ir.remarks import Fused, Reason
 from fuserope.ir.values import Unsupported
-from fuserope.kernels.custom_ops.prepare import KernelFailure, Prepared, Request, prepare
-from fuserope.kernels.launch.binaries import runs_kernels
+from fuserope.kernels.custom_ops.prepare import Prepared, prepare
+from fuserope.kernels.exact.request import KernelFailure, Request
+from fuserope.kernels.target import runs_kernels, why_no_kernels
 from fuserope.passes.context import Context
-from fuserope.passes.fusable import obstacle
 from fuserope.passes.replace import Replacer
-from fuserope.patterns.rope import describe, near_miss
-from fuserope.patterns.rope.inductor_wins import why_inductor_wins
-from fuserope.patterns.rope.lookalikes import explain_lookalike
-from fuserope.patterns.rope.query_layout import with_queries_by_token
-from fuserope.patterns.rope.rotations import Rotation, find_rotations
-from fuserope.regions.extraction import Extraction, extract
+from fuserope.patterns.decode.pattern import CausalConv, GatedDelta
+from fuserope.patterns.rope.pattern import Rope
+from fuserope.regions.extraction import Extraction
 from fuserope.regions.gradients import GradientRules
 from fuserope.regions.grouping import Grouping
 from fuserope.regions.leftovers import Leftovers
-from fuserope.regions.placement import Refusal
+from fuserope.regions.pattern import Pattern, Setting, advice_on
+from fuserope.regions.region import Refusal, Region, Seed
+
+PATTERNS: list[type[Pattern]] = [CausalConv, GatedDelta, Rope]
+"""An earlier one has the first claim on a node."""
 
 
-def fuse_rope(flow: Flow, context: Context) -> None:
-    info = GraphInfo(flow)
-    rotations, doubts = find_rotations(info)
-    misses = [near_miss.explain(info, d) or explain_lookalike(info, d) for d in doubts]
-    context.remarks += [*filter(None, misses), *near_miss.on_unknown_tensors(info)]
-    obstacles = [obstacle(flow, rotation.seeds[0]) for rotation in rotations]
-    context.remarks += filter(None, obstacles)
-    _Fuser(info, [r for r, found in zip(rotations, obstacles) if not found], context).run()
+def fuse(flow: Flow, context: Context) -> None:
+    info, setting = GraphInfo(flow), Setting(context.options, context.inductor, runs_kernels)
+    leftovers = Leftovers(info, context.cut_off)
+    for pattern in PATTERNS:
+        _Fuser(pattern(info, setting, context.remarks), leftovers).run()
+    context.remarks += leftovers.remarks()
 
 
 class _Fuser:
-    def __init__(self, info: GraphInfo, rotations: list[Rotation], context: Context) -> None:
-        self.info, self.flow, self.context = info, info.flow, context
-        self.grouping = Grouping(info, rotations, self._has_rival)
-        self.replacer, self.history = Replacer(info), GradientRules(info, context.inductor)
-        self.leftovers = Leftovers(info, context.cut_off)
-
-    def _has_rival(self, device: torch.device) -> bool:
-        """Whether a Triton kernel of ours takes the place of Inductor's."""
-        return self.context.inductor and runs_kernels(device)
+    def __init__(self, pattern: Pattern, leftovers: Leftovers) -> None:
+        self.pattern, self.leftovers, self.setting = pattern, leftovers, pattern.setting
+        self.info, self.flow = pattern.info, pattern.flow
+        self.grouping, self.replacer = Grouping(pattern), Replacer(self.info)
+        self.gradients = GradientRules(self.info, self.setting.inductor)
 
     def run(self) -> None:
         while group := self.grouping.next_group():
             try:
-                self._fuse(group)
+                self._check_setting(group[0].ends[0])
+                self.grouping.shedding(group, partial(self._fuse, group))
             except Refusal as refusal:
                 if len(group) > 1:
                     self.grouping.separate(group)
                 else:
-                    remark = near_miss.remark(refusal.guilty, refusal.reason, str(refusal))
-                    self.context.remarks.append(remark)
+                    self._miss(refusal.guilty, refusal.reason, str(refusal), refusal.advice)
             except KernelFailure as failure:
-                remark = near_miss.remark(group[0].seeds[0], failure.reason, str(failure))
-                self.context.remarks.append(remark)
-        self.context.remarks += self.leftovers.remarks()
+                self._miss(group[0].ends[0], failure.reason, str(failure))
 
-    def _fuse(self, group: Sequence[Rotation]) -> None:
-        """Shrinks the region until it is legal and a kernel exists for it."""
-        dropped: dict[fx.Node, Refusal] = {}
-        while True:
-            region, placement = self.grouping.legal_region(group, dropped)
-            try:
-                found = extract(self.info, region, placement)
-                self.history.check(found)
-                if self._leaves_to_inductor(found):
-                    return
-                if self.context.inductor:  # which chooses the strides inside a graph too
-                    found = with_queries_by_token(self.flow, found)
-                prepared = self._prepare(found)
-                break
-            except Refusal as refusal:
-                if refusal.drop in region.core or refusal.drop in dropped:
-                    raise
-                dropped[refusal.drop] = refusal
-        seed = group[0].seeds[0]
-        words = describe.layout(found), describe.norm(found), describe.formula(found)
-        place, names = (location(seed), module_path(seed)), [n.name for n in region.nodes]
-        copied = self.history.inputs_to_copy(found, prepared.saved, prepared.extra_saved)
-        size = min(numel(rotation.source) for rotation in group)
+    def _miss(self, node: fx.Node, reason: Reason, detail: str, advice: str = "") -> None:
+        advice = advice or advice_on(reason, self.pattern.noun, self.pattern.advice)
+        self.pattern.remarks.append(missed(node, reason, detail, advice))
+
+    def _check_setting(self, node: fx.Node) -> None:
+        """The conditions under which no region is fused, whatever it holds."""
+        if why := why_no_kernels(example(node).device):
+            raise Refusal(
+                Reason.NO_KERNELS, f"fuserope has no kernel for this, because {why}", node
+            )
+        if self.flow.facts[node].mode.tangents:
+            why = "forward-mode AD is on, and a fused op would drop the tangents"
+            raise Refusal(
+                Reason.GRADIENT_DIFFERS, why, node, advice="Nothing: the result is eager's."
+            )
+
+    def _fuse(
+        self, group: Sequence[Seed], barred: Container[fx.Node], dropped: dict[fx.Node, Refusal]
+    ) -> None:
+        """Every check comes before the first edit."""
+        if not (found := self.pattern.extract(group, barred, dropped)):
+            return
+        self.gradients.check(found)
+        if not (found := self.pattern.adjust(found)):
+            return
+        prepared = self._prepare(found)
+        region, words = found.region, self.pattern.describe(found)
+        place, names = (
+            (location(region.first), module_path(region.first)),
+            [n.name for n in region.nodes],
+        )
+        copied = self.gradients.inputs_to_copy(found, prepared.saved, prepared.extra_saved)
+        size = min(numel(seed.source) for seed in group) if self.pattern.takes_norms else None
+
         call = self.replacer.replace(found, prepared.op, copied)
         self.leftovers.watch(call, size, dropped)
         gone = tuple(name for name, n in zip(names, region.nodes) if n not in self.flow.facts)
-        name = prepared.op.name().partition("::")[2]
-        self.context.remarks.append(
-            Fused(*place, name, *words, prepared.exact, prepared.source, gone, call.name)
+        op = prepared.op.name().partition("::")[2]
+        self.pattern.remarks.append(
+            Fused(*place, op, *words, prepared.exact, prepared.source, gone, call.name)
         )
 
-    def _leaves_to_inductor(self, found: Extraction) -> bool:
-        options = self.context.options
-        if options.exact or options.strict or not self._has_rival(found.device):
-            return False
-        if verdict := why_inductor_wins(self.info, found):
-            node, why = verdict
-            detail = f"this rotation is faster under Inductor, because {why}"
-            self.context.remarks.append(near_miss.remark(node, Reason.LEFT_TO_INDUCTOR, detail))
-        return verdict is not None
-
     def _prepare(self, found: Extraction) -> Prepared:
-        translator, region = found.translator, found.region
-        seed = region.rotations[0].seeds[0]
-        if not (found.plan.outputs or found.plan.writes):
-            raise Refusal(Reason.UNSUPPORTED_TENSOR, "nothing uses its result", seed, seed)
-        if not translator.symbols.free.keys() <= self.replacer.insert.symbols.keys():
+        first, options = found.region.first, self.setting.options
+        if not (found.plan.outputs or found.plan.written):
+            raise Refusal(Reason.UNSUPPORTED_TENSOR, "nothing uses its result", first)
+        if not found.symbols.free.keys() <= self.replacer.insert.symbols.keys():
             why = "one of its dynamic sizes is not an argument of the graph"
-            raise Refusal(Reason.UNSUPPORTED_TENSOR, why, seed, seed)
+            raise Refusal(Reason.UNSUPPORTED_TENSOR, why, first)
         request = Request(
             found.plan,
             found.device,
-            tuple(translator.symbols.free.values()),
-            tuple(concrete(example(node)) for node in translator.numbers),
-            found.needs_grad,
-            self.history.backward_groups(found),
-            self.context.options.exact,
-            self.context.inductor,
-            found.outline,
+            sizes=tuple(found.symbols.free.values()),
+            numbers=tuple(concrete(example(node)) for node in found.numbers),
+            exact=options.exact,
+            inductor=self.setting.inductor,
+            insists=options.strict,
+            needs_grad=found.needs_grad,
+            backward_groups=self.gradients.backward_groups(found),
+            nodes=found.outline,
         )
         try:
             return prepare(request, found.run_original)
         except Unsupported as problem:
-            guilty = translator.origins.get(problem.value) if problem.value else None
-            # If the guilty node is indispensable, a smaller region may still avoid the problem.
-            optional = [
-                n for n in region.nodes if n not in region.core and not self.info.is_view(n)
-            ]
-            nearest = [n for n in optional if n > seed][:1] + [n for n in optional if n < seed][-1:]
-            drop = guilty if guilty and guilty not in region.core else [*nearest, seed][0]
-            raise Refusal(Reason.UNSUPPORTED_INDEXING, str(problem), guilty or seed, drop) from None
+            guilty = found.origins.get(problem.value) if problem.value else None
+            drop = self._dispensable(found.region, guilty)
+            raise Refusal(
+                Reason.UNSUPPORTED_INDEXING, str(problem), guilty or first, drop
+            ) from None
+
+    def _dispensable(self, region: Region, guilty: fx.Node | None) -> fx.Node:
+        """If the guilty node must stay, a region without its nearest neighbour may still do."""
+        if guilty and guilty not in region.core:
+            return guilty
+        optional = [n for n in region.nodes if n not in region.core and not self.info.is_view(n)]
+        later = [node for node in optional if node > region.first]
+        return (later[:1] or optional[-1:] or [region.first])[0]

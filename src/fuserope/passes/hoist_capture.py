@@ -17,14 +17,14 @@ from typing import Any, Literal, NoReturn
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensor
 
 from fuserope.compat.dynamo_patch import Frame, incompatibility, last_read_back
 from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.tracing import FakeTensor, HigherOrderOperator
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow
 from fuserope.graph.source_lines import module_path, target_name
-from fuserope.graph.trace import Mode, Tracer, example, tensors_in
+from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.remarks import Location, Missed, Reason, Remark
 from fuserope.options import Options
 from fuserope.passes.context import Context
@@ -51,7 +51,7 @@ _MAX_ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
-class _Site:
+class _ReadBack:
     """A line that reads back."""
 
     location: Location
@@ -101,16 +101,16 @@ class Capture:
         """Errors of the `final` types are the user's to see, and end all attempts."""
         self.options, self.final = options, final
         self.backlog = _backlogs.setdefault(backend, _Backlog())
-        self.banned: set[_Site] = set()
+        self.banned: set[_ReadBack] = set()
         self.attempts = 1
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
-        self.sites: dict[_Site, None] = {}
-        self.failure: tuple[_Site, str] | None = None
-        self.expected: _Site | None = None
+        self.sites: dict[_ReadBack, None] = {}
+        self.failure: tuple[_ReadBack, str] | None = None
+        self.expected: _ReadBack | None = None
         self.graph: fx.Graph | None = None
-        self.origins: dict[fx.Node, _Site] = {}
+        self.origins: dict[fx.Node, _ReadBack] = {}
         """The captured read-backs, and what is computed from them up to the op that takes it."""
         self.splits: dict[fx.Node, fx.Node] = {}
         """For work on stand-in segments, the split that it comes from."""
@@ -237,24 +237,24 @@ class Capture:
         self._begin_attempt()
         return True
 
-    def _fail(self, site: _Site, detail: str) -> NoReturn:
+    def _fail(self, site: _ReadBack, detail: str) -> NoReturn:
         self.failure = site, detail
         raise RuntimeError(f"fuserope gave up a capture at {site.location}: {detail}")
 
-    def _note(self, site: _Site, cause: str) -> None:
+    def _note(self, site: _ReadBack, cause: str) -> None:
         if site.noteworthy and site.location not in self.backlog.reported:
             self.backlog.waiting.setdefault(site.location, _missed(site, cause))
 
 
-def _missed(site: _Site, cause: str) -> Missed:
+def _missed(site: _ReadBack, cause: str) -> Missed:
     detail = f"this read-back waits for the device and breaks the graph: {cause}"
     return Missed(site.location, site.module, Reason.HOST_SYNC, site.node, detail, ADVICE)
 
 
-def _site(tensor: fx.Node, file: str, line: int) -> _Site:
+def _site(tensor: fx.Node, file: str, line: int) -> _ReadBack:
     code = linecache.getline(file, line).strip()
     location = Location(file, line, code)
-    return _Site(location, module_path(tensor), tensor.name, is_about_lengths(tensor, code))
+    return _ReadBack(location, module_path(tensor), tensor.name, is_about_lengths(tensor, code))
 
 
 def _misuse(node: fx.Node) -> str:

@@ -24,9 +24,10 @@ from torch import Tensor, fx
 
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.graph.equal_values import EqualValues
+from fuserope.graph.examples import example, is_item, tensors_in
 from fuserope.graph.flow import Flow, storages
 from fuserope.graph.source_lines import location, module_path, target_name
-from fuserope.graph.trace import example, tensor_arguments, tensors_in
+from fuserope.graph.trace import tensor_arguments
 from fuserope.ir.remarks import Hoisted, Location
 from fuserope.passes.context import Context
 from fuserope.passes.merge_equal import can_reorder, equal_groups, erase_idle, insert
@@ -50,7 +51,7 @@ def hoist_read_backs(flow: Flow, context: Context) -> None:
 
 
 def _is_read_back(node: fx.Node) -> bool:
-    item = node.op == "call_method" and node.target == "item" and bool(node.users)
+    item = is_item(node) and bool(node.users)
     return ON_HOST in node.meta or (item and is_integral(node.all_input_nodes[0]))
 
 
@@ -61,7 +62,7 @@ def _merge(flow: Flow) -> Iterator[Hoisted]:
     copies: dict[Location, list[fx.Node]] = defaultdict(list)
     kept: dict[Location, fx.Node] = {}
     for group in equal_groups(values):
-        for node in group[1:] if group[0].target == "item" else ():
+        for node in group[1:] if is_item(group[0]) else ():
             if _is_read_back(node) and not unknown_symbols(example(node)) & in_shapes:
                 for user in node.replace_all_uses_with(group[0]):
                     flow.refresh(user)

@@ -23,9 +23,9 @@ import torch.nn.functional as F
 from torch import fx
 
 from fuserope.graph.equal_values import EqualValues
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow
 from fuserope.graph.source_lines import location, module_path, target_name
-from fuserope.graph.trace import example, tensors_in
 from fuserope.ir.remarks import Hoisted, Location
 from fuserope.kernels.custom_ops.segment_attention import segment_attention
 from fuserope.passes.hoist_read_backs import ON_HOST

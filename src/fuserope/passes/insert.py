@@ -5,20 +5,44 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from fuserope.compat.symbols import expression
 from fuserope.compat.tracing import size_node
+from fuserope.graph.examples import call, example, set_example
 from fuserope.graph.flow import Flow
-from fuserope.graph.trace import example
+
+aten = torch.ops.aten
 
 
 class Inserter:
     def __init__(self, flow: Flow) -> None:
         self.flow, self.graph = flow, flow.graph
-        sizes = {node: example(node) for node in self.graph.find_nodes(op="placeholder")}
-        self.symbols = {s.node.expr: n for n, s in sizes.items() if isinstance(s, torch.SymInt)}
-        """Dynamo passes each size symbol to the graph as an argument."""
+        self.symbols: dict[sympy.Symbol, tuple[Any, ...]] = {}
+        """For each size symbol, the argument of the graph that it is, or how to read it off one."""
+        for node in self.graph.find_nodes(op="placeholder"):
+            if isinstance(given := example(node), torch.SymInt):
+                self.symbols[expression(given)] = (node,)
+            elif (
+                isinstance(given, Tensor) and given.layout == torch.strided and not given.is_nested
+            ):
+                for query, sizes in (
+                    (aten.sym_size.int, given.shape),
+                    (aten.sym_stride.int, given.stride()),
+                ):
+                    for dim, size in enumerate(sizes):
+                        if isinstance(size, torch.SymInt):
+                            self.symbols.setdefault(expression(size), (node, query, dim, size))
+
+    def symbol(self, symbol: sympy.Symbol) -> fx.Node:
+        """A node with its value. Call it inside `before`."""
+        node, *reading = self.symbols[symbol]
+        if not reading:
+            return node  # type: ignore[no-any-return]
+        query, dim, size = reading
+        return set_example(self.graph.call_function(query, (node, dim)), size)
 
     def before(self, user: fx.Node, build: Callable[[], Any]) -> Any:
         """The nodes that `build` makes go before `user`. Returns its result."""
@@ -26,7 +50,8 @@ class Inserter:
         with self.graph.inserting_before(user):
             result = build()
         for node in between(previous, user):
-            node.meta.setdefault("example_value", 0)  # the steps towards a size
+            if example(node) is None and node.users:  # a step towards a size
+                set_example(node, call(node, *fx.map_arg((node.args, node.kwargs), example)))
             self.flow.add(node, self.flow.facts[user].mode)
         return result
 
@@ -34,10 +59,9 @@ class Inserter:
         """An argument that stands for a size, or for a tuple of them. Call it inside `before`."""
         if not isinstance(size, torch.SymInt):
             return tuple(map(self.size, size)) if isinstance(size, tuple) else size
-        result = size_node(self.graph, size.node.expr, self.symbols)
-        if isinstance(result, fx.Node):
-            result.meta.setdefault("example_value", size)
-        return result
+        expr = expression(size)
+        result = size_node(self.graph, expr, {s: self.symbol(s) for s in expr.free_symbols})
+        return set_example(result, size) if isinstance(result, fx.Node) else result
 
     def answer(self, query: fx.Node) -> None:
         """Replace a call such as `x.size()` by arithmetic on the symbols, which needs no `x`."""

@@ -19,19 +19,10 @@ from torch.utils import _pytree as pytree
 
 from fuserope.compat.dtensor import even_dims, from_local, shard, to_local
 from fuserope.compat.tracing import without_guards
+from fuserope.graph.examples import call, example, reads_metadata, set_example, tensors_in
 from fuserope.graph.flow import Flow
-from fuserope.graph.node_info import GraphInfo, reads_metadata
-from fuserope.graph.trace import (
-    Slot,
-    Step,
-    Trace,
-    call,
-    example,
-    fingerprint,
-    is_unpacking,
-    tensor_arguments,
-    tensors_in,
-)
+from fuserope.graph.node_info import GraphInfo
+from fuserope.graph.trace import Slot, Step, Trace, fingerprint, is_unpacking, tensor_arguments
 from fuserope.passes.context import Context
 from fuserope.passes.insert import Inserter
 from fuserope.patterns.rope.rotations import find_rotations
@@ -41,7 +32,7 @@ from fuserope.patterns.shards import local_groups, local_trace
 def localise(flow: Flow, context: Context) -> None:
     copies = [_LocalCopy(flow, group) for group in local_groups(flow)]
     rotations = find_rotations(GraphInfo(flow))[0] if copies else []
-    seeds = {seed for rotation in rotations for seed in rotation.seeds}
+    seeds = {seed for rotation in rotations for seed in rotation.ends}
     for copy in copies:
         if seeds.isdisjoint(copy.added):
             copy.discard()
@@ -116,14 +107,14 @@ class _LocalCopy:
         node = self.flow.graph.call_function(to_local, (source, dims))
         with without_guards(shard(fake).fake_mode):  # type: ignore[attr-defined]
             local = shard(fake).detach().requires_grad_(fake.requires_grad and self.mode.grad)
-        node.meta = user.meta | {"example_value": local}
-        self.added.append(node)
+        node.meta = dict(user.meta)
+        self.added.append(set_example(node, local))
         return node
 
     def _means_the_same(self, node: fx.Node, trace: Trace, args: Any, kwargs: Any) -> bool:
         """Not so for a `view` to global sizes, or where DTensor cuts a replicated operand."""
         trial = self.flow.graph.create_node(node.op, node.target, args, kwargs)
-        trial.meta["example_value"] = pytree.tree_map(shard, example(node))
+        set_example(trial, pytree.tree_map(shard, example(node)))
         direct = self.flow.tracer.trace(trial, self.mode)
         self.flow.graph.erase_node(trial)
         return direct is not None and _outline(direct) == _outline(trace)
@@ -147,8 +138,8 @@ class _LocalCopy:
         with without_guards(fake_mode), self.mode.without_autograd():
             torch.set_grad_enabled(self.mode.grad)
             result = call(node, *fx.map_arg((args, kwargs), example))
-        node.meta = original.meta | {"example_value": result}
-        self.added.append(node)
+        node.meta = dict(original.meta)
+        self.added.append(set_example(node, result))
         return node
 
 

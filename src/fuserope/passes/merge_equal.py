@@ -11,8 +11,9 @@ from torch import Tensor, fx
 
 from fuserope.compat.tracing import without_guards
 from fuserope.graph.equal_values import EqualValues
+from fuserope.graph.examples import call, example, set_example, tensors_in
 from fuserope.graph.flow import Flow, Storage, storages
-from fuserope.graph.trace import Mode, call, example, tensors_in
+from fuserope.graph.trace import Mode
 
 
 def can_reorder(flow: Flow) -> bool:
@@ -90,7 +91,7 @@ def _evaluate(node: fx.Node, mode: Mode) -> None:
     args, kwargs = fx.map_arg((node.args, node.kwargs), example)
     fake: Any = next(x for other in node.graph.nodes for x in tensors_in(example(other)))
     with without_guards(fake.fake_mode), mode.without_autograd():
-        node.meta["example_value"] = call(node, args, kwargs)
+        set_example(node, call(node, args, kwargs))
 
 
 def _follow(flow: Flow, node: fx.Node) -> None:

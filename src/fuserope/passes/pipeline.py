@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor, fx
 
 from fuserope.compat.tracing import has_address, inner_tensors, storage_key
+from fuserope.graph.examples import example, refresh_examples
 from fuserope.graph.flow import Flow
 from fuserope.graph.source_lines import missed
-from fuserope.graph.trace import Mode, Tracer, example
+from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.inputs import InputMemory
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import byte_length
 from fuserope.passes.context import Context
-from fuserope.passes.fuse import fuse_rope
-from fuserope.passes.fuse_decode import fuse_decode
+from fuserope.passes.fuse import fuse
 from fuserope.passes.hoist_capture import report_captures
 from fuserope.passes.hoist_read_backs import hoist_read_backs
 from fuserope.passes.hoist_tables import hoist_tables
@@ -31,14 +32,16 @@ PASSES: list[Callable[[Flow, Context], None]] = [
     localise,
     hoist_read_backs,
     hoist_tables,
-    fuse_decode,
-    fuse_rope,
+    fuse,
 ]
 
 
-def rewrite(module: fx.GraphModule, context: Context, original: Snapshot) -> None:
+def rewrite(
+    module: fx.GraphModule, arguments: Sequence[Any], context: Context, original: Snapshot
+) -> None:
     """Run every pass on `module` and its nested graphs. If one raises, undo them all."""
     try:
+        refresh_examples(module, arguments)
         root = Flow(module, Mode.current(), Tracer())
         inputs, before = list(_input_memories(root)), _outline(root)
         for flow in root.walk():
@@ -60,14 +63,9 @@ def _input_memories(flow: Flow) -> Iterator[InputMemory]:
         given = example(node)
         for part, x in enumerate(inner_tensors(given) if isinstance(given, Tensor) else ()):
             if has_address(x):
-                storage, static = (
-                    storage_key(x),
-                    all(type(n) is int for n in (*x.shape, *x.stride())),
-                )
-                written, length = (
-                    bool(flow.writers.get(storage)),
-                    byte_length(x) if static else None,
-                )
+                static = all(type(n) is int for n in (*x.shape, *x.stride()))
+                length = byte_length(x) if static else None
+                written = bool(flow.writers.get(storage := storage_key(x)))
                 yield InputMemory(position, None if x is given else part, storage, written, length)
 
 

@@ -1,4 +1,7 @@
-"""Replaces the nodes of a region by one call. Every check has been made by now."""
+"""Replaces the nodes of a region by one call. Every check has been made by now.
+
+Before:  a = x * c; n = a.size(0); b = a + y       After:  n = s0; b = op(x, c, y, s0)
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,16 @@ from torch import fx
 
 from fuserope.compat.symbols import specialise
 from fuserope.compat.tracing import without_guards
+from fuserope.graph.examples import example, reads_metadata, set_example
 from fuserope.graph.flow import storages
-from fuserope.graph.node_info import GraphInfo, reads_metadata
-from fuserope.graph.trace import example, tensor_arguments
+from fuserope.graph.node_info import GraphInfo
+from fuserope.graph.trace import tensor_arguments
 from fuserope.passes.insert import Inserter, between, substitute
 from fuserope.regions.extraction import Extraction
+
+aten = torch.ops.aten
+
+_OF_ONE_NODE = "tensor_meta", "original_aten", "unbacked_bindings", "eager_input_vals"
 
 
 class Replacer:
@@ -26,9 +34,9 @@ class Replacer:
     def replace(self, found: Extraction, op: Any, copied: Container[fx.Node]) -> fx.Node:
         """Returns the node that calls `op`. It gets a copy of each `copied` input."""
         flow, placement, region = self.flow, found.placement, set(found.region.nodes)
-        for symbol, owner in found.translator.symbols.fixed.items():
+        for symbol, owner in found.symbols.fixed.items():
             specialise(symbol, owner)
-        for condition in found.translator.symbols.conditions:
+        for condition in found.symbols.conditions:
             bool(condition)  # adds a guard, unless torch has one already
         anchor, mode = placement.anchor, flow.facts[placement.anchor].mode
         following = anchor.next
@@ -54,13 +62,13 @@ class Replacer:
     def _call(
         self, found: Extraction, op: Any, copied: Container[fx.Node]
     ) -> tuple[fx.Node, Sequence[fx.Node]]:
-        translator, exports = found.translator, found.placement.exports
-        sizes = [self.insert.symbols[symbol] for symbol in translator.symbols.free]
-        inputs = [self._copy(node) if node in copied else node for node in translator.inputs]
-        call = self.graph.call_function(op, (*inputs, *translator.numbers, *sizes))
-        fakes = tuple(map(example, exports))
-        call.meta = dict(found.region.rotations[0].seeds[0].meta)
-        call.meta["example_value"] = fakes[0] if len(fakes) == 1 else fakes or None
+        exports = found.placement.exports
+        sizes = list(map(self.insert.symbol, found.symbols.free))
+        inputs = [self._copy(node) if node in copied else node for node in found.inputs]
+        call = self.graph.call_function(op, (*inputs, *found.numbers, *sizes))
+        fakes, origin = tuple(map(example, exports)), found.region.first.meta
+        call.meta = {key: value for key, value in origin.items() if key not in _OF_ONE_NODE}
+        set_example(call, fakes[0] if len(fakes) == 1 else fakes or None)
         if len(exports) == 1:
             return call, [call]
         picks = [self.graph.call_function(operator.getitem, (call, i)) for i in range(len(fakes))]
@@ -69,10 +77,9 @@ class Replacer:
         return call, picks
 
     def _copy(self, source: fx.Node) -> fx.Node:
-        node, fake = self.graph.call_method("clone", (source,)), example(source)
+        node, fake = self.graph.call_function(aten.clone.default, (source,)), example(source)
         with without_guards(fake.fake_mode), torch.enable_grad():
-            node.meta["example_value"] = fake.clone()
-        return node
+            return set_example(node, fake.clone())
 
     def _release_metadata(self, found: Extraction) -> None:
         """`x.size()` or `y.type_as(x)` must not keep `x` alive, nor come before its new place."""
@@ -101,10 +108,9 @@ class Replacer:
     def _stand_in(self, fake: Any) -> fx.Node:
         layout = self.insert.size(fake.shape), self.insert.size(fake.stride())
         options = {"dtype": fake.dtype, "device": fake.device}
-        node = self.graph.call_function(torch.empty_strided, layout, options)
+        node = self.graph.call_function(aten.empty_strided.default, layout, options)
         with fake.fake_mode:
-            node.meta["example_value"] = torch.empty_strided(fake.shape, fake.stride(), **options)
-        return node
+            return set_example(node, torch.empty_strided(fake.shape, fake.stride(), **options))
 
     def _erase_unused(self, replaced: set[fx.Node]) -> None:
         """The replaced nodes, their unused views, and the pure work that only they needed."""

@@ -9,9 +9,10 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from fuserope.compat.dtensor import even_dims
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow, storages
 from fuserope.graph.rules import op_name, rule_for
-from fuserope.graph.trace import Slot, Step, Trace, example, is_unpacking, tensors_in
+from fuserope.graph.trace import Slot, Step, Trace, is_unpacking
 
 
 def local_trace(flow: Flow, node: fx.Node) -> Trace | None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.graph.equal_values import EqualValues
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow, Storage, storages
-from fuserope.graph.trace import example, fingerprint, tensor_arguments, tensors_in
+from fuserope.graph.trace import fingerprint, tensor_arguments
 from fuserope.graph.walk import reached
 
 TRIGONOMETRY = {"cos", "sin", "polar"}

@@ -2,62 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fuserope.compat.symbols import marked_dynamic
+from fuserope.compat.symbols import has_guards, marked_dynamic
 from fuserope.graph.constants import constant
+from fuserope.graph.examples import call, example
 from fuserope.graph.flow import Flow, storages
-from fuserope.graph.node_info import GraphInfo
-from fuserope.graph.operands import concrete, free_symbols
-from fuserope.graph.rules import Kind
-from fuserope.graph.trace import call, example, outline, tensors_in
+from fuserope.graph.operands import Symbols, concrete
+from fuserope.graph.trace import outline
 from fuserope.graph.translate import Translator
+from fuserope.ir.decode import StepPlan
 from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import symbol
-from fuserope.ir.values import Unsupported
-from fuserope.regions.growth import Region
-from fuserope.regions.placement import Placement, Refusal
+from fuserope.ir.values import Unsupported, Value
+from fuserope.regions.region import Placement, Refusal, Region
+
+P = TypeVar("P", Plan, StepPlan, covariant=True)
 
 
 @dataclass(frozen=True)
-class Extraction:
+class Extraction(Generic[P]):
     region: Region
     placement: Placement
-    plan: Plan
-    translator: Translator
-    """Knows the nodes and symbols behind the plan's arguments, and behind each of its values."""
+    plan: P
+    flow: Flow
+    inputs: Sequence[fx.Node]
+    symbols: Symbols
+    numbers: Sequence[fx.Node] = ()
+    """With `inputs` and the free `symbols`, the arguments of the call."""
+    origins: Mapping[Value, fx.Node] = field(default_factory=dict)
+    """The node behind each value of the plan."""
+    aliases: Mapping[fx.Node, fx.Node] = field(default_factory=dict)
+    """Nodes outside that return the same tensor as another, such as a second `cache[layer]`."""
     by_token: frozenset[fx.Node] = frozenset()
     """The exports that are stored token by token instead of with eager's strides."""
 
     @property
     def device(self) -> torch.device:
-        return torch.device(example(self.region.rotations[0].source).device)
+        return torch.device(example(self.region.seeds[0].source).device)
 
     @property
     def needs_grad(self) -> tuple[bool, ...]:
-        tracked = self.translator.flow.facts[self.placement.anchor].mode.grad and any(
+        tracked = self.flow.facts[self.placement.anchor].mode.grad and any(
             example(node).requires_grad for node in self.placement.exports
         )
-        return tuple(tracked and example(node).requires_grad for node in self.translator.inputs)
+        return tuple(tracked and example(node).requires_grad for node in self.inputs)
 
     @property
     def outline(self) -> Hashable:
-        flow, nodes = self.translator.flow, self.region.nodes
+        flow, nodes = self.flow, self.region.nodes
         modes = tuple(flow.facts[node].mode.autocast for node in nodes)
-        return outline(nodes, self.translator.inputs), modes
+        return outline(nodes, self.inputs), modes
 
     def run_original(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """What eager gives for the plan's outputs."""
-        flow, known = self.translator.flow, dict(zip(self.translator.inputs, tensors))
+        flow, known = self.flow, dict(zip(self.inputs, tensors))
 
         def argument(node: fx.Node) -> Any:
+            while node in self.aliases:
+                node = self.aliases[node]
             if node not in known and isinstance(fake := example(node), Tensor):
                 if found := constant(flow, node):
                     return found[0].to(fake.device)
@@ -66,54 +77,57 @@ class Extraction:
             return known[node] if node in known else concrete(example(node))
 
         tracked = any(tensor.requires_grad for tensor in tensors)
+        kept = {*self.placement.exports, *self.aliases.values()}
         last_use = {x: node for node in self.region.nodes for x in node.all_input_nodes}
         for node in self.region.nodes:
             with flow.facts[node].mode.without_autograd(), torch.set_grad_enabled(tracked):
                 known[node] = call(node, *fx.map_arg((node.args, node.kwargs), argument))
             for source in node.all_input_nodes:
-                if last_use[source] is node and source not in self.placement.exports:
+                if last_use[source] is node and source not in kept:
                     known.pop(source, None)
         for node in self.by_token:
             known[node] = known[node].transpose(1, 2).contiguous().transpose(1, 2)
         return [known[node] for node in self.placement.exports]
 
 
-def extract(info: GraphInfo, region: Region, placement: Placement) -> Extraction:
-    """Raises `Refusal`."""
-    flow, pinned = info.flow, _channel_symbols(info, region, placement)
+def translate(
+    flow: Flow, region: Region, placement: Placement, pinned: set[sympy.Symbol]
+) -> Extraction:
+    """The plan has numbers in place of the `pinned` sizes. Raises `Refusal`."""
     found = _translate(flow, region, placement, pinned)
     if pinned and (tied := _tied_symbols(found)):
         found = _translate(flow, region, placement, pinned | tied)
-    translator = found.translator
-    for slot in {write.slot for write in found.plan.writes}:
-        target = translator.inputs[slot]
+    for target in (found.inputs[slot] for slot in found.plan.written):
         writer = max(n for n in region.nodes if flow.facts[n].writes & storages(target))
-        if any(x is not target and storages(x) & storages(target) for x in translator.inputs):
-            why = "it writes into a tensor that the rotation also reads through another view"
-            raise Refusal(Reason.MUTATION, why, writer, writer)
-        if flow.facts[writer].mode.grad and any(
-            example(x).requires_grad for x in translator.inputs
-        ):
-            why = "it updates a tensor from outside the rotation in place, and gradients are needed"
-            raise Refusal(Reason.MUTATION, why, writer, writer)
+        if any(x is not target and storages(x) & storages(target) for x in found.inputs):
+            why = f"it writes into a tensor that the {region.noun} also reads through another view"
+            raise Refusal(Reason.MUTATION, why, writer)
+        if flow.facts[writer].mode.grad and any(example(x).requires_grad for x in found.inputs):
+            why = f"it updates a tensor from outside the {region.noun} in place"
+            raise Refusal(Reason.MUTATION, f"{why}, and gradients are needed", writer)
     return found
 
 
 def _translate(
     flow: Flow, region: Region, placement: Placement, pinned: set[sympy.Symbol]
 ) -> Extraction:
-    node = region.rotations[0].seeds[0]
+    node = region.first
     if pinned and pinned & marked_dynamic(flow.graph):
         why = "its head size is marked as dynamic, and a kernel needs it fixed"
-        raise Refusal(Reason.UNSUPPORTED_TENSOR, why, node, node)
-    translator, device = Translator(flow, pinned), example(region.rotations[0].source).device
+        raise Refusal(Reason.UNSUPPORTED_TENSOR, why, node)
+    translator = Translator(flow, pinned)
     try:
         for node in region.nodes:
             translator.run(node)
-        plan = translator.plan(placement.exports, device.type)
+        plan = translator.plan(placement.exports, example(region.seeds[0].source).device.type)
     except Unsupported as problem:
-        raise Refusal(Reason.UNSUPPORTED_OP, str(problem), node, node) from None
-    return Extraction(region, placement, plan, translator)
+        raise Refusal(Reason.UNSUPPORTED_OP, str(problem), node) from None
+    if not (has_guards() or all(map(statically_known_true, translator.symbols.conditions))):
+        raise Refusal(
+            Reason.UNSUPPORTED_INDEXING, "the sign of an index is not known", region.first
+        )
+    arguments = translator.inputs, translator.symbols, translator.numbers
+    return Extraction(region, placement, plan, flow, *arguments, translator.origins)
 
 
 def _tied_symbols(found: Extraction) -> set[sympy.Symbol]:
@@ -126,20 +140,4 @@ def _tied_symbols(found: Extraction) -> set[sympy.Symbol]:
             equal.append((value.args[0].shape[0], value.args[1].shape[0]))
     ratios = (sympy.sympify(a) / b for a, b in equal if a != b)
     bases = {ratio.as_coeff_Mul()[1].as_base_exp()[0] for ratio in ratios}
-    free = found.translator.symbols.free
-    return {original for number, original in enumerate(free) if symbol(number) in bases}
-
-
-def _channel_symbols(info: GraphInfo, region: Region, placement: Placement) -> set[sympy.Symbol]:
-    """The sizes that a kernel needs as numbers. Tokens and batches stay symbolic."""
-    pinned = set().union(*(rotation.channel_symbols for rotation in region.rotations))
-    along_last = all(r.proof.dim >= example(r.source).dim() - 2 for r in region.rotations)
-    for node in region.nodes:
-        if info.of(node).kind & Kind.REDUCE:
-            rows = example(info.sources(node)[0])
-            pinned |= free_symbols(*rows.shape[-1:])
-        if along_last and (node in placement.exports or node in region.core):
-            factors = info.sources(node) if info.of(node).kind & Kind.SCALE else []
-            tensors = tensors_in([example(x) for x in (node, *factors)])
-            pinned |= {s for x in tensors for s in free_symbols(*x.shape[-1:])}
-    return pinned
+    return {original for n, original in enumerate(found.symbols.free) if symbol(n) in bases}

@@ -9,15 +9,16 @@ from operator import or_
 
 from torch import fx
 
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Storage, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.source_lines import target_name
-from fuserope.graph.trace import example, tensors_in
 from fuserope.graph.walk import reached
 from fuserope.ir.gradient import differentiable
+from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.regions.extraction import Extraction
-from fuserope.regions.placement import Refusal
+from fuserope.regions.region import Refusal
 
 
 def _needs_gradient(node: fx.Node) -> bool:
@@ -34,20 +35,21 @@ class GradientRules:
         """Raises `Refusal`."""
         if not self.flow.facts[found.placement.anchor].mode.grad:
             return
+        noun = found.region.noun
         for node in found.region.nodes if any(found.needs_grad) else ():
             if not self.flow.facts[node].mode.grad and any(
                 map(_needs_gradient, node.all_input_nodes)
             ):
-                why = "it is a view taken without gradients, inside a rotation that has them"
-                raise Refusal(Reason.GRADIENT_DIFFERS, why, node, node)
+                why = f"it is a view taken without gradients, inside a {noun} that has them"
+                raise Refusal(Reason.GRADIENT_DIFFERS, why, node)
             if not self.whole and self._is_watched(node) and (user := self._consumer(found, node)):
-                why = "its gradient can be asked for, and would lack the share of the rotation"
-                follows = any(node >= rotation.seeds[0] for rotation in found.region.rotations)
+                why = f"its gradient can be asked for, and would lack the share of the {noun}"
+                follows = any(node >= seed.ends[0] for seed in found.region.seeds)
                 raise Refusal(Reason.GRADIENT_DIFFERS, why, node, user if follows else node)
         for export, live in zip(found.placement.exports, self._live(found)):
             if live != _needs_gradient(export) and not self._is_written_later(export, found):
                 why = "whether its result needs a gradient does not follow from its values"
-                raise Refusal(Reason.GRADIENT_DIFFERS, why, export, export)
+                raise Refusal(Reason.GRADIENT_DIFFERS, why, export)
 
     def backward_groups(self, found: Extraction) -> tuple[tuple[int, ...], ...]:
         """The outputs that need a gradient, apart where they can go backward one after the other.
@@ -73,7 +75,7 @@ class GradientRules:
 
         A caller can have meant to overwrite only the `extra` ones, which eager does not save.
         """
-        inputs = found.translator.inputs
+        inputs = found.inputs
         returned = self.flow.facts[self.flow.graph.output_node()].reads
         copied = {inputs[n] for n in saved if self._is_written_later(inputs[n], found)}
         for given in () if self.whole else (inputs[n] for n in extra):
@@ -86,7 +88,9 @@ class GradientRules:
         return any(self.flow.writes_between(s, found.placement.anchor, end) for s in storages(node))
 
     def _live(self, found: Extraction) -> list[bool]:
-        return differentiable(found.plan, found.needs_grad)
+        if isinstance(found.plan, Plan) and any(found.needs_grad):
+            return differentiable(found.plan, found.needs_grad)
+        return [False] * len(found.plan.outputs)
 
     def _is_watched(self, node: fx.Node) -> bool:
         """Whether the very tensor, and not just a view of it, leaves the graph or gets a hook."""

@@ -1,21 +1,21 @@
-"""Grows rotations into a region: up through norms, casts and `cat`, and down to cache writes."""
+"""Grows seeds into a region: up through norms, casts and `cat`, and down to cache writes."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 
 from torch import Tensor, fx
 
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Storage, storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import Kind
-from fuserope.graph.trace import example, is_unpacking, tensors_in
-from fuserope.patterns.rope.rotations import Rotation
+from fuserope.graph.trace import is_unpacking
+from fuserope.regions.region import Seed
 
 MAX_DEPTH = 24
-"""How many ops in a row, views aside, a region takes in on either side of a rotation."""
+"""How many ops in a row, views aside, a region takes in on either side of a seed."""
 MAX_NODES = 512
 SMALL_ELEMENTS = 2**21
 """Up to this size, computing a table again for each head costs less than a launch."""
@@ -23,35 +23,23 @@ _MOVES = Kind.VIEW | Kind.COPY | Kind.JOIN
 _ARITHMETIC = Kind.SCALE | Kind.COMBINE | Kind.OTHER | Kind.REDUCE
 
 
-@dataclass(frozen=True)
-class Region:
-    rotations: tuple[Rotation, ...]
-    nodes: tuple[fx.Node, ...]
-    """In the graph's order."""
-    borrowed: frozenset[fx.Node]
-    """Copies of tables that other layers use too. They stay; the plan redoes them as indexing."""
-
-    @property
-    def core(self) -> frozenset[fx.Node]:
-        return frozenset[fx.Node]().union(*(rotation.core for rotation in self.rotations))
-
-
 def grow(
-    info: GraphInfo, rotations: Sequence[Rotation], barred: Container[fx.Node], tables: bool
-) -> Region:
-    """The largest worthwhile region around `rotations` with no `barred` node outside the cores.
+    info: GraphInfo, seeds: Sequence[Seed], barred: Container[fx.Node], tables: bool
+) -> tuple[set[fx.Node], set[fx.Node]]:
+    """The nodes of the largest worthwhile region around `seeds`, and those of them it borrows.
 
-    With `tables`, a small region also computes the tables that nothing else uses.
+    Outside the cores, none is `barred`. With `tables`, a small region also computes the tables
+    that nothing else uses.
     """
-    growth = _Growth(info, rotations, barred, tables and _is_small(rotations))
+    growth = _Growth(info, seeds, barred, tables and _is_small(seeds))
     growth.downstream()
     growth.prune()
     growth.upstream()
-    return Region(tuple(rotations), tuple(sorted(growth.nodes)), frozenset(growth.borrowed))
+    return growth.nodes, growth.borrowed
 
 
-def _is_small(rotations: Sequence[Rotation]) -> bool:
-    results = [example(seed) for rotation in rotations for seed in rotation.seeds]
+def _is_small(seeds: Sequence[Seed]) -> bool:
+    results = [example(end) for seed in seeds for end in seed.ends]
     size = sum(result.numel() for result in results)
     fixed = isinstance(size, int) and not any(result.requires_grad for result in results)
     return fixed and size <= SMALL_ELEMENTS
@@ -61,16 +49,16 @@ class _Growth:
     def __init__(
         self,
         info: GraphInfo,
-        rotations: Sequence[Rotation],
+        seeds: Sequence[Seed],
         barred: Container[fx.Node],
         tables: bool,
     ) -> None:
         self.info, self.flow = info, info.flow
-        self.rotations, self.barred, self.tables = rotations, barred, tables
-        self.core = {node for rotation in rotations for node in rotation.core}
+        self.seeds, self.barred, self.tables = seeds, barred, tables
+        self.core = {node for seed in seeds for node in seed.core}
         self.nodes = set(self.core)
         self.borrowed: set[fx.Node] = set()
-        self.mode = self.flow.facts[rotations[0].seeds[0]].mode
+        self.mode = self.flow.facts[seeds[0].ends[0]].mode
 
     def _eligible(self, node: fx.Node) -> bool:
         mode = self.flow.facts[node].mode
@@ -95,7 +83,7 @@ class _Growth:
     # Downstream
 
     def downstream(self) -> None:
-        queue = [(seed, 0) for rotation in self.rotations for seed in rotation.seeds]
+        queue = [(end, 0) for seed in self.seeds for end in seed.ends]
         visited = set()
         for node, depth in queue:
             if node in visited or depth >= MAX_DEPTH:
@@ -178,8 +166,8 @@ class _Growth:
 
         for node in self.nodes:
             offer(node, node not in self.core, 0)
-        rotated = [rotation.source for rotation in self.rotations]
-        pending |= {source: (True, 0) for source in rotated if source not in self.nodes}
+        sources = [seed.source for seed in self.seeds]
+        pending |= {source: (True, 0) for source in sources if source not in self.nodes}
         while pending:
             node = max(pending)
             activation, depth = pending.pop(node)
@@ -195,6 +183,8 @@ class _Growth:
             return []
         if self.info.is_view(node):
             return [] if self._pads_gradient(node) else [node]
+        if isinstance(example(node), (tuple, list)):  # one of its results was taken
+            return [node, *node.users]
         if writes := self.flow.facts[node].writes:  # decided with the creator of the memory
             return (
                 [node]

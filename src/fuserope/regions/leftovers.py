@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from torch import Tensor, fx
 
 from fuserope.compat.logs import ending_break
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.source_lines import missed, target_name
-from fuserope.graph.trace import example, is_unpacking, tensors_in
+from fuserope.graph.trace import is_unpacking
 from fuserope.graph.walk import reached
 from fuserope.ir.remarks import Missed, Reason
-from fuserope.patterns.rope.rotations import producers
-from fuserope.regions.placement import Refusal
+from fuserope.regions.region import Refusal
 
 _NEARBY = 96
 _HEAVY = ("mm", "convolution", "embedding", "attention", "softmax", "_scaled_dot")
@@ -85,7 +85,7 @@ class Leftovers:
                 yield path
 
     def _before(self, end: fx.Node) -> dict[fx.Node, Path]:
-        return self._paths(end, lambda node: producers(self.info, node))
+        return self._paths(end, self.info.producers)
 
     def _after(self, start: fx.Node) -> dict[fx.Node, Path]:
         return self._paths(start, lambda n: (u for u in n.users if self.info.uses_data(u, n)))

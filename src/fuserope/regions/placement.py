@@ -2,54 +2,52 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from torch import Tensor, fx
 
-from torch import fx
-
+from fuserope.graph.examples import example, reads_metadata, tensors_in
 from fuserope.graph.flow import Storage, storages
-from fuserope.graph.node_info import GraphInfo, reads_metadata
+from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.operands import concrete
-from fuserope.graph.trace import example, tensors_in
+from fuserope.graph.trace import is_unpacking
 from fuserope.ir.remarks import Reason
-from fuserope.regions.growth import Region
+from fuserope.regions.region import Placement, Refusal, Region
 
 _MODE_SWITCHES = ("autocast", "grad_enabled", "inference_mode")
 
 
-@dataclass(frozen=True)
-class Placement:
-    anchor: fx.Node
-    """The call goes after this node, the region's last."""
-    exports: tuple[fx.Node, ...]
-    """The nodes whose tensors are used outside, and so become the call's results."""
-    delayed: tuple[fx.Node, ...]
-    """Earlier nodes that use those tensors. They move to after the call, in this order."""
+def place(info: GraphInfo, region: Region, *, waiting: bool = True) -> Placement:
+    """Raises `Refusal`.
 
-
-class Refusal(Exception):
-    """Because of `guilty`, the region cannot hold `drop`."""
-
-    def __init__(self, reason: Reason, why: str, guilty: fx.Node, drop: fx.Node) -> None:
-        super().__init__(why)
-        self.reason, self.guilty, self.drop = reason, guilty, drop
-
-
-def place(info: GraphInfo, region: Region) -> Placement:
-    """Raises `Refusal`."""
-    return _Placer(info, region).place()
+    With `waiting`, the call goes after the region's last node, and users of its results wait for
+    it. Otherwise they stay, and the call goes after the last node at which that is legal.
+    """
+    working = [node for node in region.nodes if not info.is_view(node)]
+    refusals = []
+    for anchor in working[-1:] if waiting else reversed(working):
+        try:
+            return _Placer(info, region, working, anchor, waiting).place()
+        except Refusal as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 class _Placer:
-    def __init__(self, info: GraphInfo, region: Region) -> None:
-        self.info, self.flow, self.region = info, info.flow, region
+    def __init__(
+        self,
+        info: GraphInfo,
+        region: Region,
+        working: list[fx.Node],
+        anchor: fx.Node,
+        waiting: bool,
+    ) -> None:
+        self.info, self.flow, self.region, self.noun = info, info.flow, region, region.noun
         self.nodes, self.core = set(region.nodes), region.core
-        self.working = [node for node in region.nodes if not info.is_view(node)]
-        self.anchor = self.working[-1]
+        self.working, self.anchor, self.waiting = working, anchor, waiting
         self.owners = {
             storage: node
             for node in self.working
             for storage in storages(node)
-            if self.flow.creators[storage] is node
+            if self.flow.creators[storage] is node and isinstance(example(node), Tensor)
         }
 
     def place(self) -> Placement:
@@ -65,9 +63,20 @@ class _Placer:
     def _check_inputs(self, owned: dict[Storage, fx.Node]) -> None:
         """A view that stays outside cannot be an input if the call itself makes its memory."""
         for node in self.region.nodes:
+            if node > self.anchor and any(
+                x > self.anchor and x not in self.nodes for x in node.all_input_nodes
+            ):
+                raise Refusal(Reason.INTERMEDIATE_USED, "its operands are not ready in time", node)
+            if node in self.working and any(
+                is_unpacking(u) and u not in self.nodes for u in node.users
+            ):
+                raise Refusal(
+                    Reason.INTERMEDIATE_USED, "only some of its results can be fused", node
+                )
             for source in set(self.info.sources(node)) - self.nodes:
                 if owner := next((owned[s] for s in storages(source) if s in owned), None):
-                    why = "it is a view of a value from inside the rotation, and must stay outside"
+                    why = f"it is a view of a value from inside the {self.noun}, "
+                    why += "and must stay outside"
                     drop = self._optional(owner, node)
                     raise Refusal(Reason.INTERMEDIATE_USED, why, source, drop)
 
@@ -76,26 +85,26 @@ class _Placer:
         return next((node for node in nodes if node not in self.core), nodes[0])
 
     def _check_window(self) -> None:
-        """The region's work moves down to the anchor, past every node in between."""
+        """The region's work moves to the anchor, past every node in between."""
         own = [node for node in self.working if node not in self.region.borrowed]
         mode = self.flow.facts[self.anchor].mode
         for node in own:
             other = self.flow.facts[node].mode
             if (other.grad, other.inference) != (mode.grad, mode.inference):
-                why = "it runs under another grad mode than the rest of the rotation"
-                raise Refusal(Reason.UNSUPPORTED_OP, why, node, node)
+                why = f"it runs under another grad mode than the rest of the {self.noun}"
+                raise Refusal(Reason.UNSUPPORTED_OP, why, node)
         writes = [n for n in own if self.flow.facts[n].writes - self.owners.keys()]
         node = own[0]
-        while (node := node.next) < self.anchor:
+        while (node := node.next) < own[-1]:
             if node in self.nodes or reads_metadata(node) or self.info.is_view(node):
                 continue
             facts = self.flow.facts[node]
             name = getattr(node.target, "__name__", "")
             known = facts.pure or facts.trace or facts.reads or name.endswith(_MODE_SWITCHES)
             if node in self.flow.opaque or not known:
-                why = "it has an unknown effect, such as a change of stream, amid the rotation"
+                why = f"it has an unknown effect, such as a change of stream, amid the {self.noun}"
                 raise Refusal(Reason.UNSUPPORTED_OP, why, node, self._optional(self.anchor, own[0]))
-            for write in (write for write in writes if write < node):
+            for write in (w for w in writes if (w < node) != (self.anchor < node)):
                 if any(self.flow.writes_between(s, write.prev, write.next) for s in facts.reads):
                     why = "it uses a tensor between two steps that update it in place"
                     raise Refusal(Reason.MUTATION, why, node, self._optional(write, self.anchor))
@@ -105,16 +114,18 @@ class _Placer:
             if owner := self.owners.get(storage):
                 writers = self.flow.writes_between(storage, owner, node)
                 if stranger := next((w for w in writers if w not in self.nodes), None):
-                    why = "it writes into a value that the rotation has computed and reads again"
+                    why = (
+                        f"it writes into a value that the {self.noun} has computed and reads again"
+                    )
                     raise Refusal(Reason.MUTATION, why, stranger, self._optional(node, owner))
                 continue
-            for writer in self.flow.writes_between(storage, node, self.anchor):
+            for writer in self.flow.writes_between(storage, *sorted([node, self.anchor])):
                 if writer not in self.nodes:
-                    why = "it overwrites a tensor after one part of the rotation has read it"
+                    why = f"it overwrites a tensor after one part of the {self.noun} has read it"
                     raise Refusal(Reason.MUTATION, why, writer, self._optional(self.anchor, node))
             for writer in self.flow.writes_between(storage, self.region.nodes[0].prev, node):
                 if writer in self.nodes and storage not in self.flow.facts[writer].writes:
-                    why = "it writes into one input of the graph before another is read"
+                    why = "it writes into a tensor that may be the same as one that is read later"
                     raise Refusal(Reason.MUTATION, why, writer, self._optional(writer, node))
 
     def _is_exported(self, storage: Storage, owner: fx.Node) -> bool:
@@ -123,11 +134,11 @@ class _Placer:
             return False
         for writer in self.flow.writers.get(storage, ()):
             if writer in self.nodes and writer > min(outside):
-                why = "it uses a value that the rotation later updates in place"
+                why = f"it uses a value that the {self.noun} later updates in place"
                 raise Refusal(Reason.MUTATION, why, min(outside), self._optional(writer, owner))
         if not _is_dense(example(owner)):
             why = "its result has gaps or repeats in memory"
-            raise Refusal(Reason.UNSUPPORTED_TENSOR, why, owner, owner)
+            raise Refusal(Reason.UNSUPPORTED_TENSOR, why, owner)
         return True
 
     def _early_users(self, export: fx.Node) -> set[fx.Node]:
@@ -143,14 +154,15 @@ class _Placer:
             if node > self.anchor or (node in found and not (inside and outsider)):
                 continue
             if inside and outsider and not self.info.is_view(node):
-                why = "it uses a value from inside the rotation, and the rotation needs its result"
-                # Without the write, the rotation's result would be used before the call.
+                why = f"it uses a value from inside the {self.noun}, "
+                why += f"and the {self.noun} needs its result"
+                # Without the write, the region's result would be used before the call.
                 choices = (export, node) if self.flow.facts[node].writes else (node, export)
                 raise Refusal(Reason.INTERMEDIATE_USED, why, outsider, self._optional(*choices))
             if inside and not outsider and storage not in storages(node):
                 continue
             if not (inside or self._may_wait(node)):
-                why = "it uses a value from inside the rotation, and cannot wait for the rest"
+                why = f"it uses a value from inside the {self.noun}, and cannot wait for the rest"
                 raise Refusal(
                     Reason.INTERMEDIATE_USED, why, node, self._optional(export, self.anchor)
                 )
@@ -168,7 +180,7 @@ class _Placer:
         if self.info.is_view(node) or not tensors_in(example(node)):
             return True
         overwritten = (self.flow.writes_between(s, node, self.anchor.next) for s in facts.reads)
-        return facts.mode == mode and not any(overwritten)
+        return self.waiting and facts.mode == mode and not any(overwritten)
 
 
 def _is_dense(fake: object) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuserope.graph.examples import example
 from fuserope.graph.source_lines import location
-from fuserope.graph.trace import example
 from fuserope.ir.remarks import Location, Remark
 
 

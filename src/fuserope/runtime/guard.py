@@ -14,10 +14,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from fuserope.compat.autograd import in_dual_level
-from fuserope.compat.tracing import inner_tensors
+from fuserope.compat.tracing import FakeTensor, inner_tensors
 from fuserope.ir.inputs import InputMemory
 from fuserope.ir.sizes import byte_length
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from fuserope.kernels.decode import conv, delta
 from fuserope.kernels.decode.emit import Stage, StepPrinter
 from fuserope.kernels.decode.orders import Method, sum_order
 from fuserope.kernels.decode.program import choose_tile, make_kernel
-from fuserope.kernels.decode.rows import Rows
 from fuserope.kernels.decode.step_kernels import StepKernels
-from fuserope.kernels.launch.binaries import Target
+from fuserope.kernels.decode_ops import conv, delta
+from fuserope.kernels.decode_ops.rows import Rows
+from fuserope.kernels.target import Target
 
 from support.decode_ops import delta_tokens
 from support.decode_steps import concatenated, conv_inputs, delta_inputs, normed
@@ -22,9 +22,9 @@ TARGETS = [Target("cuda", 80), Target("cuda", 90), Target("cuda", 120), Target("
 
 def generated(function, args, monkeypatch, target):
     """The kernel that a GPU would get under `fuserope_eager`, for the plan found on the CPU."""
-    calls, run = [], StepKernels.__call__
+    calls, run = [], StepKernels.run
     monkeypatch.setattr(
-        StepKernels, "__call__", lambda step, *x: calls.append((step.plan, x)) or run(step, *x)
+        StepKernels, "run", lambda step, x, *_: calls.append((step.plan, x)) or run(step, x)
     )
     outputs = torch.compile(function, backend="fuserope_eager")(*args)
     plan, inputs = calls[-1]
@@ -40,7 +40,7 @@ def generated(function, args, monkeypatch, target):
     (output,), tile = plan.outputs, choose_tile(plan, plan.extents[0])
     layout = output.layout
     tensors = [*inputs, torch.empty_strided(layout.shape, layout.strides, dtype=outputs.dtype)]
-    stage = Stage((*((plan.inputs, store) for store in output.stores), *plan.updates), {})
+    stage = Stage((*((len(inputs), store) for store in output.stores), *plan.updates), {})
     source = StepPrinter(plan, choices, [x.stride() for x in tensors], tile, target, True).emit(
         stage
     )

@@ -6,7 +6,6 @@ from torch.testing import assert_close
 
 import fuserope
 from fuserope.kernels.decode import loops
-from fuserope.passes import fuse_decode
 from fuserope.testing import assert_fuses
 
 from support.decode_steps import (
@@ -69,12 +68,11 @@ def test_a_state_inside_a_pool_leaves_its_neighbours_alone(any_size):
     assert in_cpp(second_layer, *delta_inputs("cpu")[:5], torch.randn(2, 3, 4, 20, 30))
 
 
-def test_without_the_loops_inductor_compiles_the_step(any_size, monkeypatch):
+def test_without_the_loops_inductor_compiles_the_step(any_size, monkeypatch, fresh_verdicts):
     def fail(*args, **kwargs):
         raise OSError("no compiler")
 
     monkeypatch.setattr(loops, "build", fail)
-    monkeypatch.setattr(fuse_decode, "_VERDICTS", type(fuse_decode._VERDICTS)(8))
     assert not in_cpp(plain, *delta_inputs("cpu"))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -101,6 +102,23 @@ def _clone(out: Site, self: Operand, **_: Any) -> Value:
 @rule(Kind.CAST, "_to_copy")
 def _cast(out: Site, self: Operand, **_: Any) -> Value:
     return converted(self, out.fake)
+
+
+@rule(Kind.CAST, "convert_element_type")
+def _convert(out: Site, a: Operand, **_: Any) -> Value:
+    return converted(a, out.fake)
+
+
+@rule(Kind.JOIN, "slice_scatter")
+def _slice_scatter(out: Site, self: Operand, src: Operand, **where: Any) -> Value:
+    part = replace(out, results=[src.fake])
+    return values.written(_slice(part, self, **where), self.value, converted(src, out.fake))
+
+
+@rule(Kind.JOIN, "select_scatter")
+def _select_scatter(out: Site, self: Operand, src: Operand, **where: Any) -> Value:
+    part = replace(out, results=[src.fake])
+    return values.written(_select(part, self, **where), self.value, converted(src, out.fake))
 
 
 @rule(Kind.COPY, "copy")

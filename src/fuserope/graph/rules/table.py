@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any
 
-from torch._ops import OpOverload
+import torch
+
+from fuserope.compat.tracing import OpOverload
 
 
 class Kind(Flag):
@@ -43,6 +45,7 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+_CAST = torch.ops.prims.convert_element_type.default
 
 
 def rule(kind: Kind, *names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -58,4 +61,4 @@ def op_name(op: OpOverload) -> str:
 
 
 def rule_for(op: OpOverload) -> Rule | None:
-    return RULES.get(op_name(op)) if op.namespace == "aten" else None
+    return RULES.get(op_name(op)) if op.namespace == "aten" or op is _CAST else None

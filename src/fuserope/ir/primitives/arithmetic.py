@@ -114,7 +114,7 @@ ENTRIES = {
         reference=torch.clamp_min,
         triton={"any": "tl.where({0} < {1}, {1}, {0})"},
         cpp="{0} < {1} ? {1} : {0}",
-        derivative=lambda v, g, _: pointwise("keep_if_at_least", g, *v.args),
+        derivative=lambda v, g, i: pointwise("keep_if_at_least", g, v.args[i], v.args[1 - i]),
     ),
     "keep_if_at_least": Arithmetic(
         reference=lambda x, value, bound: torch.where(value >= bound, x, 0),

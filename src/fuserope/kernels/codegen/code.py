@@ -1,13 +1,31 @@
-"""The text of one Triton function under construction."""
+"""The text of one function, under construction and finished."""
 
 from __future__ import annotations
 
 from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
 
 from fuserope.ir import sizes
 from fuserope.ir.sizes import Size
+
+
+@dataclass(frozen=True)
+class Program:
+    """A kernel's text. Its arguments are `buffers`, `numbers` and `sizes`, in that order."""
+
+    name: str
+    source: str
+    buffers: tuple[tuple[int, torch.dtype], ...]
+    numbers: tuple[int, ...]
+    sizes: tuple[str, ...]
+    """Host code over the symbols `s`, like `programs`."""
+    programs: str
+    warps: int
+    wide: bool
 
 
 class Code:

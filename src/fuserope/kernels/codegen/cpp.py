@@ -10,16 +10,15 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 
 import torch
 
-from fuserope.compat.cpp import build
 from fuserope.ir import index
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Var
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints, product
+from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.codegen.cpp_code import (
     OPERATIONS,
     STORED,
@@ -28,8 +27,6 @@ from fuserope.kernels.codegen.cpp_code import (
     narrowed,
     widened,
 )
-from fuserope.kernels.codegen.triton_kernel import Program
-from fuserope.kernels.launch.binaries import Launch
 from fuserope.kernels.schedule.lanes import lanes_of
 from fuserope.kernels.schedule.sections import Section
 
@@ -45,20 +42,7 @@ def is_worthwhile(plan: Plan, hints: Hints) -> bool:
     return dtypes <= STORED.keys() and not (plan.writes or gathers) and size >= MIN_ELEMENTS
 
 
-@dataclass(frozen=True)
-class CppProgram(Program):
-    def load(self, device: torch.device, misaligned: frozenset[int], contract: bool) -> Launch:
-        function = build(
-            self.source,
-            self.name,
-            pointers=len(self.buffers),
-            numbers=len(self.numbers),
-            sizes=len(self.sizes),
-        )
-        return lambda _, *args: function(torch.get_num_threads(), *args)
-
-
-def emit_cpp(sections: Sequence[Section], layouts: Sequence[Layout]) -> Program:
+def emit_cpp(sections: Sequence[Section], layouts: Sequence[Layout], stem: str) -> Program:
     printer = _CppPrinter(layouts)
     code = printer.code
     code.line("#pragma omp parallel num_threads(threads)")
@@ -73,8 +57,8 @@ def emit_cpp(sections: Sequence[Section], layouts: Sequence[Layout]) -> Program:
         *(f"double {code.number(slot)}" for slot in numbers),
         *(f"int64_t {name}" for name in code.sizes.values()),
     ]
-    name, source = code.function("rope", parameters)
-    return CppProgram(name, source, typed, numbers, tuple(code.sizes), "1", 0, True)
+    name, source = code.function(stem, parameters)
+    return Program(name, source, typed, numbers, tuple(code.sizes), "1", 0, True)
 
 
 def _held_as(dtype: torch.dtype) -> str:

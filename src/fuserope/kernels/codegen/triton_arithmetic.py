@@ -8,7 +8,7 @@ import torch
 
 from fuserope.ir.primitives import arithmetic
 from fuserope.ir.primitives.entry import Helper
-from fuserope.kernels.launch.binaries import TYPE_NAMES, Target
+from fuserope.kernels.target import TYPE_NAMES, Target
 
 _KINDS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 

@@ -5,58 +5,23 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-
-import torch
 
 from fuserope.ir import sizes
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, Size, span
-from fuserope.kernels.codegen.code import Code
+from fuserope.kernels.codegen.code import Code, Program
 from fuserope.kernels.codegen.triton_section import SectionPrinter
-from fuserope.kernels.launch.binaries import (
-    TYPE_NAMES,
-    Kernel,
-    Launch,
-    Target,
-    function_from_source,
-)
 from fuserope.kernels.schedule import tiling
 from fuserope.kernels.schedule.sections import Section
 from fuserope.kernels.schedule.tiling import Tile
+from fuserope.kernels.target import Target
 
 # Leaves room for the padding of the last tile.
 _INT32_LIMIT = 2**31 - 2**22
 
 
-@dataclass(frozen=True)
-class Program:
-    """A kernel's text. Its arguments are `buffers`, `numbers` and `sizes`, in that order."""
-
-    name: str
-    source: str
-    buffers: tuple[tuple[int, torch.dtype], ...]
-    numbers: tuple[int, ...]
-    sizes: tuple[str, ...]
-    """Host code over the symbols `s`, like `programs`."""
-    programs: str
-    warps: int
-    wide: bool
-
-    def kernel(self, misaligned: frozenset[int] = frozenset(), contract: bool = False) -> Kernel:
-        signature = {f"buffer{slot}": f"*{TYPE_NAMES[dtype]}" for slot, dtype in self.buffers}
-        aligned = frozenset(f"buffer{slot}" for slot, _ in self.buffers if slot not in misaligned)
-        signature |= {f"number{slot}": "fp64" for slot in self.numbers}
-        signature |= {f"size{i}": "i64" if self.wide else "i32" for i in range(len(self.sizes))}
-        function = function_from_source(self.source, self.name)
-        return Kernel(function, signature, aligned, self.warps, contract=contract)
-
-    def load(self, device: torch.device, misaligned: frozenset[int], contract: bool) -> Launch:
-        return self.kernel(misaligned, contract).load(device)
-
-
 def emit(
-    sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints, target: Target
+    sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints, target: Target, stem: str
 ) -> tuple[Program, dict[int, int]]:
     """Also returns how many partial rows each summed buffer gets."""
     warps, tiles = tiling.choose(sections, layouts, hints, target.multiprocessors)
@@ -73,7 +38,7 @@ def emit(
     buffers, numbers = sorted(code.buffers), sorted(code.numbers)
     parameters = [*map(code.buffer, buffers), *map(code.number, numbers), *code.sizes.values()]
     body = "\n".join(code.lines)
-    name = f"rope_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
+    name = f"{stem}_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
     head = f"@triton.jit\ndef {name}({', '.join(parameters)}):"
     source = f"{printer.arithmetic.preamble}\n\n{head}\n{body}\n"
     typed = tuple((slot, layouts[slot].dtype) for slot in buffers)

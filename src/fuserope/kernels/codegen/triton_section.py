@@ -15,10 +15,10 @@ from fuserope.ir.sizes import Hints, product
 from fuserope.kernels.codegen.code import Code
 from fuserope.kernels.codegen.triton_accesses import AccessPrinter
 from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic, type_name
-from fuserope.kernels.launch.binaries import Target
 from fuserope.kernels.schedule.lanes import lanes_of
 from fuserope.kernels.schedule.sections import Assignment, Section
 from fuserope.kernels.schedule.tiling import Tile
+from fuserope.kernels.target import Target
 
 
 def _width(term: Expr) -> int:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -11,10 +12,19 @@ from torch import Tensor
 from fuserope.compat.autograd import register_history
 from fuserope.compat.wrapper import Replay
 from fuserope.ir.plan import Plan
+from fuserope.ir.plan_text import AnyPlan
 from fuserope.kernels import reference
 from fuserope.kernels.custom_ops.backward import Backward, recorder
+from fuserope.kernels.custom_ops.fallback import Fallback
 from fuserope.kernels.custom_ops.library import LIBRARY, define
+from fuserope.kernels.decode.reference import run_step
+from fuserope.kernels.exact.request import Kernels
 from fuserope.kernels.launch.executable import Executable
+
+
+def by_pytorch(plan: AnyPlan) -> Callable[..., list[Tensor]]:
+    """The plan's reference. It takes the op's arguments as one sequence, and `traced`."""
+    return partial(reference.run, plan) if isinstance(plan, Plan) else partial(run_step, plan)
 
 
 class PlanOp:
@@ -23,15 +33,17 @@ class PlanOp:
     _defined: ClassVar[dict[str, PlanOp]] = {}
 
     @classmethod
-    def named(cls, name: str, plan: Plan, *, inlined: bool) -> PlanOp:
+    def named(cls, name: str, plan: AnyPlan, *, inlined: bool = False) -> PlanOp:
         """With `inlined`, tracers see the plan's PyTorch ops instead of the op."""
         if name not in cls._defined:
             cls._defined[name] = cls(name, plan, inlined)
         return cls._defined[name]
 
-    def __init__(self, name: str, plan: Plan, inlined: bool) -> None:
-        self.name, self.plan = name, plan
-        self._kernels: dict[int, Executable] = {}
+    def __init__(self, name: str, plan: AnyPlan, inlined: bool) -> None:
+        self.name, self.plan, self._reference = name, plan, by_pytorch(plan)
+        self.build: Callable[[Sequence[Any]], Kernels | None] = lambda args: None
+        """Gives the kernels for a device that the op is first called on."""
+        self._devices: dict[int, tuple[Kernels | None, Fallback]] = {}
         self._differentiable = False
         self._count = len(plan.outputs)
         if inlined:
@@ -39,18 +51,19 @@ class PlanOp:
             LIBRARY.impl(name, self._inline, "CompositeImplicitAutograd")
             self.overload = getattr(torch.ops.fuserope, name).default
         else:
-            self.overload = define(name, _schema(plan), self._run, self._fake, self._replayer)
+            replayer = self._replayer if isinstance(plan, Plan) else None
+            self.overload = define(name, _schema(plan), self._run, self._fake, replayer)
 
-    def use(self, device: torch.device, kernels: Executable | None) -> None:
+    def use(self, device: torch.device, kernels: Kernels | None) -> None:
         """Without kernels for a device, the plan runs there as PyTorch ops."""
-        if kernels:
-            self._kernels[-1 if device.type == "cpu" else device.index] = kernels
+        self._devices[-1 if device.index is None else device.index] = kernels, Fallback()
 
     def differentiate(self, nodes: Sequence[tuple[Backward, PlanOp]]) -> None:
         """Each node comes with the op that runs its plan."""
         if self._differentiable:
             return
         self._differentiable = True
+        assert isinstance(self.plan, Plan)
         record = recorder(self.plan, [(node, op._call) for node, op in nodes])
         register_history(
             LIBRARY,
@@ -65,16 +78,25 @@ class PlanOp:
         return outputs[0] if self._count == 1 else tuple(outputs) or None
 
     def _run(self, *args: Any, offered: Sequence[Tensor] = ()) -> Any:
-        if kernels := self._kernels.get(args[0].get_device()):
-            return self._packed(kernels.run_or_fall_back(args, offered))
-        return self._packed(reference.run(self.plan, args))
+        if (index := args[0].get_device()) not in self._devices:
+            self._devices[index] = self.build(args), Fallback()
+        kernels, fallback = self._devices[index]
+        if kernels is None:
+            return self._packed(self._reference(args))
+        return self._packed(fallback.run(kernels.run, self._instead, args, offered))
+
+    def _instead(self, args: Sequence[Any], offered: Sequence[Tensor]) -> list[Tensor]:
+        return self._reference(args)
 
     def _replayer(self, args: Sequence[Any], offsets: Sequence[int]) -> Replay | None:
-        kernels = self._kernels.get(args[0].get_device())
-        return kernels.replayer(args, offsets) if kernels else None
+        kernels, fallback = self._devices[args[0].get_device()]
+        working = not fallback.broken
+        return (
+            kernels.replayer(args, offsets) if working and isinstance(kernels, Executable) else None
+        )
 
     def _inline(self, *args: Any) -> Any:
-        return self._packed(reference.run(self.plan, args, traced=True))
+        return self._packed(self._reference(args, traced=True))
 
     def _fake(self, *args: Any) -> Any:
         layouts = self.plan.returned(args)
@@ -85,9 +107,8 @@ def unpacked(result: Any) -> Sequence[Tensor]:
     return (result,) if isinstance(result, Tensor) else result
 
 
-def _schema(plan: Plan) -> str:
-    written = {write.slot for write in plan.writes}
-    tensors = [f"Tensor(a{i}!)" if i in written else "Tensor" for i in range(len(plan.inputs))]
+def _schema(plan: AnyPlan) -> str:
+    tensors = [f"Tensor(a{i}!)" if i in plan.written else "Tensor" for i in range(len(plan.inputs))]
     kinds = [*tensors, *["Scalar"] * plan.numbers, *["SymInt"] * plan.symbols]
     returns = ", ".join(["Tensor"] * len(plan.outputs))
     parameters = ", ".join(f"{kind} arg{i}" for i, kind in enumerate(kinds))

@@ -1,1 +1,1 @@
-"""Kernels for the decode steps: two handwritten ones, and those generated from plans."""
+"""Generates and runs the kernels of the decode steps' plans."""

@@ -34,7 +34,7 @@ from fuserope.ir.decode import (
 from fuserope.ir.sizes import next_power_of_two
 from fuserope.kernels.decode.orders import Choice, SumOrder
 from fuserope.kernels.decode.tiles import StepTile
-from fuserope.kernels.launch.binaries import Target
+from fuserope.kernels.target import Target
 
 _TYPES = {torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
 _OPS = {

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fuserope.kernels.launch.binaries import interpreting
+from fuserope.kernels.target import interpreting
 
 # The interpreter has no libdevice, truncates where it should round to bfloat16, and mishandles
 # bfloat16's denormals.

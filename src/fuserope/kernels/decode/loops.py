@@ -103,14 +103,13 @@ class Loops:
     """Valid for inputs with the strides and batch size of `inputs`."""
 
     def __init__(self, plan: StepPlan, inputs: Sequence[Tensor]) -> None:
-        batch, layouts = plan.batch(inputs), [output.layout for output in plan.outputs]
-        self._layouts = [(plan.shape(x, batch), x.strides, x.dtype) for x in layouts]
+        self._layouts = plan.returned(inputs)
         self._allocate = allocator(inputs[0].device)
         tensors = [*inputs, *(self._allocate(*layout) for layout in self._layouts)]
         printer = _LoopPrinter(plan, tensors)
         name, source = printer.function()
         self.sources = [source]
-        self._sizes = batch, *printer.strides.values()
+        self._sizes = plan.batch(inputs), *printer.strides.values()
         self._run = build(source, name, pointers=len(tensors), sizes=len(self._sizes))
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -143,7 +142,7 @@ class _LoopPrinter:
     def _head(self) -> None:
         plan, stores = self.plan, defaultdict(list)
         fresh = [
-            (n, s) for n, output in enumerate(plan.outputs, plan.inputs) for s in output.stores
+            (n, s) for n, output in enumerate(plan.outputs, len(plan.inputs)) for s in output.stores
         ]
         for tensor, store in (*fresh, *plan.updates):
             stores[axes_of(store.position) & _MATRIX | self.axes[store.value]].append(

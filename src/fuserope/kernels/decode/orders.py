@@ -14,7 +14,7 @@ import torch
 from fuserope.compat.dispatch import uses_own_depthwise_kernel
 from fuserope.ir.decode import KEY, AtenCall, Buffer, StepLayout, StepPlan
 from fuserope.ir.sizes import span
-from fuserope.kernels.launch.binaries import Target
+from fuserope.kernels.target import Target
 
 _MAX_THREADS, _WARP, _VECTOR = 512, 32, 4
 _SAME_AS_ATEN = ("exp", "log1p", "rsqrt", "sigmoid", "silu", "softplus", "sqrt")

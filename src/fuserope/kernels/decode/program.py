@@ -15,14 +15,8 @@ from fuserope.kernels.decode.emit import Source, Stage, StepPrinter
 from fuserope.kernels.decode.orders import Choice, Method
 from fuserope.kernels.decode.reference import run_aten
 from fuserope.kernels.decode.tiles import StepTile, channel_tile, state_tile
-from fuserope.kernels.launch.binaries import (
-    TYPE_NAMES,
-    Kernel,
-    Launch,
-    Target,
-    function_from_source,
-    interpreting,
-)
+from fuserope.kernels.launch.binaries import Kernel, Launch, function_from_source
+from fuserope.kernels.target import TYPE_NAMES, Target, interpreting
 
 _LOADED: LruCache[Launch] = LruCache(256)
 
@@ -95,11 +89,11 @@ class StepProgram:
         return fresh
 
     def _build(self, number: int, tensors: list[Tensor]) -> _StageLaunch:
-        plan, first = self.plan, self.plan.inputs + number
+        plan, first = self.plan, len(self.plan.inputs) + number
         buffers: list[Buffer] = self._buffers[number]
         stores = [(n, store) for n, buffer in enumerate(buffers, first) for store in buffer.stores]
         stores += plan.updates if number == len(self._calls) else ()
-        results = {call: n for n, call in enumerate(self._calls[:number], plan.inputs)}
+        results = {call: n for n, call in enumerate(self._calls[:number], len(plan.inputs))}
         strides, target = [x.stride() for x in tensors], Target.of(self.device)
         emitter = StepPrinter(plan, self.choices, strides, self.tile, target, self.exact)
         source = emitter.emit(Stage(tuple(stores), results))

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fuserope.compat.dispatch import autocast_off
 from fuserope.ir.decode import (
     AXES,
     BATCH,
@@ -50,9 +51,10 @@ def run_aten(call: AtenCall, buffers: Sequence[Tensor]) -> Tensor:
     return op(**arguments)  # type: ignore[no-any-return]
 
 
-def run_reference(plan: StepPlan, inputs: Sequence[Tensor], exact: bool) -> list[Tensor]:
-    """With `exact`, every call runs through ATen in eager's layout. Otherwise its formula runs."""
-    return _StepRun(plan, inputs, exact).finish()
+def run_step(plan: StepPlan, inputs: Sequence[Tensor], *, traced: bool = False) -> list[Tensor]:
+    """Every call runs through ATen in eager's layout. With `traced`, its formula runs instead."""
+    with autocast_off():
+        return _StepRun(plan, inputs, not traced).finish()
 
 
 class _StepRun:

@@ -1,51 +1,77 @@
-"""A plan as a `torch.ops.fuserope` op."""
+"""The ways to run a decode step, from the fastest to the safest."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from enum import Enum
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fuserope.compat.dispatch import autocast_off
-from fuserope.ir.decode import StepPlan
+from fuserope.ir.decode import BATCH, KEY, VALUE, StepPlan
+from fuserope.ir.remarks import Reason
+from fuserope.ir.sizes import span
 from fuserope.kernels.cache import LruCache
-from fuserope.kernels.custom_ops.fallback import Fallback
-from fuserope.kernels.custom_ops.library import DEFINING, LIBRARY, define
+from fuserope.kernels.decode import loops
 from fuserope.kernels.decode.loops import Loops
 from fuserope.kernels.decode.orders import Choice, Method, exact_choices
 from fuserope.kernels.decode.program import StepProgram
-from fuserope.kernels.decode.reference import run_reference
+from fuserope.kernels.exact.request import Attempt, KernelFailure, Request
+from fuserope.kernels.exact.samples import random_numbers
+from fuserope.kernels.target import runs_kernels
+
+LARGE_CONVOLUTION = 2**12
+"""Channels times rows. Below this, a step's time on the CPU is mostly that of calling ATen."""
+
+# ATen chooses its order of summation by the number of rows, rounded down to a power of two.
+_BATCH_SIZES = [2**n for n in range(1, 10)]
 
 
 class Lowering(Enum):
     FAST = "one kernel, which sums in its own order"
     EXACT = "kernels that reproduce ATen's bits where its order is known"
     CAUTIOUS = "kernels around ATen's own sums and functions"
-    REFERENCE = "PyTorch ops in eager's layouts"
     LOOPS = "C++ loops, which sum in their own order"
-    INLINE = "PyTorch ops for Inductor to compile"
+
+
+def step_attempts(plan: StepPlan, request: Request) -> Iterator[Attempt]:
+    draws = [partial(_random_inputs, plan, plan.extents[BATCH], request.device)]
+    if runs_kernels(request.device):
+        for lowering in (Lowering.EXACT, Lowering.CAUTIOUS) if request.exact else (Lowering.FAST,):
+            yield StepKernels(plan, lowering, request.device).attempt()
+    elif request.exact or not request.inductor:
+        yield Attempt(None, draws, str)
+    else:
+        if plan.adjacent_axes == {VALUE} and loops.is_worthwhile(plan):
+            yield StepKernels(plan, Lowering.LOOPS, request.device).attempt()
+        elif not request.insists and (cause := _why_inlining_loses(plan)):
+            detail = f"this step is faster under Inductor, because {cause}"
+            raise KernelFailure(Reason.LEFT_TO_INDUCTOR, detail)
+        yield Attempt(None, draws, str, _tolerance(plan), inlined=True)
 
 
 class StepKernels:
-    """Call it with the plan's inputs. It returns the plan's outputs, and updates the state."""
-
     def __init__(self, plan: StepPlan, lowering: Lowering, device: torch.device) -> None:
         self.plan, self.lowering, self.device = plan, lowering, device
-        digest = hashlib.sha256(repr((plan, lowering.name, device)).encode()).hexdigest()
-        self.name = f"{plan.kind}_step_{digest[:12]}"
-        self.exact = lowering not in (Lowering.FAST, Lowering.LOOPS, Lowering.INLINE)
+        self.exact = lowering in (Lowering.EXACT, Lowering.CAUTIOUS)
         self._programs: LruCache[StepProgram | Loops] = LruCache(128)
-        self._fallback = Fallback()
         self._first: StepProgram | Loops | None = None
 
-    @property
-    def source(self) -> str:
-        """The kernels that ran first. Empty if the step runs as PyTorch ops."""
-        return "\n".join(self._first.sources) if self._first else ""
+    def attempt(self) -> Attempt:
+        """It is checked at the traced batch size, and in each other order in which ATen may sum."""
+        plan, batches = self.plan, [self.plan.extents[BATCH]]
+        if plan.batch_source and self.lowering is Lowering.EXACT:
+            regimes = {self.choices(batch): batch for batch in [*reversed(_BATCH_SIZES), *batches]}
+            batches += sorted(set(regimes.values()) - {*batches})
+        return Attempt(
+            self,
+            [partial(_random_inputs, plan, batch, self.device) for batch in batches],
+            lambda: "\n".join(self._first.sources if self._first else ()),
+            tolerance=0 if self.exact else _tolerance(plan),
+            variant="cautious" if self.lowering is Lowering.CAUTIOUS else "",
+        )
 
     def choices(self, batch: int) -> tuple[Choice, ...]:
         if self.lowering is Lowering.EXACT:
@@ -53,7 +79,16 @@ class StepKernels:
         method = Method.FORMULA if self.lowering is Lowering.FAST else Method.ATEN
         return (method,) * len(self.plan.calls)
 
-    def program(self, inputs: Sequence[Tensor]) -> StepProgram | Loops:
+    def run(self, inputs: Sequence[Tensor], offered: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Returns the plan's outputs, and updates the state."""
+        if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
+            with torch.cuda.device(self.device):
+                return self.run(inputs)
+        outputs = self._program(inputs)(inputs)
+        torch.autograd.graph.increment_version([inputs[source] for source in self.plan.written])
+        return outputs
+
+    def _program(self, inputs: Sequence[Tensor]) -> StepProgram | Loops:
         batch = self.plan.batch(inputs)
         key = batch, *[(x.stride(), x.data_ptr() % 16) for x in inputs]
         if not (program := self._programs.get(key)):
@@ -67,46 +102,30 @@ class StepKernels:
             self._programs.put(key, program)
         return program
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        if self.lowering in (Lowering.REFERENCE, Lowering.INLINE):
-            return self._reference(*inputs)
-        if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
-            with torch.cuda.device(self.device):
-                return self(*inputs)
-        return self.program(inputs)(inputs)
 
-    def op(self) -> Any:
-        """The op that runs this step."""
-        with DEFINING:
-            if not hasattr(torch.ops.fuserope, self.name):
-                self._define()
-        return getattr(torch.ops.fuserope, self.name).default
-
-    def _define(self) -> None:
-        marks = {source: f"(a{source}!)" for source in self.plan.mutated}
-        parameters = ", ".join(f"Tensor{marks.get(n, '')} x{n}" for n in range(self.plan.inputs))
-        schema = f"({parameters}) -> ({', '.join(['Tensor'] * len(self.plan.outputs))})"
-        if self.lowering is Lowering.INLINE:
-            LIBRARY.define(self.name + schema)
-            LIBRARY.impl(self.name, lambda *x: _packed(self(*x)), "CompositeImplicitAutograd")
-        else:
-            define(self.name, schema, self._run, self._fake)
-
-    def _run(self, *inputs: Tensor) -> Any:
-        outputs = self._fallback.run(self, self._reference, *inputs)
-        torch.autograd.graph.increment_version([inputs[source] for source in self.plan.mutated])
-        return _packed(outputs)
-
-    def _reference(self, *inputs: Tensor) -> list[Tensor]:
-        with autocast_off():
-            return run_reference(self.plan, inputs, self.lowering is not Lowering.INLINE)
-
-    def _fake(self, *inputs: Tensor) -> Any:
-        batch, layouts = self.plan.batch(inputs), [output.layout for output in self.plan.outputs]
-        new = inputs[0].new_empty_strided
-        return _packed([new(self.plan.shape(x, batch), x.strides, dtype=x.dtype) for x in layouts])
+def _why_inlining_loses(plan: StepPlan) -> str | None:
+    """Where Inductor makes better code for the CPU from the model's nodes than from the plan."""
+    if plan.adjacent_axes == {KEY}:  # one pass over the state, which the plan would transpose
+        return "its state's keys are adjacent"
+    convolves = any(call.op == "convolution" for call in plan.calls)
+    if convolves and math.prod(plan.extents) >= LARGE_CONVOLUTION:
+        return "ATen's convolution runs either way, and fusing would copy its weights"
+    return None
 
 
-def _packed(outputs: list[Tensor]) -> Any:
-    """As an op returns them: None, one tensor or a tuple."""
-    return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
+def _random_inputs(plan: StepPlan, batch: int, device: torch.device, seed: int) -> list[Tensor]:
+    generator, inputs = torch.Generator(device).manual_seed(seed), []
+    for layout in plan.inputs:
+        shape = plan.shape(layout, batch)
+        numbers = random_numbers(span(shape, layout.strides), torch.float32, generator, seed)
+        numbers = numbers > 0 if layout.dtype == torch.bool else numbers.mul_(0.5).to(layout.dtype)
+        inputs.append(numbers.as_strided(shape, layout.strides))
+    return inputs
+
+
+def _tolerance(plan: StepPlan) -> float:
+    """Eager may run a matrix product or a convolution in TF32, which has float16's precision."""
+    dtypes = {value.dtype for value in plan.values if value.dtype and value.dtype != torch.bool}
+    if any(call.op in ("bmm", "convolution") for call in plan.calls):
+        dtypes.add(torch.float16)
+    return max(1e-4, *(4 * torch.finfo(dtype).eps for dtype in dtypes))

@@ -11,8 +11,8 @@ from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported, Value, viewed
 from fuserope.kernels.exact.probes import candidates, row_count
-from fuserope.kernels.launch.binaries import Target
 from fuserope.kernels.lower import BY_ATEN, Lowered, lower
+from fuserope.kernels.target import Target
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class FormulaChoice:
         try:
             return self, self.lower(plan, sizes, target)
         except Unsupported:
-            recipe = replace(self, ordered=False)
-            return recipe, recipe.lower(plan, sizes, target)
+            choice = replace(self, ordered=False)
+            return choice, choice.lower(plan, sizes, target)
 
     def lower(
         self, plan: Plan, sizes: Sequence[int], target: Target, misaligned: Set[int] = frozenset()

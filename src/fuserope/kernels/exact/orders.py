@@ -2,29 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 
+from fuserope.ir.order import WARP, Order
 from fuserope.ir.primitives.formulas import NORMS, VECTORISED_WIDTH
 from fuserope.ir.sizes import next_power_of_two, quotient
 from fuserope.ir.values import Value, viewed
 
-WARP = 32
 MANY_ROWS = 16
 """From this many rows on, the order no longer depends on their number."""
-
-
-@dataclass(frozen=True)
-class Order:
-    """Thread `t` reads `vector` neighbours at a time, the threads taking turns along the row."""
-
-    threads: int
-    vector: int
-    chained: bool
-    """Whether a thread has one running sum. Otherwise it has one for each place in the vector."""
-    folds: tuple[int, ...]
-    """Then thread `t` adds the sum of thread `t + distance`, for each distance in turn."""
 
 
 def aten_order(value: Value, rows: int) -> Order | None:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fuserope.compat.dispatch import autocast_off
 from fuserope.ir.plan import Plan
+from fuserope.ir.plan_text import AnyPlan
 from fuserope.ir.sizes import Hints, span
 from fuserope.ir.values import in_order
-from fuserope.kernels.launch.binaries import interpreting
+from fuserope.kernels.target import interpreting
 
 ENOUGH_NARROWED = 2**19
 """One wrong float32 rounding changes about one 16-bit result in 50,000."""
@@ -105,6 +106,6 @@ def tolerance(plan: Plan) -> float:
     return max(max(torch.finfo(dtype).eps for dtype in floats) * 4, 1e-5)
 
 
-def narrows(plan: Plan) -> bool:
-    sizes = {value.dtype.itemsize for value in plan.values}
+def narrows(plan: AnyPlan) -> bool:
+    sizes = {value.dtype.itemsize for value in plan.values if value.dtype}
     return 2 in sizes and len(sizes) > 1

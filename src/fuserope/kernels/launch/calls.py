@@ -13,9 +13,10 @@ from fuserope.compat.dispatch import allocator, current_index
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints, host_function, span
 from fuserope.kernels import reference
-from fuserope.kernels.codegen.triton_kernel import Program
-from fuserope.kernels.launch.binaries import MAX_PROGRAMS, Launch, interpreting
+from fuserope.kernels.codegen.code import Program
+from fuserope.kernels.launch.binaries import MAX_PROGRAMS, Launch
 from fuserope.kernels.lower import Lowered
+from fuserope.kernels.target import interpreting
 
 Call = Callable[[Sequence[Any], Sequence[Tensor]], "list[Tensor] | None"]
 """Takes the op's arguments, and buffers for its outputs or `()`. None if the key is another.

@@ -11,17 +11,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fuserope.compat.cpp import build
 from fuserope.compat.wrapper import Replay
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints, symbol
-from fuserope.kernels import reference
 from fuserope.kernels.cache import LruCache
-from fuserope.kernels.custom_ops.fallback import Fallback
-from fuserope.kernels.launch.binaries import Target
+from fuserope.kernels.codegen.code import Program
+from fuserope.kernels.launch.binaries import Kernel, Launch, function_from_source
 from fuserope.kernels.launch.calls import Call, Calls, as_real, key_function
 from fuserope.kernels.lower import Lowered
+from fuserope.kernels.target import TYPE_NAMES, Target
 
 Lower = Callable[[Plan, Sequence[int], Target, frozenset[int]], Lowered]
 """Lowers a plan for the given sizes. The last argument holds the misaligned inputs."""
@@ -37,17 +39,10 @@ class Executable:
         self, plan: Plan, lower: Lower, regime: Callable[[Hints], Any], *, contract: bool = False
     ) -> None:
         self.plan, self.lower, self.regime, self.contract = plan, lower, regime, contract
-        self.fallback = Fallback()
         self._key = key_function(plan)
         self._recent: Call = lambda args, offered: None
         self._calls: LruCache[Call] = LruCache(MAX_CALL_SHAPES)
         self._variants: LruCache[list[Calls]] = LruCache(MAX_VARIANTS)
-
-    def run_or_fall_back(self, args: Sequence[Any], offered: Sequence[Tensor] = ()) -> list[Tensor]:
-        return self.fallback.run(self.run, self._reference, args, offered)
-
-    def _reference(self, args: Sequence[Any], _: Sequence[Tensor]) -> list[Tensor]:
-        return reference.run(self.plan, args)
 
     def run(self, args: Sequence[Any], offered: Sequence[Tensor] = ()) -> list[Tensor]:
         """The results may be stored in `offered`, which has their layouts."""
@@ -60,7 +55,7 @@ class Executable:
         return results
 
     def replayer(self, args: Sequence[Any], offsets: Sequence[int]) -> Replay | None:
-        call = None if self.fallback.broken else self._calls.get(self._key(*args))
+        call = self._calls.get(self._key(*args))
         bind = getattr(call, "replayer", None)
         return bind(*offsets, *args[len(offsets) :]) if bind else None
 
@@ -77,10 +72,31 @@ class Executable:
         if (variant := next(valid, None)) is None:
             plan = replace(self.plan, inputs=inputs)
             lowered = self.lower(plan, sizes, Target.of(device), misaligned)
-            launches = [p.load(device, misaligned, self.contract) for p in lowered.programs]
+            launches = [_load(p, device, misaligned, self.contract) for p in lowered.programs]
             variant = Calls.of(self.plan, inputs, lowered, launches, device)
             variants[:] = [variant, *variants[: MAX_VARIANTS - 1]]
         return variant.at(key, hints)
+
+
+def kernel_of(
+    program: Program, misaligned: frozenset[int] = frozenset(), contract: bool = False
+) -> Kernel:
+    signature = {f"buffer{slot}": f"*{TYPE_NAMES[dtype]}" for slot, dtype in program.buffers}
+    aligned = frozenset(f"buffer{slot}" for slot, _ in program.buffers if slot not in misaligned)
+    signature |= {f"number{slot}": "fp64" for slot in program.numbers}
+    signature |= {f"size{i}": "i64" if program.wide else "i32" for i in range(len(program.sizes))}
+    function = function_from_source(program.source, program.name)
+    return Kernel(function, signature, aligned, program.warps, contract=contract)
+
+
+def _load(
+    program: Program, device: torch.device, misaligned: frozenset[int], contract: bool
+) -> Launch:
+    if Target.of(device).backend != "cpp":
+        return kernel_of(program, misaligned, contract).load(device)
+    pointers, numbers, sizes = map(len, (program.buffers, program.numbers, program.sizes))
+    function = build(program.source, program.name, pointers=pointers, numbers=numbers, sizes=sizes)
+    return lambda _, *args: function(torch.get_num_threads(), *args)
 
 
 def _actual(planned: Layout, tensor: Tensor, sizes: list[int]) -> Layout:

@@ -10,9 +10,9 @@ from fuserope.ir import expr, index
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Index, Split, Var
+from fuserope.ir.order import WARP, Order
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported, Value
-from fuserope.kernels.exact.orders import WARP, Order
 from fuserope.kernels.schedule.lanes import Lanes, lanes_of, limit_run, on_lanes
 
 MAX_PARTS = 8

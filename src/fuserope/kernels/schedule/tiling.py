@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import sympy
 
+from fuserope.ir.order import WARP
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, product
-from fuserope.kernels.exact.orders import WARP
 from fuserope.kernels.schedule.sections import Section
 
 VECTOR_BYTES = 16

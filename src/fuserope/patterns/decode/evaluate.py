@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuserope.graph.trace import Mode, example
+from fuserope.graph.examples import example
+from fuserope.graph.trace import Mode
 from fuserope.ir.decode import (
     Apply,
     Constant,
@@ -20,8 +21,9 @@ from fuserope.ir.decode import (
     axes_of,
     operands,
 )
+from fuserope.ir.values import Unsupported
 from fuserope.patterns.decode.memory import Fill, Memories, Memory, Time, View, is_view_step
-from fuserope.patterns.decode.rules import RULES, StepSite, Unsupported
+from fuserope.patterns.decode.rules import RULES, StepSite
 
 MAX_DEPTH = 64
 """Of ops in a row. What lies further upstream is loaded."""

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from fuserope.compat.symbols import expression, hint
+from fuserope.compat.symbols import SYMBOLIC, expression, hint
 from fuserope.compat.tracing import storage_key
+from fuserope.graph.examples import example, reads_metadata
 from fuserope.graph.flow import Flow, storages
-from fuserope.graph.trace import Slot, Step, Trace, example, is_unpacking, tensor_arguments
+from fuserope.graph.trace import Slot, Step, Trace, is_unpacking, tensor_arguments
 from fuserope.graph.walk import reached
 from fuserope.patterns.decode.addresses import Strided
 
@@ -45,11 +46,8 @@ class Fill(NamedTuple):
 
 
 def size_symbols(numbers: Any) -> set[sympy.Symbol]:
-    symbolic = (n for n in pytree.tree_leaves(numbers) if isinstance(n, _SYMBOLIC))
+    symbolic = (n for n in pytree.tree_leaves(numbers) if isinstance(n, SYMBOLIC))
     return {symbol for number in symbolic for symbol in expression(number).free_symbols}
-
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
 def is_view_step(step: Step, trace: Trace) -> bool:
@@ -58,12 +56,6 @@ def is_view_step(step: Step, trace: Trace) -> bool:
         return False
     ends = (trace.tensors[slot.index] for slot in (source, step.results[0]))
     return len(set(map(storage_key, ends))) == 1
-
-
-def reads_only_sizes(node: fx.Node) -> bool:
-    if node.target is getattr:
-        return bool(node.args[1] == "shape")
-    return node.target in ("size", "numel", aten.sym_size.int)
 
 
 class Memories:
@@ -154,7 +146,7 @@ class Memories:
             users = pending.pop().users.keys() - seen
             seen |= users
             pending += [user for user in users if storages(user) & shared]
-        return sorted(node for node in seen if not (self.is_view(node) or reads_only_sizes(node)))
+        return sorted(node for node in seen if not (self.is_view(node) or reads_metadata(node)))
 
     def _steps_filling(self, memory: Memory, node: fx.Node) -> list[Fill]:
         trace = self.trace(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -21,26 +21,21 @@ from fuserope.ir.decode import (
     Result,
     StepLayout,
     StepStore,
+    StepValue,
     axes_of,
 )
+from fuserope.ir.values import Unsupported
 from fuserope.patterns.decode.addresses import along, broadcast, with_index
 from fuserope.patterns.decode.memory import Time, View, size_symbols
-
-if TYPE_CHECKING:
-    from fuserope.patterns.decode.evaluate import StepEvaluator
 
 aten = torch.ops.aten
 MAX_COLUMNS = 24
 """The longest window, or other short dimension, that is written out element by element."""
 
 
-class Unsupported(Exception):
-    """This use of the op is beyond its rule."""
-
-
 def require(condition: Any) -> None:
     if not condition:
-        raise Unsupported
+        raise Unsupported("this use of the op is beyond its rule")
 
 
 def layout_of(view: View, position: Position) -> StepLayout:
@@ -53,11 +48,22 @@ def buffer_of(view: View, stores: Sequence[StepStore]) -> Buffer:
     return Buffer(layout_of(view, stores[0].position), tuple(stores))
 
 
+class StepValues(Protocol):
+    """What a rule may ask of `evaluate.StepEvaluator`."""
+
+    extents: tuple[int, int, int, int]
+
+    def read(self, view: View, position: Position, time: Time) -> int: ...
+    def add(self, value: StepValue) -> int: ...
+    def constant(self, number: Any) -> int: ...
+    def apply(self, op: str, arguments: Sequence[int], dtype: torch.dtype) -> int: ...
+
+
 @dataclass(frozen=True)
 class StepSite:
     """One step of one node, as its rule sees it."""
 
-    evaluator: StepEvaluator
+    evaluator: StepValues
     time: Time
     step: Step
     target: View
@@ -172,7 +178,7 @@ def _zeros(site: StepSite, position: Position) -> int:
 
 
 def _uninitialised(site: StepSite, position: Position) -> int:
-    raise Unsupported
+    raise Unsupported("it reads uninitialised memory")
 
 
 def _square(site: StepSite, position: Position) -> int:
@@ -198,7 +204,7 @@ def _cat(site: StepSite, position: Position) -> int:
             require(index.offset >= 0)
             return site.rounded(site.read(part, with_index(position, dim, index)))
         index = index._replace(offset=index.offset - part.place.shape[dim])
-    raise Unsupported
+    raise Unsupported("this use of the op is beyond its rule")
 
 
 def _roll(site: StepSite, position: Position) -> int:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.symbols import hint
-from fuserope.graph.trace import Slot, Step, Trace, example
+from fuserope.graph.examples import example
+from fuserope.graph.trace import Slot, Step, Trace
 from fuserope.ir.decode import (
     AXES,
     BATCH,

@@ -9,7 +9,7 @@ import sympy
 from torch import Tensor, fx
 
 from fuserope.compat.symbols import expression, hint, traced_value
-from fuserope.graph.trace import example, tensors_in
+from fuserope.graph.examples import example, tensors_in
 from fuserope.patterns.decode.memory import Memories, size_symbols
 
 

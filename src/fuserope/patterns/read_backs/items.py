@@ -7,8 +7,9 @@ import re
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
+from fuserope.compat.tracing import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fuserope.graph.examples import example
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import is_unpacking
 from fuserope.graph.walk import reached
@@ -39,7 +40,7 @@ def is_operator(node: fx.Node) -> bool:
 def passes_scalars_on(node: fx.Node) -> bool:
     """Arithmetic among integers, or a call that only moves its arguments."""
     if node.target in _ARITHMETIC:
-        values = [source.meta.get("example_value") for source in node.all_input_nodes]
+        values = [example(source) for source in node.all_input_nodes]
         return all(isinstance(value, torch.SymInt | int) for value in values)
     wrapper = isinstance(node.target, HigherOrderOperator) and target_name(node) in _WRAPPERS
     return wrapper or node.op == "output" or is_unpacking(node)

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 
-class _Kind(Enum):
+class _Role(Enum):
     LENGTHS = auto()
     """The result of `tolist`."""
     PIECES = auto()
@@ -71,7 +71,7 @@ class _Lists:
 
     def __init__(self, function: ast.FunctionDef) -> None:
         self.nodes = list(ast.walk(function))
-        self.variables: dict[str, _Kind] = {}
+        self.variables: dict[str, _Role] = {}
         self.accepted: set[ast.AST] = set()
         """The list expressions that stand where their length cannot be seen."""
 
@@ -84,7 +84,7 @@ class _Lists:
         bindings = Counter(name.id for name in names if not isinstance(name.ctx, ast.Load))
         bindings.update(node.arg for node in self.nodes if isinstance(node, ast.arg))
         # The graph shows what happens to the segments in one loop. A second could do anything.
-        loops = [x for x in lists if isinstance(x, ast.ListComp) and self._kind(x) is _Kind.PIECES]
+        loops = [x for x in lists if isinstance(x, ast.ListComp) and self._kind(x) is _Role.PIECES]
         return (
             len(loops) == 1
             and all(node in self.accepted for node in lists)
@@ -98,46 +98,46 @@ class _Lists:
         if not kind or len(node.targets) > 1:
             return
         targets = [target]
-        if kind is _Kind.GROUP and isinstance(target, ast.Tuple):
-            kind, targets = _Kind.PIECES, target.elts
+        if kind is _Role.GROUP and isinstance(target, ast.Tuple):
+            kind, targets = _Role.PIECES, target.elts
         if all(isinstance(name, ast.Name) for name in targets):
             self.variables |= dict.fromkeys(map(ast.unparse, targets), kind)
             self.accepted.add(node.value)
 
-    def _take(self, kind: _Kind, *nodes: ast.AST) -> bool:
+    def _take(self, kind: _Role, *nodes: ast.AST) -> bool:
         """Accept `nodes` if all of them are of this kind."""
         found = bool(nodes) and all(self._kind(node) is kind for node in nodes)
         self.accepted.update(nodes if found else ())
         return found
 
-    def _kind(self, node: ast.AST) -> _Kind | None:
+    def _kind(self, node: ast.AST) -> _Role | None:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
             return self.variables.get(node.id)
         if isinstance(node, ast.Call):
             return self._kind_of_call(node)
-        if isinstance(node, ast.Tuple | ast.List) and self._take(_Kind.PIECES, *node.elts):
-            return _Kind.GROUP
+        if isinstance(node, ast.Tuple | ast.List) and self._take(_Role.PIECES, *node.elts):
+            return _Role.GROUP
         if isinstance(node, ast.ListComp | ast.GeneratorExp) and len(node.generators) == 1:
             loop = node.generators[0]
             if loop.ifs or any(isinstance(part, ast.NamedExpr) for part in ast.walk(node)):
                 return None
-            if isinstance(node, ast.ListComp) and self._take(_Kind.PIECES, loop.iter):
-                return _Kind.PIECES
-            if isinstance(loop.iter, ast.Tuple | ast.List) and self._take(_Kind.PIECES, node.elt):
-                return _Kind.GROUP
+            if isinstance(node, ast.ListComp) and self._take(_Role.PIECES, loop.iter):
+                return _Role.PIECES
+            if isinstance(loop.iter, ast.Tuple | ast.List) and self._take(_Role.PIECES, node.elt):
+                return _Role.GROUP
         return None
 
-    def _kind_of_call(self, node: ast.Call) -> _Kind | None:
+    def _kind_of_call(self, node: ast.Call) -> _Role | None:
         name, args = ast.unparse(node.func), node.args
         if name.endswith(".tolist"):
-            return _Kind.LENGTHS
+            return _Role.LENGTHS
         if name.endswith((".split", ".split_with_sizes")):
             sizes = args[1:2] if name in ("torch.split", "torch.split_with_sizes") else args[:1]
-            return _Kind.PIECES if self._take(_Kind.LENGTHS, *sizes) else None
+            return _Role.PIECES if self._take(_Role.LENGTHS, *sizes) else None
         if name == "zip":
             if len(args) == 1 and isinstance(args[0], ast.Starred):
-                return _Kind.PIECES if self._take(_Kind.GROUP, args[0].value) else None
-            return _Kind.PIECES if self._take(_Kind.PIECES, *args) else None
+                return _Role.PIECES if self._take(_Role.GROUP, args[0].value) else None
+            return _Role.PIECES if self._take(_Role.PIECES, *args) else None
         if name in ("torch.cat", "torch.concat"):
-            self._take(_Kind.PIECES, *args[:1])
+            self._take(_Role.PIECES, *args[:1])
         return None

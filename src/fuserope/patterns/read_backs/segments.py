@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fuserope.compat.lengths import every_length, unknown_symbols
+from fuserope.graph.examples import call, example
 from fuserope.graph.source_lines import target_name
-from fuserope.graph.trace import call, example, fingerprint, is_unpacking, tensor_arguments
+from fuserope.graph.trace import fingerprint, is_unpacking, tensor_arguments
 from fuserope.patterns.read_backs.items import CaptureDeclined
 
 _PERMUTATIONS = ("transpose", "permute", "movedim", "swapaxes")

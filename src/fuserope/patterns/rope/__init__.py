@@ -1,1 +1,1 @@
-""""""
+"""Recognises rotary position embeddings, in any spelling. `pattern` ties the parts together."""

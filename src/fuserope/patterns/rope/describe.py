@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
+from fuserope.graph.examples import example
 from fuserope.graph.operands import concrete
-from fuserope.graph.trace import example
 from fuserope.ir.primitives import formulas
 from fuserope.ir.values import in_order
 from fuserope.patterns.rope.proof import short_name
-from fuserope.patterns.rope.rotations import Rotation
+from fuserope.patterns.rope.rotations import Rotation, rotations_of
 from fuserope.regions.extraction import Extraction
 
 _NORMS = {
@@ -25,7 +25,7 @@ _NORMS = {
 
 def layout(found: Extraction) -> str:
     """Such as `halves: bf16[1, 32, s0, 128], bf16[1, 8, s0, 128]`."""
-    pairings = ", ".join(dict.fromkeys(map(_pairing, found.region.rotations)))
+    pairings = ", ".join(dict.fromkeys(map(_pairing, rotations_of(found.region))))
     plan = found.plan
     stores = [_typed(output.value.dtype, output.layout.shape) for output in plan.outputs]
     stores += [f"{_typed(write.value.dtype, write.value.shape)} in place" for write in plan.writes]
@@ -33,8 +33,8 @@ def layout(found: Extraction) -> str:
 
 
 def norm(found: Extraction) -> str:
-    rotated = {seed for rotation in found.region.rotations for seed in rotation.seeds}
-    origins, names = found.translator.origins, []
+    rotated = {seed for rotation in rotations_of(found.region) for seed in rotation.ends}
+    origins, names = found.origins, []
     for value in found.plan.values:
         if value.op in formulas.REDUCTIONS:
             (rows, *_), name = value.args, _NORMS[value.op]
@@ -49,12 +49,14 @@ def norm(found: Extraction) -> str:
 
 
 def formula(found: Extraction) -> str:
-    return "; ".join(dict.fromkeys(rotation.proof.formula for rotation in found.region.rotations))
+    return "; ".join(
+        dict.fromkeys(rotation.proof.formula for rotation in rotations_of(found.region))
+    )
 
 
 def _pairing(rotation: Rotation) -> str:
     pairs, shape = rotation.proof.pairs, concrete(example(rotation.source).shape)
-    if example(rotation.seeds[0]).is_complex():
+    if example(rotation.ends[0]).is_complex():
         return "complex"
     if pairs is None:
         return "pairs from an index tensor"

@@ -9,14 +9,14 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from fuserope.graph.examples import example
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import op_name
 from fuserope.graph.source_lines import target_name
-from fuserope.graph.trace import example
 from fuserope.ir.primitives import formulas
-from fuserope.patterns.rope.rotations import Rotation
+from fuserope.patterns.rope.rotations import Rotation, rotations_of
 from fuserope.regions.extraction import Extraction
 
 LARGE_ELEMENTS = 2**21
@@ -27,20 +27,20 @@ _READERS = {torch.Tag.pointwise, torch.Tag.reduction}
 
 def why_inductor_wins(info: GraphInfo, found: Extraction) -> tuple[fx.Node, str] | None:
     """The node that decides it, and how."""
-    rotations, values = found.region.rotations, found.plan.values
-    size = sum(numel(seed) for rotation in rotations for seed in rotation.seeds)
+    rotations, values = rotations_of(found.region), found.plan.values
+    size = sum(numel(seed) for rotation in rotations for seed in rotation.ends)
     if size < LARGE_ELEMENTS or any(found.needs_grad):
         return None
     if any(value.op == "complex_mul" for value in values):
         return None
     for rotation in rotations:
         if _channels_are_apart(rotation):
-            return rotation.seeds[0], "its channels are not adjacent in memory"
+            return rotation.ends[0], "its channels are not adjacent in memory"
     if any(value.op in formulas.REDUCTIONS for value in values):
         return None
     for rotation in rotations:
         if _halves_are_odd(rotation):
-            return rotation.seeds[0], "half a head is an odd number of 16-bit channels"
+            return rotation.ends[0], "half a head is an odd number of 16-bit channels"
     neighbours = _neighbours(info, found)
     if 2 * sum(neighbours.values()) >= size:
         first = min(neighbours)
@@ -65,8 +65,8 @@ def _channels_are_apart(rotation: Rotation) -> bool:
 def _neighbours(info: GraphInfo, found: Extraction) -> dict[fx.Node, int]:
     """Fusible nodes beside the region, with the elements that are stored only to cross to it."""
     flow, inside, crossing = info.flow, set(found.region.nodes), dict[fx.Node, int]()
-    smallest = min(numel(rotation.source) for rotation in found.region.rotations)
-    for storage in {s for x in found.translator.inputs for s in storages(x)}:
+    smallest = min(numel(rotation.source) for rotation in rotations_of(found.region))
+    for storage in {s for x in found.inputs for s in storages(x)}:
         creator = flow.creators[storage]
         private = all(user in inside for user in info.accessors(storage))
         if numel(creator) >= smallest and private and _fuses(info, creator, _POINTWISE):

@@ -12,11 +12,12 @@ from collections.abc import Iterator
 
 from torch import fx, nn
 
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
 from fuserope.graph.source_lines import missed, target_name
-from fuserope.graph.trace import example, is_unpacking, tensors_in
+from fuserope.graph.trace import is_unpacking
 from fuserope.ir.remarks import Missed, Reason
 from fuserope.patterns.rope.near_miss import activations, ancestors, factors_of, moves_channels
 from fuserope.patterns.rope.rotations import LINEAR, Doubt

@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterator
 
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 
+from fuserope.compat.tracing import FakeTensor
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import RULES, Kind
 from fuserope.graph.source_lines import missed, target_name
-from fuserope.graph.trace import example, tensors_in
 from fuserope.ir.remarks import Missed, Reason
-from fuserope.patterns.rope.rotations import LINEAR, MAX_CONE, Doubt, producers
+from fuserope.patterns.rope.rotations import LINEAR, MAX_CONE, Doubt
+from fuserope.regions.pattern import advice_on
 
 ADVICE = {
     Reason.NOT_A_ROTATION: (
@@ -24,22 +25,14 @@ ADVICE = {
     ),
     Reason.UNSUPPORTED_OP: "Apply this op to the input of both products, or to their sum.",
     Reason.UNSUPPORTED_TENSOR: "Rotate plain float tensors or even DTensors, of a fixed head size.",
-    Reason.UNSUPPORTED_INDEXING: "Spell this step with slices, cat, stack, flip or roll.",
-    Reason.MUTATION: "Do this write before the rotation or after it, or make it out of place.",
-    Reason.INTERMEDIATE_USED: "Use this value after the rotation, or compute it separately.",
     Reason.TOO_LARGE: "Apply the long chain of ops once, before the tensor is split into halves.",
-    Reason.LEFT_TO_INDUCTOR: "Nothing, unless you need eager's bits here: then set fuserope.exact.",
-    Reason.NO_KERNELS: "Run on the CPU, or on a CUDA or ROCm device with Triton installed.",
-    Reason.GRADIENT_DIFFERS: "Move this out of the rotation, or compute it separately.",
-    Reason.KERNEL_FAILED: "Check that Triton works on this device; if it does, report a bug.",
-    Reason.MISMATCH: "Report this as a fuserope bug, with the torch version and the device.",
 }
 _SEARCH = 4 * MAX_CONE
 _SUMS = ("add", "sub", "iadd", "isub", "add_", "sub_")
 
 
 def remark(node: fx.Node, reason: Reason, detail: str, *others: fx.Node) -> Missed:
-    return missed(node, reason, detail, ADVICE[reason], *others)
+    return missed(node, reason, detail, advice_on(reason, "rotation", ADVICE), *others)
 
 
 def explain(info: GraphInfo, doubt: Doubt) -> Missed | None:
@@ -159,7 +152,7 @@ def activations(info: GraphInfo, start: fx.Node) -> list[fx.Node]:
     """The ancestors of `start` along its largest operands, nearest first."""
     found = [start]
     for node in found:
-        sources = producers(info, node)
+        sources = info.producers(node)
         largest = max(map(numel, sources), default=0)
         fresh = [x for x in sources if x not in found and (2 * numel(x) > largest or not numel(x))]
         heavy = info.of(node).ops & {"mm", "addmm", "bmm", "convolution", "cos", "sin"}

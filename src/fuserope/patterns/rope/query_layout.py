@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from fuserope.graph.examples import example, reads_metadata
 from fuserope.graph.flow import Flow, storages
-from fuserope.graph.node_info import reads_metadata
 from fuserope.graph.rules import op_name
-from fuserope.graph.trace import Step, example, fingerprint
+from fuserope.graph.trace import Step, fingerprint
 from fuserope.ir.plan import Output
 from fuserope.ir.sizes import dense_strides
 from fuserope.regions.extraction import Extraction

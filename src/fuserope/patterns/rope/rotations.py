@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import sympy
 from torch import Tensor, fx
 
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete, free_symbols
 from fuserope.graph.rules import Kind
-from fuserope.graph.trace import example, tensors_in
 from fuserope.graph.translate import Translator
 from fuserope.ir.values import Unsupported
 from fuserope.patterns.rope.proof import Proof, Refutation, prove
+from fuserope.regions.region import Region, Seed
 
 MAX_CONE = 64
 """How many nodes before a sum are searched for the tensor that it rotates."""
@@ -25,12 +25,9 @@ LINEAR = Kind.VIEW | Kind.BLANK | Kind.COPY | Kind.JOIN | Kind.CAST | Kind.SCALE
 
 
 @dataclass(frozen=True)
-class Rotation:
-    seeds: tuple[fx.Node, ...]
-    """The sum, or the two sums of a two-line form."""
-    source: fx.Node
-    core: frozenset[fx.Node]
-    """The nodes from `source`, exclusive, to the seeds."""
+class Rotation(Seed):
+    """It ends in a sum, or in the two sums of a two-line form. Its core follows the source."""
+
     proof: Proof
 
     @property
@@ -50,6 +47,10 @@ class Doubt:
     refutation: Refutation | None = None
 
 
+def rotations_of(region: Region) -> list[Rotation]:
+    return [seed for seed in region.seeds if isinstance(seed, Rotation)]
+
+
 def find_rotations(info: GraphInfo) -> tuple[list[Rotation], list[Doubt]]:
     rotations: list[Rotation] = []
     doubts: list[Doubt] = []
@@ -63,33 +64,21 @@ def find_rotations(info: GraphInfo) -> tuple[list[Rotation], list[Doubt]]:
         elif found.proof.whole:
             rotations.append(found)
         elif first := halves.pop(key := (found.source, found.proof.pairs), None):
-            rotations.append(
-                replace(first, seeds=(*first.seeds, node), core=first.core | found.core)
-            )
+            rotations.append(replace(first, ends=(*first.ends, node), core=first.core | found.core))
         else:
             halves[key] = found
     alone = Refutation("it gives one result of each pair of channels, and no sum gives the other")
-    doubts += [Doubt(half.seeds[0], half.core, half.source, alone) for half in halves.values()]
+    doubts += [Doubt(half.ends[0], half.core, half.source, alone) for half in halves.values()]
     return rotations, doubts
 
 
-def examine_again(info: GraphInfo, rotation: Rotation) -> Rotation | None:
+def examine_again(info: GraphInfo, rotation: Seed) -> Rotation | None:
     """The rotation that ends in the same sums, in the graph as it is now."""
-    found = [_examine(info, seed) for seed in rotation.seeds if seed in info.flow.facts]
+    found = [_examine(info, seed) for seed in rotation.ends if seed in info.flow.facts]
     parts = [part for part in found if isinstance(part, Rotation)]
-    if len(parts) < len(rotation.seeds):
+    if len(parts) < len(rotation.ends):
         return None
-    return replace(parts[0], seeds=rotation.seeds, core=parts[0].core | parts[-1].core)
-
-
-def producers(info: GraphInfo, node: fx.Node) -> list[fx.Node]:
-    """The nodes whose work `node` reads: its arguments, and earlier writes to their memory."""
-    found = list(info.sources(node))
-    for storage in () if info.is_view(node) else info.reads(node):
-        writers = info.flow.writers.get(storage, [])
-        end = bisect_left(writers, node)
-        found += writers[max(end - 4, 0) : end]  # those lead to the earlier ones
-    return found
+    return replace(parts[0], ends=rotation.ends, core=parts[0].core | parts[-1].core)
 
 
 def _is_seed(info: GraphInfo, node: fx.Node) -> bool:
@@ -116,12 +105,12 @@ def _upstream(info: GraphInfo, starts: Iterable[fx.Node]) -> dict[fx.Node, bool]
             about = info.of(node)
             linear = not about.kind & ~LINEAR or bool(info.flow.facts[node].writes)
             found[node] = linear and not about.problem and len(found) < MAX_CONE
-            pending += producers(info, node) if found[node] else ()
+            pending += info.producers(node) if found[node] else ()
     return found
 
 
 def _examine(info: GraphInfo, seed: fx.Node) -> Rotation | Doubt:
-    reached = _upstream(info, producers(info, seed))
+    reached = _upstream(info, info.producers(seed))
     cone = frozenset(node for node, inside in reached.items() if inside)
     least = numel(seed) * (2 if example(seed).is_complex() else 1)
     tensors = [n for n in reached if isinstance(x := example(n), Tensor) and x.is_floating_point()]
@@ -169,7 +158,7 @@ def _reaching(info: GraphInfo, end: fx.Node, cone: frozenset[fx.Node]) -> set[fx
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending += producers(info, node) if node in cone else ()
+            pending += info.producers(node) if node in cone else ()
     return found
 
 
@@ -177,7 +166,7 @@ def _between(info: GraphInfo, source: fx.Node, cone: frozenset[fx.Node]) -> froz
     """The nodes of `cone` that depend on `source`, with the views that they write through."""
     found: set[fx.Node] = set()
     for node in sorted(cone):
-        if any(p is source or p in found for p in producers(info, node)) and node > source:
+        if any(p is source or p in found for p in info.producers(node)) and node > source:
             found.add(node)
     written = {storage for node in found for storage in info.flow.facts[node].writes}
     views = {n for n in cone if info.is_view(n) and storages(n) & (written - storages(source))}

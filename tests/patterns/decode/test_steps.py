@@ -1,5 +1,4 @@
 import functools
-import logging
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch.testing import assert_close
 import fuserope
 from fuserope.kernels.decode import emit, program, reference
 from fuserope.kernels.launch.binaries import Kernel
-from fuserope.passes import fuse_decode
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support.decode_steps import (
@@ -309,26 +307,19 @@ def test_float64_keeps_its_nodes():
     )
 
 
-@pytest.fixture
-def fresh_verdicts():
-    fuse_decode._VERDICTS.clear()
-    yield
-    fuse_decode._VERDICTS.clear()
-
-
 def twice(*args):
     return [plain(*args[:5], state).tanh() for state in args[5:]]
 
 
-def warnings_in(caplog):
-    return [record for record in caplog.records if record.levelno == logging.WARNING]
+def warnings_in(caught):
+    return [str(warning.message) for warning in caught if "fuserope" in str(warning.message)]
 
 
-def test_a_wrong_plan_is_caught_while_compiling(monkeypatch, caplog, fresh_verdicts):
+def test_a_wrong_plan_is_caught_while_compiling(monkeypatch, recwarn, fresh_verdicts):
     monkeypatch.setitem(reference._OPS, "sub", torch.add)
     args = delta_inputs("cpu")
     report = assert_refuses(twice, *args, -args[-1], reason="mismatch")
-    assert len(report.missed) == 2 and len(warnings_in(caplog)) == 1
+    assert len(report.missed) == 2 and len(warnings_in(recwarn)) == 1
 
 
 @pytest.mark.parametrize("options", [{}, FAST])
@@ -340,7 +331,7 @@ def test_a_wrong_kernel_is_caught_while_compiling(
 
 
 def test_a_kernel_that_cannot_be_built_is_dropped(
-    kernel_device, monkeypatch, caplog, fresh_verdicts
+    kernel_device, monkeypatch, recwarn, fresh_verdicts
 ):
     def fail(*_):
         raise OSError("no compiler")
@@ -348,8 +339,8 @@ def test_a_kernel_that_cannot_be_built_is_dropped(
     program._LOADED.clear()
     monkeypatch.setattr(Kernel, "load", fail)
     assert_refuses(plain, *delta_inputs(kernel_device), reason="kernel_failed")
-    (warning,) = warnings_in(caplog)
-    assert "no compiler" in warning.getMessage()
+    (warning,) = warnings_in(recwarn)
+    assert "no compiler" in warning
 
 
 @pytest.mark.gpu

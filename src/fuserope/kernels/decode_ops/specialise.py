@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fuserope.kernels.cache import LruCache
-from fuserope.kernels.launch.binaries import MAX_PROGRAMS, TYPE_NAMES, Kernel, Launch, interpreting
+from fuserope.kernels.launch.binaries import MAX_PROGRAMS, Kernel, Launch
+from fuserope.kernels.target import TYPE_NAMES, interpreting
 
 _LOADED: LruCache[Launch] = LruCache(256)
 

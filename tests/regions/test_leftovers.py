@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuserope
-from fuserope.kernels.launch import binaries
+from fuserope.kernels import target
 
 from support.compare import reasons
 from support.decode_steps import delta_inputs, plain, recur
@@ -149,6 +149,6 @@ def test_a_device_without_kernels_is_not_reported_as_fused():
 
 @pytest.mark.gpu
 def test_cuda_without_triton(monkeypatch):
-    monkeypatch.setattr(binaries, "HAS_TRITON", False)
+    monkeypatch.setattr(target, "HAS_TRITON", False)
     report = explain(turn, *arguments("cuda"))
     assert not report.fused and "Triton is not installed" in report.missed[0].detail

@@ -6,7 +6,8 @@ import re
 import pytest
 import torch
 
-from fuserope.kernels.launch.binaries import HAS_TRITON, Target
+from fuserope.kernels.launch.executable import kernel_of
+from fuserope.kernels.target import HAS_TRITON, Target
 
 from support import spellings
 from support.plans import cuda_plan, machine_code, programs
@@ -28,7 +29,7 @@ def plan_of(turn, norm=None, tables=torch.bfloat16, tokens=1024, dim=128):
 
 def assembly(plan, target, **options):
     (program,) = programs(plan, target, **options)
-    return program.kernel().compile(target).asm["ptx" if target.backend == "cuda" else "amdgcn"]
+    return kernel_of(program).compile(target).asm["ptx" if target.backend == "cuda" else "amdgcn"]
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))
@@ -42,7 +43,7 @@ def test_no_product_is_contracted_into_a_sum(target):
 @pytest.mark.parametrize("turn", [spellings.matrix_columns, spellings.rolled, spellings.flipped])
 def test_the_assembler_contracts_nothing_either(turn, target, tmp_path):
     (program,) = programs(plan_of(turn, tables=torch.float32), target)
-    code = machine_code(program.kernel().compile(target), tmp_path)
+    code = machine_code(kernel_of(program).compile(target), tmp_path)
     assert "FMUL" in code and "FFMA" not in code
 
 
@@ -51,7 +52,7 @@ def test_a_norm_and_its_backward_build(target):
     plan = plan_of(spellings.rotate_half, spellings.round_then_weigh)
     built = [*programs(plan, target), *programs(plan, target, [True] * 3 + [False] * 2)]
     assert len(built) == 3
-    assert all(program.kernel().compile(target).kernel for program in built)
+    assert all(kernel_of(program).compile(target).kernel for program in built)
 
 
 @pytest.mark.parametrize("norm", spellings.NORMS)
@@ -77,10 +78,10 @@ def test_a_small_region_is_spread_over_twice_the_threads():
 def test_a_truncated_cache_file_is_passed_over(damaged, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     (program,) = programs(plan_of(spellings.rotate_half), HOPPER)
-    whole = program.kernel().compile(HOPPER).kernel
+    whole = kernel_of(program).compile(HOPPER).kernel
     (path,) = tmp_path.rglob(damaged)
     os.truncate(path, path.stat().st_size - 9)
-    with program.kernel().built(HOPPER) as compiled:
+    with kernel_of(program).built(HOPPER) as compiled:
         assert len(compiled.kernel) == len(whole)
     assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path)
 

@@ -1,6 +1,7 @@
 """The checks at compile time see one wrong rounding, and give one verdict in any order."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,23 +9,18 @@ import torch.nn.functional as F
 
 import fuserope
 from fuserope.ir import values
-from fuserope.kernels import reference
-from fuserope.kernels.cache import LruCache
+from fuserope.ir.order import Order
+from fuserope.ir.primitives import PRIMITIVES
 from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic
 from fuserope.kernels.custom_ops import prepare as kernels
 from fuserope.kernels.exact import probes
-from fuserope.kernels.exact.orders import Order, aten_order
+from fuserope.kernels.exact.orders import aten_order
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support import spellings
 from support.programs import rope
 
-
-@pytest.fixture(autouse=True)
-def empty_caches(monkeypatch):
-    monkeypatch.setattr(kernels, "_prepared", LruCache(8))
-    monkeypatch.setattr(kernels, "failures", LruCache(8))
-    monkeypatch.setattr(probes, "_verdicts", LruCache(8))
+pytestmark = pytest.mark.usefixtures("fresh_verdicts")
 
 
 def narrowed_rope(x, cos, sin):
@@ -57,7 +53,7 @@ def test_a_wrong_last_rounding_is_seen_at_two_tokens(monkeypatch):
         """Rounds only once, where eager rounds the factor to float32 first."""
         return (a.double() * b).float() if isinstance(b, float) else a * b
 
-    monkeypatch.setitem(reference._POINTWISE, "mul", multiply)
+    monkeypatch.setitem(PRIMITIVES, "mul", replace(PRIMITIVES["mul"], reference=multiply))
     with pytest.warns(RuntimeWarning, match="mismatch"):
         assert_refuses(narrowed_rope, *two_tokens("cpu", 128), reason="mismatch")
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fuserope.graph.node_info import GraphInfo
-from fuserope.kernels.launch.binaries import interpreting
+from fuserope.kernels.target import interpreting
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support.programs import rms, rope, rope_qk

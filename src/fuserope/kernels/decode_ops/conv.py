@@ -12,9 +12,9 @@ from torch import Tensor
 from fuserope.ir.sizes import next_power_of_two
 from fuserope.kernels.custom_ops.fallback import Fallback
 from fuserope.kernels.custom_ops.library import define
-from fuserope.kernels.decode.rows import FLOATS, SCHEMA, Rows, apart_from, expect
-from fuserope.kernels.decode.specialise import LaunchRequest, launch
-from fuserope.kernels.launch.binaries import runs_kernels
+from fuserope.kernels.decode_ops.rows import FLOATS, SCHEMA, Rows, apart_from, expect
+from fuserope.kernels.decode_ops.specialise import LaunchRequest, launch
+from fuserope.kernels.target import runs_kernels
 
 WIDTHS = range(2, 9)
 ACTIVATIONS = (None, "silu", "swish")
@@ -114,7 +114,7 @@ def request(
     activation: str | None,
     rows: Rows,
 ) -> LaunchRequest:
-    from fuserope.kernels.decode.handwritten import causal_conv1d
+    from fuserope.kernels.decode_ops.handwritten import causal_conv1d
 
     x, out = _by_row(x, rows), _by_row(out, rows)
     (batch, channels, tokens), width = x.shape, weight.shape[1]

@@ -12,10 +12,10 @@ from fuserope.ir.decode import MAX_KEYS
 from fuserope.ir.sizes import next_power_of_two
 from fuserope.kernels.custom_ops.fallback import Fallback
 from fuserope.kernels.custom_ops.library import define
-from fuserope.kernels.decode.rows import FLOATS, SCHEMA, Rows, apart_from, expect
-from fuserope.kernels.decode.specialise import LaunchRequest, launch
 from fuserope.kernels.decode.tiles import state_tile
-from fuserope.kernels.launch.binaries import runs_kernels
+from fuserope.kernels.decode_ops.rows import FLOATS, SCHEMA, Rows, apart_from, expect
+from fuserope.kernels.decode_ops.specialise import LaunchRequest, launch
+from fuserope.kernels.target import runs_kernels
 
 _EPSILON = 1e-6
 _FALLBACK = Fallback()
@@ -118,7 +118,7 @@ def _reference(given: Arguments, rows: Rows) -> Tensor:
 
 
 def request(given: Arguments, rows: Rows, out: Tensor) -> LaunchRequest:
-    from fuserope.kernels.decode.handwritten import gated_delta_rule
+    from fuserope.kernels.decode_ops.handwritten import gated_delta_rule
 
     (batch, tokens, heads, values), keys, pool = out.shape, given.q.shape[3], given.pool
     packed, indices = rows.query_start_loc is not None, rows.cache_indices

@@ -13,23 +13,13 @@ import torch
 import fuserope
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic
-from fuserope.kernels.custom_ops import prepare as kernels
-from fuserope.kernels.custom_ops.plan_op import PlanOp
 from fuserope.kernels.launch.binaries import Kernel
 from fuserope.kernels.launch.executable import Executable
 from fuserope.testing import assert_refuses
 
 from support.programs import rope
 
-
-@pytest.fixture(autouse=True)
-def empty_caches(monkeypatch):
-    monkeypatch.setattr(kernels, "_prepared", LruCache(8))
-    monkeypatch.setattr(kernels, "failures", LruCache(8))
-    yield
-    for op in PlanOp._defined.values():
-        for executable in op._kernels.values():
-            executable.fallback.broken = False
+pytestmark = pytest.mark.usefixtures("fresh_verdicts")
 
 
 def three_layers(x, cos, sin):
@@ -136,7 +126,7 @@ from fuserope.testing import assert_fuses
 from support.programs import rope
 assert_fuses(rope, *(torch.randn(4, 5, 8, device="cuda") for _ in range(3)), count=1)
 """
-    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
     settings = {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(paths)}
     for _ in range(2):
         subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)

@@ -5,9 +5,10 @@ import itertools
 import pytest
 import torch
 
+from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow
 from fuserope.graph.rules import RULES, Kind, op_name
-from fuserope.graph.trace import Mode, Tracer, example
+from fuserope.graph.trace import Mode, Tracer
 from fuserope.graph.translate import Translator
 from fuserope.ir import index
 from fuserope.ir.elements import Evaluator
@@ -59,6 +60,9 @@ MOVES = {
     "split": lambda x: torch.cat(x.split(4, -1)[::-1], -1),
     "split with sizes": lambda x: x.split([1, 3], 1)[1],
     "unbind": lambda x: torch.stack(x.unbind(1)[::-1], -1),
+    "slice_scatter": lambda x: x.slice_scatter(x[..., :2], -1, 1, 5, 2),
+    "select_scatter": lambda x: x.select_scatter(x[:, 0], 1, -2),
+    "convert": lambda x: torch.ops.prims.convert_element_type(x, torch.float64),
     "flip": lambda x: x.flip(0, -1),
     "roll": lambda x: x.roll((1, -2), (1, 2)),
     "repeat": lambda x: x.repeat(2, 1, 1, 3),
@@ -83,7 +87,7 @@ MOVES = {
     "new_zeros": half_written(lambda x: x.new_zeros(x.shape)),
 }
 SCATTERS = {"index_copy", "index_put"}
-"""These write to a cache, and test_regions.py covers them."""
+"""These write to a cache, and test_growth.py covers them."""
 
 
 def translated(function, x):

@@ -16,12 +16,12 @@ from fuserope.ir.decode import (
     Result,
     StepPlan,
 )
+from fuserope.regions.pattern import Words
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
-def describe(plan: StepPlan) -> tuple[str, str, str]:
-    """Its layout, its norms and its formula."""
+def describe(plan: StepPlan) -> Words:
     _, heads, keys, values = plan.extents
     if plan.kind == CAUSAL_CONV:
         layout = f"causal convolution step, {values} channels"
@@ -36,7 +36,7 @@ def describe(plan: StepPlan) -> tuple[str, str, str]:
     ]
     axes = [{digit.axis for at in position for digit, _ in at.terms} for position in sums]
     norm = "L2" if any(KEY in found and VALUE not in found for found in axes) else ""
-    return layout, norm, _formula(plan)
+    return Words(layout, norm, _formula(plan))
 
 
 def _formula(plan: StepPlan) -> str:

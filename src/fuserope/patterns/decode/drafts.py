@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 from torch import fx
 
 from fuserope.compat.symbols import marked_dynamic
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import storages
-from fuserope.graph.trace import example, tensor_arguments, tensors_in
+from fuserope.graph.node_info import GraphInfo
+from fuserope.graph.operands import Symbols
+from fuserope.graph.trace import tensor_arguments
 from fuserope.ir.decode import (
     BATCH,
     GATED_DELTA,
     KEY,
     MAX_KEYS,
     Load,
+    StepLayout,
     StepPlan,
     StepStore,
     StepValue,
@@ -27,65 +30,50 @@ from fuserope.ir.decode import (
     reachable,
 )
 from fuserope.ir.remarks import Reason
+from fuserope.patterns.decode.addresses import Strided
 from fuserope.patterns.decode.evaluate import Blocked, StepEvaluator
 from fuserope.patterns.decode.growth import StepGrowth, terms
 from fuserope.patterns.decode.memory import Memory, View
-from fuserope.patterns.decode.placement import Placement, Refused
 from fuserope.patterns.decode.rules import FACTORIES, buffer_of
 from fuserope.patterns.decode.seeds import StepSeed
 from fuserope.patterns.decode.sizes import StepSizes, find_sizes
+from fuserope.regions.extraction import Extraction
+from fuserope.regions.placement import place
+from fuserope.regions.region import Placement, Refusal, Region, Seed
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool, None)
 
 
-@dataclass(frozen=True)
-class Region:
-    plan: StepPlan
-    inputs: list[fx.Node]
-    outputs: list[fx.Node]
-    absorbed: list[fx.Node]
-    """The nodes that compute or write, all of which the call replaces."""
-    nodes: list[fx.Node]
-    """The same, and the views between them, in order."""
-    twins: dict[fx.Node, fx.Node]
-    """Nodes that return the same tensor as another, such as a second `cache[layer]`."""
-    before: fx.Node
-    sizes: StepSizes
-    given_up: Mapping[fx.Node, Refused] = field(default_factory=dict)
-    """The nodes that the step could compute but not legally replace."""
-
-
-def find_region(seed: StepSeed) -> Region | None:
-    """The largest legal region, or None for a look-alike. Raises `Refused` if none is legal."""
+def extract_step(info: GraphInfo, seed: StepSeed, dropped: dict[fx.Node, Refusal]) -> Extraction:
+    """The largest legal region. Raises `Refusal` if none is legal."""
     growth = StepGrowth(seed)
-    goals = growth.goals()
-    if seed.kind == GATED_DELTA and not growth.updates_state(goals):
-        return None
+    first, *others = growth.goals()
     # Without its write-back a step is still worth fusing, so that is given up first.
-    goals[1:] = sorted(goals[1:], key=lambda node: bool(growth.memories.flow.facts[node].writes))
-    refusals: list[Refused] = []
+    goals = [first, *sorted(others, key=lambda node: bool(info.flow.facts[node].writes))]
+    refusals: list[Refusal] = []
     for count in range(len(goals), 0, -1):
         if refusals and seed.kind == GATED_DELTA and not growth.updates_state(goals[:count]):
             break
         try:
-            region = _settle(growth, goals[:count])
-            return replace(region, given_up=dict(zip(reversed(goals), refusals)))
-        except Refused as refused:
-            refusals.append(refused)
+            found = _settle(info, growth, goals[:count])
+            dropped.update(zip(reversed(goals), refusals))
+            return found
+        except Refusal as refusal:
+            refusals.append(refusal)
+    refusals[0].drop = seed.node
     raise refusals[0]
 
 
-def _settle(growth: StepGrowth, goals: list[fx.Node]) -> Region:
+def _settle(info: GraphInfo, growth: StepGrowth, goals: list[fx.Node]) -> Extraction:
     """Load the results of more and more upstream nodes, until what is left can be fused."""
     barriers = set(growth.evaluator.barriers)
     while True:
         try:
-            return _Draft(growth, goals, barriers).region()
+            return _Draft(growth, goals, barriers).extract(info)
         except Blocked as blocked:
             if blocked.node in barriers or blocked.node in goals:
                 detail = "its result cannot be laid over the batch, head and channel axes"
-                advice = "Keep the batch outermost in every tensor of the step."
-                raise Refused(blocked.node, Reason.UNSUPPORTED_INDEXING, detail, advice) from None
+                raise Refusal(Reason.UNSUPPORTED_INDEXING, detail, blocked.node) from None
             barriers.add(blocked.node)
 
 
@@ -106,25 +94,25 @@ class _Draft:
             count = len(self.absorbed)
             self._keep_what_others_see()
 
-    def region(self) -> Region:
+    def extract(self, info: GraphInfo) -> Extraction:
         self._check_overlaps()
-        before = self._position()
         stores = [*self.outputs.values(), *self.updates.values()]
         used = reachable(self.evaluator.values, (s.value for group in stores for s in group))
         # Inputs that only a dead node reads are kept, so that the nodes can be run for comparison.
         inputs = [memory.root for memory in self.evaluator.sources]
         inputs += [memory.root for memory in self.updates if memory.root not in inputs]
         nodes, twins = self._with_views(inputs)
+        region, placement = self._placed(info, nodes)
         self._check_tensors(inputs, [self.evaluator.values[number] for number in used])
         sizes = find_sizes(self.memories, nodes, inputs, self.evaluator.extents[BATCH])
         if sizes.fixed and marked_dynamic(self.memories.flow.graph) & set(sizes.fixed):
             detail = "a size that its kernel needs fixed is marked as dynamic"
             advice = "Mark only the batch as dynamic, and keep it the outermost dimension."
-            raise Refused(self.seed.node, Reason.UNSUPPORTED_TENSOR, detail, advice)
-        plan = replace(self._plan(used, inputs), batch_source=sizes.batch_source)
-        outputs = [memory.root for memory in self.outputs]
-        absorbed = sorted(self.absorbed)
-        return Region(plan, inputs, outputs, absorbed, nodes, twins, before, sizes)
+            raise Refusal(Reason.UNSUPPORTED_TENSOR, detail, self.seed.node, advice=advice)
+        symbols = Symbols(sizes.fixed)
+        symbols.fixed = dict.fromkeys(sizes.fixed, example(self.seed.node))
+        plan = self._plan(used, inputs, sizes)
+        return Extraction(region, placement, plan, info.flow, inputs, symbols, aliases=twins)
 
     def _target(self, node: fx.Node) -> View:
         target = self.memories.filled_by(node)
@@ -189,26 +177,19 @@ class _Draft:
             if not safe or any(terms(place) != terms(places[0]) for place in places):
                 detail = "it overwrites memory that other elements of the step still read"
                 advice = "Write each element of the state back to where it was read."
-                raise Refused(self._writers()[memory][-1], Reason.MUTATION, detail, advice)
+                raise Refusal(Reason.MUTATION, detail, self._writers()[memory][-1], advice=advice)
 
-    def _position(self) -> fx.Node:
-        placement, writers = Placement(self.memories, self.absorbed), self._writers()
-        for memory, time in self.evaluator.loads:
-            placement.load(memory, time)
-        for memory in self.updates:
-            placement.update(memory, writers[memory])
-        for memory in self.outputs:
-            placement.output(memory, writers[memory])
-        if position := placement.position():
-            return position
-        node, reason, reader = placement.obstacle()
-        if reader and reader < self.seed.node:
-            raise Blocked(reader)
-        if reason == Reason.MUTATION:
-            detail = "it touches the step's memory while the step is under way"
-        else:
-            detail = "it uses a result of the step before all the step's inputs are ready"
-        raise Refused(node, reason, detail, "Move this line before or after the whole step.")
+    def _placed(self, info: GraphInfo, nodes: list[fx.Node]) -> tuple[Region, Placement]:
+        heart = self.seed.node
+        seed = Seed((heart,), heart, frozenset(node for node in nodes if node >= heart))
+        region = Region("step", (seed,), tuple(nodes))
+        try:
+            placement = place(info, region, waiting=False)
+        except Refusal as refusal:
+            if refusal.reason == Reason.MUTATION and refusal.drop < heart:
+                raise Blocked(refusal.drop) from None
+            raise
+        return region, replace(placement, exports=tuple(memory.root for memory in self.outputs))
 
     def _with_views(self, inputs: list[fx.Node]) -> tuple[list[fx.Node], dict[fx.Node, fx.Node]]:
         """The absorbed nodes, and the views by which they reach each other and the inputs."""
@@ -237,18 +218,14 @@ class _Draft:
         for node in inputs:
             if self.evaluator.mode.grad and example(node).requires_grad:
                 detail = "the decode step needs a gradient, and its kernel has no backward pass"
-                advice = "Decode under `torch.no_grad()` or `torch.inference_mode()`."
-                raise Refused(self.seed.node, Reason.NEEDS_GRADIENT, detail, advice)
+                raise Refusal(Reason.NEEDS_GRADIENT, detail, self.seed.node)
         if other := next((value.dtype for value in values if value.dtype not in DTYPES), None):
-            advice = "Use float32, bfloat16 or float16."
-            raise Refused(
-                self.seed.node, Reason.UNSUPPORTED_TENSOR, f"the step uses {other}", advice
-            )
+            raise Refusal(Reason.UNSUPPORTED_TENSOR, f"the step uses {other}", self.seed.node)
         if self.evaluator.extents[KEY] > MAX_KEYS:
             detail = f"keys have {self.evaluator.extents[KEY]} channels, and at most {MAX_KEYS} fit"
-            raise Refused(self.seed.node, Reason.TOO_LARGE, detail, "Use smaller heads.")
+            raise Refusal(Reason.TOO_LARGE, detail, self.seed.node)
 
-    def _plan(self, used: list[int], inputs: list[fx.Node]) -> StepPlan:
+    def _plan(self, used: list[int], inputs: list[fx.Node], sizes: StepSizes) -> StepPlan:
         new = {old: number for number, old in enumerate(used)}.__getitem__
         values = tuple(map_value(self.evaluator.values[number], new) for number in used)
         outputs = tuple(
@@ -260,6 +237,9 @@ class _Draft:
             for memory, stores in self.updates.items()
             for position, value in stores
         )
-        return StepPlan(
-            self.seed.kind, self.evaluator.extents, values, len(inputs), outputs, updates
+        layouts = tuple(
+            StepLayout(*Strided.of(x)[:2], x.dtype, sizes.batch_dims.get(node))
+            for node, x in zip(inputs, map(example, inputs))
         )
+        kind, extents = self.seed.kind, self.evaluator.extents
+        return StepPlan(kind, extents, values, layouts, outputs, updates, sizes.batch_source)

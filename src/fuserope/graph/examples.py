@@ -1,0 +1,122 @@
+"""The fake value of each node, in Dynamo's graphs and in ATen-level ones.
+
+Dynamo keeps it in `meta["example_value"]`. `make_fx`, export and AOTAutograd use `meta["val"]`.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.symbols import expression
+from fuserope.compat.tracing import (
+    FakeTensorMode,
+    HigherOrderOperator,
+    enable_python_dispatcher,
+    without_guards,
+)
+
+aten = torch.ops.aten
+
+_KEYS = "example_value", "val"
+_QUERIES = (
+    *("size", "stride", "numel", "dim"),
+    *(aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default),
+    aten._assert_tensor_metadata.default,
+)
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def set_example(node: fx.Node, value: Any) -> fx.Node:
+    node.meta[_key(node.graph)] = value
+    return node
+
+
+def _key(graph: fx.Graph) -> str:
+    return next((key for node in graph.nodes for key in _KEYS if key in node.meta), _KEYS[0])
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (tuple, list)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Run a `call_function` or `call_method` node on the given values."""
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    assert callable(node.target)
+    return node.target(*args, **kwargs)
+
+
+def reads_metadata(node: fx.Node) -> bool:
+    """Whether `node` only asks a tensor for its sizes or its type."""
+    if node.target is getattr:
+        return bool(node.args[1] == "shape")
+    return node.op.startswith("call") and node.target in _QUERIES
+
+
+def is_item(node: fx.Node) -> bool:
+    spellings = "item", aten.item.default, aten._local_scalar_dense.default
+    return node.op.startswith("call") and node.target in spellings
+
+
+def refresh_examples(root: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Run an ATen-level graph on fake tensors, to make its values tell as much as Dynamo's.
+
+    Its own are snapshots: they need no gradient, and need not share memory where the nodes do.
+    """
+    arguments = root.graph.find_nodes(op="placeholder")
+    if not any("val" in node.meta for node in arguments):
+        return
+    modes = {x.fake_mode for x in tensors_in(list(map(example, arguments)))}  # type: ignore[attr-defined]
+    mode = modes.pop() if len(modes) == 1 else FakeTensorMode(allow_non_fake_inputs=True)
+    given = dict(zip(arguments, inputs))
+    learns = torch.is_grad_enabled() and any(
+        x.requires_grad for x in tensors_in([*inputs, *root.parameters()])
+    )
+
+    def adopted(node: fx.Node, x: Any) -> Tensor:
+        real = (
+            operator.attrgetter(str(node.target))(node.graph.owning_module)
+            if node.op == "get_attr"
+            else given.get(node)
+        )
+        tracked = (
+            real.requires_grad if isinstance(real, Tensor) else learns and x.is_floating_point()
+        )
+        if getattr(x, "fake_mode", None) is not mode:
+            x = mode.from_tensor(real if isinstance(real, Tensor) else x, static_shapes=True)
+        with without_guards(mode):
+            return x.detach().requires_grad_(tracked)
+
+    for module in root.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            node.meta.pop("example_value", None)
+            old = example(node)
+            runs = node.op == "call_function" and not isinstance(node.target, HigherOrderOperator)
+            if runs and tensors_in(old) and not unknown_symbols(old):
+                with without_guards(mode), enable_python_dispatcher():
+                    new = call(node, *fx.map_arg((node.args, node.kwargs), example))
+                if _types(new) == _types(old):  # not so under an autocast that only the graph has
+                    node.meta["val"] = new
+                    continue
+            if tensors_in(old):
+                node.meta["val"] = pytree.tree_map_only(Tensor, partial(adopted, node), old)
+
+
+def _types(value: Any) -> list[Any]:
+    return [(x.dtype, *map(expression, x.shape)) for x in tensors_in(value)]

@@ -1,0 +1,67 @@
+"""What a kernel is generated for, and which devices get one."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import torch
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+TYPE_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.bool: "i1",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+def interpreting() -> bool:
+    return HAS_TRITON and os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """Whether tensors on `device` are handled by Triton kernels rather than by PyTorch ops."""
+    return HAS_TRITON and (device.type == "cuda" or (device.type == "cpu" and interpreting()))
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    """The CPU needs none. On any other device, a plan as PyTorch ops would fuse nothing."""
+    if device.type == "cpu" or runs_kernels(device):
+        return None
+    return "Triton is not installed" if device.type == "cuda" else f"it runs on {device.type}"
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a kernel is generated for."""
+
+    backend: str
+    """`cuda`, `hip`, `interpreter` or `cpp`."""
+    arch: int | str = 0
+    multiprocessors: int = 132
+
+    @property
+    def pairs_products(self) -> bool:
+        """From sm_100 on, two products can be one instruction, which ptxas 12.9 contracts."""
+        return self.backend == "cuda" and int(self.arch) >= 100
+
+    @classmethod
+    def of(cls, device: torch.device) -> Target:
+        if interpreting():
+            return cls("interpreter")
+        if device.type == "cpu":
+            return cls("cpp")
+        properties = torch.cuda.get_device_properties(device)
+        count = properties.multi_processor_count
+        if torch.version.hip:
+            return cls("hip", properties.gcnArchName.split(":")[0], count)
+        return cls("cuda", 10 * properties.major + properties.minor, count)

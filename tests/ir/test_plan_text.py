@@ -1,0 +1,79 @@
+"""A plan is data: it reads back equal, and its op can be defined from it alone."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fuserope
+from fuserope.ir.plan_text import dumps, loads
+from fuserope.kernels.custom_ops.plan_op import PlanOp
+
+from support import decode_steps, spellings
+from support.programs import rms, rope
+
+SCRIPT = """
+import sys, torch
+from fuserope.ir.plan_text import loads
+from fuserope.kernels.custom_ops.prepare import op_of
+text, name, args, want, after = torch.load(sys.argv[1])
+op = op_of(loads(text))
+assert op.name() == f"fuserope::{name}"
+got = op(*args)
+torch.testing.assert_close([got, args], [want, after], rtol=0, atol=0)
+"""
+
+
+def cached(x, cos, sin, cache, position):
+    cache.index_copy_(1, position, rope(rms(x[:, 1:]), cos[1:], sin[1:]))
+    return rope(x, cos, sin)
+
+
+def cases():
+    x, cos, sin = torch.randn(3, 5, 8), torch.randn(5, 8), torch.randn(5, 8)
+    return {
+        "cache": (cached, x, cos, sin, torch.zeros(3, 9, 8), torch.arange(4)),
+        "complex": (spellings.complex_product, x, cos[:, :4], sin[:, :4]),
+        "constant index": (spellings.gathered, x, cos[:, :4], sin[:, :4]),
+        "delta": (decode_steps.normed, *decode_steps.delta_inputs("cpu", groups=2)),
+        "convolution": (decode_steps.concatenated, *decode_steps.conv_inputs("cpu")),
+    }
+
+
+def first_call(name, dynamic, monkeypatch):
+    """The op that the case is compiled to, and its arguments."""
+    function, *args = cases()[name]
+    compiled = torch.compile(function, backend="fuserope_eager", dynamic=dynamic)
+    with fuserope.record() as report:
+        compiled(*args)
+    op, calls = PlanOp._defined[report.fused[0].op], []
+    monkeypatch.setattr(op, "_devices", {})
+    monkeypatch.setattr(op, "build", lambda given: calls.append(copy.deepcopy(given)))
+    compiled(*args)
+    return op, calls[0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", cases())
+def test_a_plan_reads_back_equal(name, dynamic, monkeypatch):
+    plan = first_call(name, dynamic, monkeypatch)[0].plan
+    assert loads(dumps(plan)) == plan
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("name", ["cache", "delta"])
+def test_another_process_defines_the_op_from_the_text(name, monkeypatch, tmp_path):
+    op, args = first_call(name, True, monkeypatch)
+    after = copy.deepcopy(args)
+    torch.save((dumps(op.plan), op.name, args, op.overload(*after), after), tmp_path / "call.pt")
+    subprocess.run([sys.executable, "-c", SCRIPT, tmp_path / "call.pt"], check=True)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '[["print", 1]]', '[["torch", "float32"]]', '[["Plan"]]']
+)
+def test_a_damaged_text_is_an_error(text):
+    with pytest.raises(ValueError):
+        loads(text)
