@@ -10,6 +10,7 @@ import torch
 from benchmarks import (
     decode,
     edges,
+    glue,
     hoisting,
     models,
     overhead,
@@ -25,6 +26,7 @@ from benchmarks import (
 # The jobs, and whether each needs a process of its own.
 SUITES = {
     "regions": (regions.jobs, False),
+    "glue": (glue.jobs, False),
     "training": (training.jobs, False),
     "sweep": (sweep.jobs, False),
     "edges": (edges.jobs, False),

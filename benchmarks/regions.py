@@ -23,6 +23,7 @@ def contenders(region, device, names):
             timing.compiled(region.eager, "inductor", options=TUNED), _as_real
         ),
         "fuserope": Contender(timing.compiled(region.eager, "fuserope")),
+        "fuserope_eager": Contender(timing.compiled(region.eager, "fuserope_eager")),
         "fuserope, exact": Contender(timing.compiled(region.eager, "fuserope", options=EXACT)),
     }
     others = region.others.items() if device == "cuda" else ()

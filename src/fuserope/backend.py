@@ -32,7 +32,7 @@ class Backend:
     def __init__(self, name: str, *, inductor: bool) -> None:
         self.__name__ = name
         self.inductor = inductor
-        self.defaults = Options(exact=not inductor)
+        self.defaults = Options(exact=not inductor, glue=not inductor)
         self._cut_off: dict[int, list[Missed]] = {}
 
     def __call__(

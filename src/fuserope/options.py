@@ -13,6 +13,8 @@ PREFIX = "fuserope."
 class Options:
     exact: bool
     """Where a kernel cannot reproduce ATen's order of summation, let ATen do that step."""
+    glue: bool = False
+    """Fuse the norms, activations and other small ops that are no part of a rotation too."""
     strict: bool = False
     """Make a missed fusion a compile error."""
     capture: bool = True

@@ -67,3 +67,8 @@ def marked_dynamic(graph: fx.Graph) -> set[sympy.Symbol]:
 def has_guards() -> bool:
     """Whether a guard that is added now will be checked. For an exported graph it will not."""
     return TracingContext.try_get() is not None
+
+
+def sizes_start_dynamic() -> bool:
+    """Whether `dynamic=True` holds. Otherwise a size is symbolic because it has changed."""
+    return not torch._dynamo.config.assume_static_by_default

@@ -57,7 +57,9 @@ class Flow:
     `children` holds the flows of nested graphs: checkpointed blocks, `autograd.Function` bodies.
     """
 
-    def __init__(self, module: fx.GraphModule, mode: Mode, tracer: Tracer) -> None:
+    def __init__(self, module: fx.GraphModule, mode: Mode, tracer: Tracer, owner: str = "") -> None:
+        self.owner = owner
+        """For a nested graph, the name of the op that runs it."""
         self.module, self.graph, self.tracer = module, module.graph, tracer
         self.facts: dict[fx.Node, Facts] = {}
         self.creators: dict[Storage, fx.Node] = {}
@@ -200,14 +202,14 @@ class Flow:
 
     def _bodies(self, node: fx.Node, mode: Mode) -> list[Flow]:
         mode = _switched(mode, _SWITCHES_INSIDE.get(target_name(node), ""), node.args)
-        found = (self._child(n, mode) for n in node.all_input_nodes if n.op == "get_attr")
+        found = (self._child(n, mode, node) for n in node.all_input_nodes if n.op == "get_attr")
         return [body for body in found if body]
 
-    def _child(self, attribute: fx.Node, mode: Mode) -> Flow | None:
+    def _child(self, attribute: fx.Node, mode: Mode, owner: fx.Node) -> Flow | None:
         name = str(attribute.target)
         body = getattr(self.module, name, None)
         if isinstance(body, fx.GraphModule) and name not in self.children:
-            self.children[name] = Flow(body, mode, self.tracer)
+            self.children[name] = Flow(body, mode, self.tracer, target_name(owner))
         return self.children.get(name)
 
 

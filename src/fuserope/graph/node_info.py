@@ -19,6 +19,8 @@ from fuserope.graph.trace import Slot, Trace, is_unpacking, tensor_arguments
 from fuserope.graph.translate import Translator
 from fuserope.ir.values import Unsupported
 
+BEYOND_ARITHMETIC = Kind.FUNCTION | Kind.LOGIC | Kind.INTEGER
+
 
 @dataclass(frozen=True)
 class NodeInfo:
@@ -35,11 +37,23 @@ def numel(node: fx.Node) -> int:
     return sum(math.prod(concrete(tensor.shape)) for tensor in tensors_in(example(node)))
 
 
+def _is_fractional(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
 class GraphInfo:
-    def __init__(self, flow: Flow) -> None:
-        self.flow = flow
+    """No region may hold an op of the `excluded` kinds."""
+
+    def __init__(self, flow: Flow, excluded: Kind = BEYOND_ARITHMETIC) -> None:
+        self.flow, self.excluded = flow, excluded
         self._known: dict[object, NodeInfo] = {}
         self._latest: dict[fx.Node, tuple[Facts, NodeInfo]] = {}
+
+    def excluding(self, kinds: Kind) -> GraphInfo:
+        """For another pattern. What one has learnt about a node serves both."""
+        other = GraphInfo(self.flow, kinds)
+        other._known = self._known
+        return other
 
     def of(self, node: fx.Node) -> NodeInfo:
         facts, latest = self.flow.facts[node], self._latest.get(node)
@@ -55,12 +69,20 @@ class GraphInfo:
         if not facts.trace:
             return NodeInfo(problem="it is not a call on plain tensors that can be traced")
         # An index or a mask may be a constant for one node and not for its like.
-        indexed = any(not (x.is_floating_point() or x.is_complex()) for x in facts.trace.tensors)
+        indexed = any(not _is_fractional(x) for x in facts.trace.tensors)
         several = not isinstance(example(node), Tensor)  # it matters which of them are used
         key = node if indexed or several else (id(facts.trace), self.flow.is_tracked(node))
         if key not in self._known:
             self._known[key] = self._learn(node, facts.trace)
-        return self._known[key]
+        about = self._known[key]
+        if about.kind & self.excluded:
+            what = (
+                "is an activation"
+                if about.kind & Kind.FUNCTION
+                else "makes or uses a mask or integers"
+            )
+            return NodeInfo(ops=about.ops, problem=f"it {what}")
+        return about
 
     def supported(self, node: fx.Node) -> bool:
         return not self.of(node).problem
@@ -68,7 +90,7 @@ class GraphInfo:
     def is_view(self, node: fx.Node) -> bool:
         """Whether it returns memory of its arguments, without touching any."""
         about = self.of(node)
-        return not about.problem and not about.kind & ~Kind.VIEW
+        return not about.problem and not about.kind & ~(Kind.VIEW | Kind.INTEGER)
 
     def sources(self, node: fx.Node) -> list[fx.Node]:
         """The arguments whose data `node` uses."""
@@ -130,6 +152,11 @@ class GraphInfo:
         except (Unsupported, IndexError) as problem:
             return NodeInfo(ops=ops, problem=str(problem))
         kind = reduce(Kind.__or__, (rule.kind for _, rule in rules if rule), Kind.NONE)
+        if any(value.op == "select" for value in translator.origins):
+            kind |= Kind.LOGIC
+        made = [trace.tensors[slot.index] for step in trace.steps for slot in step.results]
+        if not all(map(_is_fractional, tensors_in(example(node)) or made[-1:])):
+            kind |= Kind.INTEGER
         used = [step.arguments for step, rule in rules if rule and rule.kind != Kind.BLANK]
         slots = [
             leaf for leaf in pytree.tree_leaves([used, trace.results]) if isinstance(leaf, Slot)

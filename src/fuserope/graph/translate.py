@@ -30,6 +30,10 @@ from fuserope.ir.plan import Output, Plan, Write
 from fuserope.ir.values import Unsupported, Value
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.int32, torch.int64, torch.bool)
+_DTYPES = (*_FLOATS, *_INTEGERS, *values.FLOAT8)
+_READABLE = (*_FLOATS, *_INTEGERS, torch.uint8, torch.int8, torch.int16)
+_EXACT_IN_FLOAT64 = 2**53
 
 
 @dataclass(eq=False)
@@ -150,7 +154,9 @@ class Translator:
             return values.table(data.long().flatten().tolist(), tuple(data.shape))
 
     def _number(self, node: fx.Node, scalar: Any) -> Value:
-        if isinstance(scalar, (int, float)):
+        if isinstance(scalar, float) or (
+            isinstance(scalar, int) and abs(scalar) <= _EXACT_IN_FLOAT64
+        ):
             return values.number(scalar)
         for source in node.all_input_nodes if isinstance(scalar, SYMBOLIC) else ():
             if (
@@ -171,7 +177,7 @@ class Translator:
             return
         if (rule := rule_for(step.op)) is None or not results:
             raise Unsupported(f"fuserope has no rule for {step.op.name()}")
-        if real_dtype(results[0]) not in _FLOATS or results[0].dtype == torch.complex32:
+        if real_dtype(results[0]) not in _DTYPES or results[0].dtype == torch.complex32:
             raise Unsupported(f"its result is {results[0].dtype}")
         if op_name(step.op) == "detach" and self.flow.is_tracked(node):
             # Factories such as `empty_like` detach their own result, which has no history.
@@ -184,6 +190,10 @@ class Translator:
                 raise Unsupported("it uses a tensor that no rule computes")
             if fakes[slot.index].device != results[0].device and tensor.buffer.literal is None:
                 raise Unsupported("its tensors are on different devices")
+            if (dtype := real_dtype(fakes[slot.index])) not in _READABLE and dtype != results[
+                0
+            ].dtype:
+                raise Unsupported(f"it computes with {dtype}")
             read = (lambda: base) if base else partial(self._read, tensor)
             known = partial(self._constant, tensor)
             return Operand(fakes[slot.index], self.symbols, read, known, tensor.offset)

@@ -9,7 +9,7 @@ from fuserope.ir import expr, index
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Index, Split, Var
 from fuserope.ir.primitives import PRIMITIVES
-from fuserope.ir.primitives.entry import Arithmetic, Basic, Library, Movement
+from fuserope.ir.primitives.entry import Arithmetic, Basic, Library, Logic, Movement
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import SCALARS, Unsupported, Value, wide
 
@@ -28,11 +28,12 @@ class Evaluator:
                 value, at = entry.source(self, value, at)
             if (value, at) not in self._known:
                 assert not isinstance(entry, Library)
-                self._known[value, at] = (
-                    entry.element(self, value, at)
-                    if isinstance(entry, Basic)
-                    else self._arithmetic(entry, value, at)
-                )
+                if isinstance(entry, Basic):
+                    self._known[value, at] = entry.element(self, value, at)
+                elif isinstance(entry, Logic):
+                    self._known[value, at] = self._logic(value, at)
+                else:
+                    self._known[value, at] = self._arithmetic(entry, value, at)
         except (Split, Unsupported) as problem:
             problem.value = problem.value or value
             raise
@@ -48,6 +49,12 @@ class Evaluator:
         found = self.pieces(operand, Box((channel,), (*at[:-1], Affine.of(channel))))
         channels = [var for box, _ in found for var in box.vars]
         return expr.node("statistic", [term for _, term in found], value.dtype, (), channels)
+
+    def _logic(self, value: Value, at: Index) -> Expr:
+        args = [self.element(arg, at) for arg in value.args]
+        if value.op == "select":
+            return expr.select(*args)
+        return expr.node(value.op, [expr.cast(x, wide(x.dtype)) for x in args], value.dtype)
 
     def _arithmetic(self, entry: Arithmetic, value: Value, at: Index) -> Expr:
         """ATen widens the operands and rounds the result. For `+`, `-` and `*` that is one step."""

@@ -6,8 +6,7 @@ The only simplifications are those that keep every bit, signed zeros included.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,13 +26,15 @@ class Expr:
     binds: frozenset[Var]
     """The variables that this node sums over."""
 
+    vars: frozenset[Var] = field(init=False)
+
+    def __post_init__(self) -> None:
+        parts = self.attrs[-1] if self.op in ("load", "position") else self.args
+        free = frozenset[Var]().union(*(part.vars for part in parts)) - self.binds
+        object.__setattr__(self, "vars", free)
+
     def __repr__(self) -> str:
         return f"{self.op}{list(self.attrs) or ''}"
-
-    @cached_property
-    def vars(self) -> frozenset[Var]:
-        parts = self.attrs[1] if self.op == "load" else self.args
-        return frozenset[Var]().union(*(part.vars for part in parts)) - self.binds
 
 
 def node(
@@ -61,7 +62,7 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
         return node("nothing", (), dtype)
     if x.op == "number":
         return number(x.attrs[0], dtype)
-    if x.op == "neg":
+    if x.op == "neg" and x.dtype.is_floating_point and dtype.is_floating_point:
         return neg(cast(x.args[0], dtype))
     if x.op == "cast" and _is_lossless(x.args[0].dtype, x.dtype):
         return cast(x.args[0], dtype)
@@ -107,6 +108,12 @@ def div(a: Expr, b: Expr) -> Expr:
 
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return node("fma", (a, b, c), a.dtype)
+
+
+def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    if condition.op == "number":
+        return chosen if condition.attrs[0] else otherwise
+    return node("select", (condition, chosen, otherwise), chosen.dtype)
 
 
 def _is_lossless(source: torch.dtype, target: torch.dtype) -> bool:

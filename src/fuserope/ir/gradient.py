@@ -57,7 +57,8 @@ def differentiable(plan: Plan, needed: Sequence[bool]) -> list[bool]:
 def _varying(plan: Plan, needed: Sequence[bool]) -> set[Value]:
     found: set[Value] = set()
     for value in plan.values:
-        if needed[value.attrs[0]] if value.op == "input" else found.intersection(value.args):
+        varies = needed[value.attrs[0]] if value.op == "input" else found.intersection(value.args)
+        if varies and value.dtype.is_floating_point:
             found.add(value)
     return found
 

@@ -52,7 +52,7 @@ ADVISORY = frozenset(
 
 
 @dataclass(frozen=True)
-class Fused:
+class Replacement:
     """One call of a fused op."""
 
     location: Location
@@ -71,6 +71,29 @@ class Fused:
     """Names of the replaced nodes, in the graph before the rewrite."""
     call: str
     """Name of the new node, in the graph after the rewrite."""
+
+
+@dataclass(frozen=True)
+class Fused(Replacement):
+    """A rotation or a decode step."""
+
+
+@dataclass(frozen=True)
+class Glued(Replacement):
+    """Any other region. Its `formula` lists the calls that it replaces."""
+
+
+@dataclass(frozen=True)
+class Outside:
+    """The calls of one op on one line that are no matrix product, and are in no region."""
+
+    location: Location
+    module: str
+    op: str
+    count: int
+    bytes: int
+    """What they read and write together, at the sizes that were traced."""
+    why: str
 
 
 @dataclass(frozen=True)
@@ -100,4 +123,4 @@ class Hoisted:
     """How many copies are gone."""
 
 
-Remark = Fused | Missed | Hoisted
+Remark = Fused | Glued | Missed | Hoisted | Outside

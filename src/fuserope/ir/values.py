@@ -5,7 +5,8 @@ a complex tensor is its `view_as_real`.
 
 `ir/primitives` has the table of them.
 
-A pointwise op rounds its result to its dtype. Its tensor operands have its shape and dtype.
+A pointwise op rounds its result to its dtype. Its tensor operands have its shape, and, unless it
+compares, selects or converts, its dtype.
 """
 
 from __future__ import annotations
@@ -15,14 +16,18 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 
+from fuserope.compat.dispatch import real_execution
 from fuserope.ir.sizes import Shape, Size, normal
 
 T = TypeVar("T")
 SCALARS = ("number", "argument")
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+"""Values of these types are made by a conversion, and are then only moved."""
 
 _interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
@@ -67,7 +72,9 @@ def make(
     return intern(Value, op, tuple(args), tuple(attrs), tuple(shape), dtype)
 
 
-def in_order(roots: Iterable[Any]) -> list[Any]:
+def in_order(
+    roots: Iterable[Any], args: Callable[[Any], Sequence[Any]] = attrgetter("args")
+) -> list[Any]:
     """The nodes that `roots` depend on, each after its arguments. Works on expressions too."""
     seen: dict[Any, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -76,7 +83,7 @@ def in_order(roots: Iterable[Any]) -> list[Any]:
         if ready:
             seen[node] = None
         elif node not in seen:
-            stack += [(node, True), *((arg, False) for arg in reversed(node.args))]
+            stack += [(node, True), *((arg, False) for arg in reversed(args(node)))]
     return list(seen)
 
 
@@ -90,7 +97,7 @@ def rewrite(roots: Iterable[Value], rule: Callable[[Value, Value], Value]) -> di
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype that ATen does arithmetic in."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
 
 
 def resized(shape: Shape, dim: int, size: Size) -> Shape:
@@ -118,6 +125,24 @@ def table(entries: Sequence[int], shape: Shape) -> Value:
 
 def full(value: float, shape: Shape, dtype: torch.dtype) -> Value:
     return make("full", (), (value,), shape, dtype)
+
+
+def filled(scalar: Value, shape: Shape, dtype: torch.dtype) -> Value:
+    """A `number` or an `argument` as a tensor."""
+    if scalar.op != "number":
+        return times(full(1, shape, dtype), scalar)
+    return full(converted_number(scalar.attrs[0], dtype), shape, dtype)
+
+
+def converted_number(value: float, dtype: torch.dtype) -> float:
+    source = torch.float64 if isinstance(value, float) else torch.int64
+    with real_execution():
+        return torch.tensor(value, dtype=source, device="cpu").to(dtype).item()
+
+
+def iota(length: Size) -> Value:
+    """0, 1, 2 and so on."""
+    return make("iota", (), (), (length,), torch.int64)
 
 
 def nothing(shape: Shape, dtype: torch.dtype) -> Value:
@@ -221,6 +246,15 @@ def pointwise(op: str, *operands: Value | float) -> Value:
     shape = tuple(next((size for size in column if size != 1), 1) for column in columns)
     args = [x if x.op in SCALARS else expand(x, shape) for x in args]
     return make(op, args, (), shape, tensors[0].dtype)
+
+
+def compare(op: str, a: Value, b: Value) -> Value:
+    return make(op, (a, b), (), a.shape, torch.bool)
+
+
+def select(condition: Value, chosen: Value, otherwise: Value) -> Value:
+    """Like `torch.where`, with a condition that is known only at run time."""
+    return make("select", (condition, chosen, otherwise), (), chosen.shape, chosen.dtype)
 
 
 def times(x: Value, *factors: Value | float) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from fuserope.ir import values
@@ -19,17 +20,22 @@ from fuserope.kernels.schedule.sections import MAX_LANES, Section, Store, schedu
 from fuserope.kernels.target import Target
 
 BY_ATEN = "by ATen"
+BY_TABLE = "by a table"
+"""For a function of one 16-bit tensor: ATen computes it once, for every bit pattern."""
+TABLE_SHAPE = (2**16,)
 Choices = Mapping[Value, Any]
-"""For each library op, the `choice` to expand it with, or `BY_ATEN`."""
+"""For each library op, the `choice` to expand it with, `BY_ATEN` or `BY_TABLE`."""
 _MOVEMENT = ("input", "permute", "slice", "reshape", "expand", "cast", "put", "nothing", "add")
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """Buffers are numbered: the inputs, the results of `by_aten`, the outputs, the scratch."""
+    """Buffers are numbered: the inputs, `by_aten`'s results, the tables, the `allocations`."""
 
     by_aten: Plan | None
     """Runs first, as PyTorch ops."""
+    tables: tuple[Value, ...]
+    """The library ops that are read from a table."""
     allocations: tuple[Layout, ...]
     """The outputs, then the scratch buffers."""
     programs: tuple[Program, ...]
@@ -44,6 +50,7 @@ class Lowered:
 def lower(plan: Plan, sizes: Sequence[int], choices: Choices, target: Target) -> Lowered:
     """Raises `Unsupported`, naming a value of `plan` if it can."""
     delegated = [value for value in plan.values if choices.get(value) == BY_ATEN]
+    tables = tuple(value for value in plan.values if choices.get(value) == BY_TABLE)
     originals: dict[Value, Value] = {}
     by_aten: list[Output] = []
 
@@ -52,19 +59,23 @@ def lower(plan: Plan, sizes: Sequence[int], choices: Choices, target: Target) ->
             slot = len(plan.inputs) + delegated.index(old)
             by_aten.append(Output(old, _dense(old.shape, old.dtype)))
             return values.tensor_input(slot, old.shape, old.dtype)
+        if old in tables:
+            slot = len(plan.inputs) + len(delegated) + tables.index(old)
+            new = values.make("lookup", new.args[:1], (slot,), old.shape, old.dtype)
         new = formulas.expand(new, choices.get(old))
         originals.update({part: old for part in in_order([new]) if part not in originals})
         return new
 
     expanded = plan.rewritten(substitute)
     first = replace(plan, outputs=tuple(by_aten), writes=()) if by_aten else None
+    stages = partial(_Stages, expanded, first, tables, target)
     try:
         try:
-            return _Stages(expanded, first, Hints(sizes), target, partial_sums=True).lower()
+            return stages(Hints(sizes), partial_sums=True).lower()
         except Unsupported:
             if not any(value.op == "total" for value in expanded.values):
                 raise
-            return _Stages(expanded, first, Hints(sizes), target, partial_sums=False).lower()
+            return stages(Hints(sizes), partial_sums=False).lower()
     except Unsupported as problem:
         problem.value = problem.value and originals.get(problem.value)
         raise
@@ -78,11 +89,18 @@ class _Stages:
     """A second launch finishes sums over rows, and writes that cannot be done in place."""
 
     def __init__(
-        self, plan: Plan, by_aten: Plan | None, hints: Hints, target: Target, partial_sums: bool
+        self,
+        plan: Plan,
+        by_aten: Plan | None,
+        tables: tuple[Value, ...],
+        target: Target,
+        hints: Hints,
+        partial_sums: bool,
     ) -> None:
         self.plan, self.by_aten, self.hints, self.target = plan, by_aten, hints, target
-        self.partial_sums = partial_sums
+        self.tables, self.partial_sums = tables, partial_sums
         self.layouts = [*plan.inputs, *(o.layout for o in (by_aten.outputs if by_aten else ()))]
+        self.layouts += [_dense(TABLE_SHAPE, value.dtype) for value in tables]
         self.given = len(self.layouts)
 
     def lower(self) -> Lowered:
@@ -92,8 +110,8 @@ class _Stages:
         while stores:
             program, stores = self._stage(stores)
             programs += [program] if program else []
-        allocations, assumptions = self.layouts[self.given :], self.hints.assumptions
-        return Lowered(self.by_aten, tuple(allocations), tuple(programs), tuple(assumptions))
+        allocations, assumptions = tuple(self.layouts[self.given :]), tuple(self.hints.assumptions)
+        return Lowered(self.by_aten, self.tables, allocations, tuple(programs), assumptions)
 
     def _buffer(self, layout: Layout) -> Value:
         self.layouts.append(layout)

@@ -11,79 +11,114 @@ from torch import Tensor
 from fuserope.compat.dispatch import autocast_off
 from fuserope.ir.plan import Plan
 from fuserope.ir.primitives import PRIMITIVES, formulas
-from fuserope.ir.primitives.entry import Arithmetic, Invocation, Library
+from fuserope.ir.primitives.entry import Arithmetic, Invocation, Library, Logic, Primitive
 from fuserope.ir.primitives.movement import gather_index
-from fuserope.ir.values import Value, viewed
+from fuserope.ir.values import FLOAT8, Value, in_order, viewed
 
 
 def run(plan: Plan, args: Sequence[Any], *, traced: bool = False) -> list[Tensor]:
     """With `traced`, autograd or a compiler is watching, and eager's bits are not promised."""
-    if traced:
-        plan = plan.rewritten(lambda _, v: formulas.expand(v) if v.op == "complex_mul" else v)
-    with autocast_off():
-        machine = _Machine(plan, args, traced)
-        for value in plan.values:
-            machine.compute(value)
-        outputs = machine.outputs()
-        machine.write()
-    return outputs
+    return Reference(plan)(args, traced=traced)
 
 
-class _Machine:
-    def __init__(self, plan: Plan, args: Sequence[Any], traced: bool) -> None:
-        self.plan, self.traced, self.sizes = plan, traced, plan.sizes(args)
-        self.call = Invocation(args, args[len(plan.inputs) :], self.sizes, args[0].device)
-        self.tensors: dict[Value, Any] = {}
-        self.targets = {write.target for write in plan.writes}
+class Reference:
+    """`run` for a plan that is run often. A tensor is freed after its last use, as in eager."""
 
-    def compute(self, value: Value) -> None:
-        entry, args = PRIMITIVES[value.op], [self.tensors[arg] for arg in value.args]
-        if isinstance(entry, Arithmetic):
-            self.tensors[value] = entry.reference(*args)
-        elif isinstance(entry, Library):
-            for i, strides in enumerate(() if self.traced else value.attrs):
-                args[i] = _laid_out(args[i], self.sizes.of_all(strides))
-            self.tensors[value] = entry.reference(value.dtype, *args)
-        elif not (value in self.targets and value.op == "take"):
-            self.tensors[value] = entry.reference(self.call, value, *args)
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        targets = [write.target for write in plan.writes]
+        scatters = [target for target in targets if target.op == "take"]
+        kept = {*plan.results, *(target.args[1] for target in scatters)}
+        needed = in_order([*plan.results, *(target.args[1] for target in scatters)])
+        last_use = {arg: value for value in needed for arg in value.args if arg not in kept}
+        self.steps = [
+            (value, PRIMITIVES[value.op], {x for x in value.args if last_use.get(x) is value})
+            for value in needed
+        ]
 
-    def outputs(self) -> list[Tensor]:
+    def __call__(self, args: Sequence[Any], *, traced: bool = False) -> list[Tensor]:
+        plan = self.plan
+        if traced and any(value.op == "complex_mul" for value in plan.values):
+            real = plan.rewritten(lambda _, v: formulas.expand(v) if v.op == "complex_mul" else v)
+            return run(real, args, traced=True)
+        call = Invocation(args, args[len(plan.inputs) :], plan.sizes(args), args[0].device)
+        tensors: dict[Value, Any] = {}
+        with autocast_off():
+            for value, entry, dead in self.steps:
+                tensors[value] = _compute(
+                    call, value, entry, [tensors[x] for x in value.args], traced
+                )
+                for arg in dead:
+                    del tensors[arg]
+            outputs = self._outputs(call, tensors, traced)
+            self._write(call, tensors)
+        return outputs
+
+    def _outputs(self, call: Invocation, tensors: dict[Value, Any], traced: bool) -> list[Tensor]:
         results, taken = [], set()
         for output in self.plan.outputs:
-            owner, tensor = viewed(output.value), self.tensors[output.value]
-            shape, strides = map(self.sizes.of_all, (output.layout.shape, output.layout.strides))
-            reusable = owner.op != "input" and owner not in taken and not self.traced
-            if reusable and tensor.stride() == strides and tensor.storage_offset() == 0:
+            owner, tensor = viewed(output.value), tensors[output.value]
+            shape, strides = map(call.sizes.of_all, (output.layout.shape, output.layout.strides))
+            reusable = owner.op != "input" and owner not in taken and not traced
+            if reusable and _has_strides(tensor, strides) and _fills_its_memory(tensor):
                 taken.add(owner)
+                tensor = tensor.as_strided(shape, strides)
             else:
                 tensor = tensor.new_empty_strided(shape, strides).copy_(tensor)
             tensor = torch.view_as_complex(tensor) if output.layout.complex else tensor
-            results.append(tensor if self.traced else tensor.detach())
+            results.append(tensor if traced else tensor.detach())
         return results
 
-    def write(self) -> None:
-        sources = [self.tensors[write.value] for write in self.plan.writes]
+    def _write(self, call: Invocation, tensors: dict[Value, Any]) -> None:
+        sources = [tensors[write.value] for write in self.plan.writes]
         aliased = [viewed(write.value).op == "input" for write in self.plan.writes]
         sources = [x.clone() if alias else x for x, alias in zip(sources, aliased)]
         for write, source in zip(self.plan.writes, sources):
             if write.target.op == "take":
-                view = self._view(write.target.args[0])
-                index = gather_index(write.target, view, self.tensors[write.target.args[1]])
-                view.scatter_(write.target.attrs[0], index, source)
+                view = _view(call, write.target.args[0])
+                index = gather_index(write.target, view, tensors[write.target.args[1]])
+                as_bits(view).scatter_(write.target.attrs[0], index, as_bits(source))
             else:
-                self._view(write.target).copy_(source)
+                _view(call, write.target).copy_(source)
 
-    def _view(self, value: Value) -> Tensor:
-        """Unlike `compute`, never a copy."""
-        parents = [self._view(parent) for parent in value.args]
-        if value.op == "reshape":
-            return parents[0].view(self.call.shape(value))
-        return PRIMITIVES[value.op].reference(self.call, value, *parents)
+
+def as_bits(x: Tensor) -> Tensor:
+    """Few of torch's kernels take 8-bit floats, and not all of Triton's targets do."""
+    return x.view(torch.uint8) if x.dtype in FLOAT8 else x
+
+
+def _compute(
+    call: Invocation, value: Value, entry: Primitive, args: list[Any], traced: bool
+) -> Any:
+    if isinstance(entry, Arithmetic | Logic):
+        return entry.reference(*args)
+    if not isinstance(entry, Library):
+        return entry.reference(call, value, *args)
+    for i, strides in enumerate(() if traced else value.attrs):
+        args[i] = _laid_out(args[i], call.sizes.of_all(strides))
+    return entry.reference(value.dtype, *args)
+
+
+def _view(call: Invocation, value: Value) -> Tensor:
+    """Unlike `_compute`, never a copy."""
+    parents = [_view(call, parent) for parent in value.args]
+    if value.op == "reshape":
+        return parents[0].view(call.shape(value))
+    return PRIMITIVES[value.op].reference(call, value, *parents)
+
+
+def _has_strides(x: Tensor, strides: tuple[int, ...]) -> bool:
+    given = x.stride()
+    return given == strides or all(n == 1 or a == b for n, a, b in zip(x.shape, given, strides))
+
+
+def _fills_its_memory(x: Tensor) -> bool:
+    return x.untyped_storage().nbytes() == x.nbytes
 
 
 def _laid_out(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x` with the strides that eager's operand had."""
-    if all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), strides)):
+    if _has_strides(x, strides):
         return x
     distinct = x[tuple(slice(None) if stride else slice(1) for stride in strides)]
     return x.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(x.shape)

@@ -15,6 +15,8 @@ TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.float8_e4m3fn: "u8",
+    torch.float8_e5m2: "u8",
     torch.bool: "i1",
     torch.uint8: "u8",
     torch.int8: "i8",

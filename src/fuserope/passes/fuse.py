@@ -15,8 +15,8 @@ from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
-from fuserope.graph.source_lines import location, missed, module_path
-from fuserope.ir.remarks import Fused, Reason
+from fuserope.graph.source_lines import location, module_path
+from fuserope.ir.remarks import Reason
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.custom_ops.prepare import Prepared, prepare
 from fuserope.kernels.exact.request import KernelFailure, Request
@@ -24,16 +24,17 @@ from fuserope.kernels.target import runs_kernels, why_no_kernels
 from fuserope.passes.context import Context
 from fuserope.passes.replace import Replacer
 from fuserope.patterns.decode.pattern import CausalConv, GatedDelta
+from fuserope.patterns.glue.pattern import Glue
 from fuserope.patterns.rope.pattern import Rope
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.gradients import GradientRules
 from fuserope.regions.grouping import Grouping
 from fuserope.regions.leftovers import Leftovers
-from fuserope.regions.pattern import Pattern, Setting, advice_on
+from fuserope.regions.pattern import Pattern, Setting
 from fuserope.regions.region import Refusal, Region, Seed
 
 PATTERNS: list[type[Pattern]] = [CausalConv, GatedDelta, Rope]
-"""An earlier one has the first claim on a node."""
+"""An earlier one has the first claim on a node. `Glue` gets what they leave."""
 
 
 def fuse(flow: Flow, context: Context) -> None:
@@ -42,6 +43,8 @@ def fuse(flow: Flow, context: Context) -> None:
     for pattern in PATTERNS:
         _Fuser(pattern(info, setting, context.remarks), leftovers).run()
     context.remarks += leftovers.remarks()
+    if context.options.glue:
+        _Fuser(Glue(info, setting, context.remarks), leftovers).run()
 
 
 class _Fuser:
@@ -54,23 +57,22 @@ class _Fuser:
     def run(self) -> None:
         while group := self.grouping.next_group():
             try:
-                self._check_setting(group[0].ends[0])
+                self._check_setting(group[0])
                 self.grouping.shedding(group, partial(self._fuse, group))
             except Refusal as refusal:
                 if len(group) > 1:
                     self.grouping.separate(group)
                 else:
-                    self._miss(refusal.guilty, refusal.reason, str(refusal), refusal.advice)
+                    self.grouping.separate(self.pattern.refused(group[0], refusal))
             except KernelFailure as failure:
-                self._miss(group[0].ends[0], failure.reason, str(failure))
+                refused = Refusal(failure.reason, str(failure), group[0].ends[0])
+                self.grouping.separate(self.pattern.refused(group[0], refused))
+        self.pattern.finish()
 
-    def _miss(self, node: fx.Node, reason: Reason, detail: str, advice: str = "") -> None:
-        advice = advice or advice_on(reason, self.pattern.noun, self.pattern.advice)
-        self.pattern.remarks.append(missed(node, reason, detail, advice))
-
-    def _check_setting(self, node: fx.Node) -> None:
+    def _check_setting(self, seed: Seed) -> None:
         """The conditions under which no region is fused, whatever it holds."""
-        if why := why_no_kernels(example(node).device):
+        node = seed.ends[0]
+        if why := why_no_kernels(example(seed.source).device):
             raise Refusal(
                 Reason.NO_KERNELS, f"fuserope has no kernel for this, because {why}", node
             )
@@ -103,7 +105,9 @@ class _Fuser:
         gone = tuple(name for name, n in zip(names, region.nodes) if n not in self.flow.facts)
         op = prepared.op.name().partition("::")[2]
         self.pattern.remarks.append(
-            Fused(*place, op, *words, prepared.exact, prepared.source, gone, call.name)
+            self.pattern.remark(
+                *place, op, *words, prepared.exact, prepared.source, gone, call.name
+            )
         )
 
     def _prepare(self, found: Extraction) -> Prepared:
@@ -121,6 +125,7 @@ class _Fuser:
             exact=options.exact,
             inductor=self.setting.inductor,
             insists=options.strict,
+            whole=self.pattern.whole,
             needs_grad=found.needs_grad,
             backward_groups=self.gradients.backward_groups(found),
             nodes=found.outline,

@@ -16,10 +16,11 @@ import torch
 from torch import fx
 
 from fuserope.graph.examples import example
-from fuserope.graph.node_info import GraphInfo
+from fuserope.graph.node_info import BEYOND_ARITHMETIC, GraphInfo
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.rules.table import Kind
-from fuserope.ir.remarks import Reason, Remark
+from fuserope.graph.source_lines import missed
+from fuserope.ir.remarks import Fused, Glued, Reason, Remark
 from fuserope.options import Options
 from fuserope.regions.extraction import Extraction, translate
 from fuserope.regions.growth import grow
@@ -76,8 +77,15 @@ class Pattern(ABC):
     takes_norms: ClassVar[bool] = False
     """Whether a norm that stays beside one of its calls deserves a remark."""
 
+    remark: ClassVar[type[Fused | Glued]] = Fused
+    excluded: ClassVar[Kind] = BEYOND_ARITHMETIC
+    """The kinds of op that its regions never hold."""
+    whole: ClassVar[bool] = False
+    """Whether a step that no kernel does exactly stays outside, instead of inside as an ATen op."""
+
     def __init__(self, info: GraphInfo, setting: Setting, remarks: list[Remark]) -> None:
-        self.info, self.flow, self.setting, self.remarks = info, info.flow, setting, remarks
+        self.info, self.flow = info.excluding(self.excluded), info.flow
+        self.setting, self.remarks = setting, remarks
 
     @abstractmethod
     def seeds(self) -> Iterable[Seed]:
@@ -114,3 +122,12 @@ class Pattern(ABC):
     def adjust(self, found: Extraction) -> Extraction | None:
         """The last word on a legal region. None leaves its nodes alone."""
         return found
+
+    def refused(self, seed: Seed, refusal: Refusal) -> Sequence[Seed]:
+        """Called if the core cannot be fused. Returns the seeds to try instead."""
+        advice = refusal.advice or advice_on(refusal.reason, self.noun, self.advice)
+        self.remarks.append(missed(refusal.guilty, refusal.reason, str(refusal), advice))
+        return ()
+
+    def finish(self) -> None:  # noqa: B027
+        """Called after the last seed."""

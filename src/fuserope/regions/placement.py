@@ -31,6 +31,13 @@ def place(info: GraphInfo, region: Region, *, waiting: bool = True) -> Placement
     raise refusals[0]
 
 
+def has_unknown_effect(info: GraphInfo, node: fx.Node) -> bool:
+    """Whether no work may be moved past `node`."""
+    facts, name = info.flow.facts[node], getattr(node.target, "__name__", "")
+    known = facts.pure or facts.trace or facts.reads or name.endswith(_MODE_SWITCHES)
+    return node in info.flow.opaque or not known
+
+
 class _Placer:
     def __init__(
         self,
@@ -99,9 +106,7 @@ class _Placer:
             if node in self.nodes or reads_metadata(node) or self.info.is_view(node):
                 continue
             facts = self.flow.facts[node]
-            name = getattr(node.target, "__name__", "")
-            known = facts.pure or facts.trace or facts.reads or name.endswith(_MODE_SWITCHES)
-            if node in self.flow.opaque or not known:
+            if has_unknown_effect(self.info, node):
                 why = f"it has an unknown effect, such as a change of stream, amid the {self.noun}"
                 raise Refusal(Reason.UNSUPPORTED_OP, why, node, self._optional(self.anchor, own[0]))
             for write in (w for w in writes if (w < node) != (self.anchor < node)):

@@ -55,7 +55,7 @@ def _earlier_report(folder: Path) -> list[Path]:
 def _listed(data: Any) -> set[str]:
     graphs = range(len(data["graphs"]))
     names = {graph_file(index, stage) for index in graphs for stage in ("before", "after")}
-    return names | {kernel_file(record["op"]) for record in data["fused"]}
+    return names | {kernel_file(record["op"]) for record in data["fused"] + data.get("glue", [])}
 
 
 def _begins(path: Path, start: str) -> bool:

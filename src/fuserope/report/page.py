@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from fuserope.ir.remarks import Fused, Hoisted, Location, Missed, Remark
+from fuserope.ir.remarks import Fused, Glued, Hoisted, Location, Missed, Remark, Replacement
 from fuserope.report import text
 from fuserope.report.graphs import Graph
 from fuserope.report.picture import picture
@@ -21,7 +21,8 @@ _STYLE = """
 .fr section { border: 1px solid #8885; border-radius: 8px; padding: 12px 16px; margin: 12px 0 }
 .fr .fr-tag { border-radius: 4px; padding: 1px 7px; margin-right: 8px; white-space: nowrap }
 .fr .fr-fused { background: #2a93 } .fr .fr-missed { background: #e624 }
-.fr .fr-hoisted { background: #38e3 }
+.fr .fr-hoisted { background: #38e3 } .fr .fr-glued { background: #a6e3 }
+.fr td { padding: 1px 14px 1px 0; text-align: left; vertical-align: top }
 .fr dl { display: grid; grid-template-columns: 3em minmax(0, 1fr); gap: 2px 8px; margin: 0 }
 .fr dt, .fr dd { float: none; width: auto; margin: 0; padding: 0; font-weight: normal }
 .fr dt { opacity: .65 } .fr dd { white-space: pre-wrap; overflow-wrap: anywhere }
@@ -56,11 +57,17 @@ def fragment(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
     owners = {id(remark): graph for graph in graphs for remark in graph.remarks}
     parts = [f"<h1>fuserope: {escape(text.headline(remarks, len(graphs)))}</h1>"]
     parts += [f"<p>{escape(note)}</p>" for note in text.notes(remarks, graphs)]
-    groups = text.ordered(remarks, Missed, Hoisted, Fused)
+    groups = text.ordered(remarks, Missed, Hoisted, Fused, Glued)
     for group in (part for equals in groups for part in _by_op(equals)):
         record = group.first
-        views = _views(record, owners[id(record)]) if isinstance(record, Fused) else ""
+        views = _views(record, owners[id(record)]) if isinstance(record, Replacement) else ""
+        if isinstance(record, Glued):  # a model has many
+            views = f"<details><summary>Graph and kernel</summary>{views}</details>"
         parts.append(f"<section>{_facts(group)}{views}</section>")
+    if (outside := text.outside_table(remarks)).rows:
+        rows = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in outside.rows)
+        table = "".join(f"<tr>{row}</tr>" for row in rows)
+        parts.append(f"<section><h2>{escape(outside.title)}</h2><table>{table}</table></section>")
     return f'<style>{_STYLE}</style>\n<div class="fr">\n' + "\n".join(parts) + "\n</div>"
 
 
@@ -68,7 +75,7 @@ def _by_op(group: text.Group[Remark]) -> list[text.Group[Remark]]:
     """Regions that read the same in words can still differ in their nodes and their kernel."""
     parts: dict[str, list[Remark]] = {}
     for record in group.records:
-        parts.setdefault(record.op if isinstance(record, Fused) else "", []).append(record)
+        parts.setdefault(record.op if isinstance(record, Replacement) else "", []).append(record)
     return [text.Group(tuple(records)) for records in parts.values()]
 
 
@@ -91,7 +98,7 @@ def _source(line: Location) -> str:
     return f"{escape(text.place(line))}  <code>{escape(line.code)}</code>"
 
 
-def _views(record: Fused, graph: Graph) -> str:
+def _views(record: Replacement, graph: Graph) -> str:
     # Names are unique within one graph only, and the region may be in a nested one.
     paths = [
         path

@@ -18,7 +18,7 @@ from fuserope.compat.logs import (
     trace_artifact,
     tracing,
 )
-from fuserope.ir.remarks import Fused, Location, Missed, Reason, Remark
+from fuserope.ir.remarks import Location, Missed, Reason, Remark, Replacement
 from fuserope.report import text
 from fuserope.report.graphs import Graph, Listing
 from fuserope.report.report import Report
@@ -81,7 +81,7 @@ def publish(
         trace_artifact("fuserope_report", text.summary(remarks, [graph]))
         trace_artifact("fuserope_graph_before", graph.before)
         trace_artifact("fuserope_graph_after", graph.after)
-        kernels = {r.op: r.kernel_source for r in remarks if isinstance(r, Fused)}
+        kernels = {r.op: r.kernel_source for r in remarks if isinstance(r, Replacement)}
         for op, source in kernels.items():
             trace_artifact(f"fuserope_kernel_{op}", source)
 

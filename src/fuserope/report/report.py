@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fuserope.ir.remarks import Fused, Hoisted, Missed, Remark
+from fuserope.ir.remarks import Fused, Glued, Hoisted, Missed, Outside, Remark
 from fuserope.report import page, text
 from fuserope.report.folder import DATA, PAGE, STAMP, graph_file, kernel_file, write
 from fuserope.report.graphs import Graph
@@ -24,6 +24,9 @@ class Report:
         self.fused: list[Fused] = []
         self.missed: list[Missed] = []
         self.hoisted: list[Hoisted] = []
+        self.glue: list[Glued] = []
+        self.outside: list[Outside] = []
+        """The costliest first."""
 
     def __str__(self) -> str:
         return text.summary(self._remarks(), self.graphs)
@@ -50,6 +53,8 @@ class Report:
             "fused": [plain(record) for record in self.fused],
             "missed": [plain(record) for record in self.missed],
             "hoisted": [plain(record) for record in self.hoisted],
+            "glue": [plain(record) for record in self.glue],
+            "outside": [plain(record) for record in self.outside],
             "graphs": [
                 {
                     "name": graph.name,
@@ -73,7 +78,7 @@ class Report:
         for index, graph in enumerate(self.graphs):
             files[graph_file(index, "before")] = STAMP + graph.before
             files[graph_file(index, "after")] = STAMP + graph.after
-        for record in self.fused:
+        for record in (*self.fused, *self.glue):
             files[kernel_file(record.op)] = STAMP + record.kernel_source
         return write(Path(folder), files)
 
@@ -82,9 +87,12 @@ class Report:
         self.fused += [remark for remark in graph.remarks if isinstance(remark, Fused)]
         self.missed += [remark for remark in graph.remarks if isinstance(remark, Missed)]
         self.hoisted += [remark for remark in graph.remarks if isinstance(remark, Hoisted)]
+        self.glue += [remark for remark in graph.remarks if isinstance(remark, Glued)]
+        self.outside += [remark for remark in graph.remarks if isinstance(remark, Outside)]
+        self.outside.sort(key=lambda record: -record.bytes)
 
     def _remarks(self) -> list[Remark]:
-        return [*self.fused, *self.missed, *self.hoisted]
+        return [*self.fused, *self.missed, *self.hoisted, *self.glue, *self.outside]
 
 
 def _plain(value: Any) -> Any:

@@ -8,9 +8,18 @@ import textwrap
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from fuserope.ir.remarks import Fused, Hoisted, Location, Missed, Remark
+from fuserope.ir.remarks import (
+    Fused,
+    Glued,
+    Hoisted,
+    Location,
+    Missed,
+    Outside,
+    Remark,
+    Replacement,
+)
 from fuserope.report.graphs import Graph
 
 R = TypeVar("R", bound=Remark)
@@ -18,6 +27,7 @@ R = TypeVar("R", bound=Remark)
 WIDTH = 100
 FORMULA_LINES = 4
 RELATED_LINES = 4
+TABLE_LINES = 5
 NO_GRAPH = (
     "No graph reached fuserope. A function compiles on its first call only, and Dynamo skips one "
     "that has no tensor operation or that it has given up on (torch.compiler.reset() clears that)."
@@ -50,6 +60,11 @@ class Group(Generic[R]):
         return _few([_merge(paths) for paths in families.values() if paths != [""]])
 
 
+class Table(NamedTuple):
+    title: str
+    rows: Sequence[Sequence[str]]
+
+
 def grouped(records: Iterable[R]) -> list[Group[R]]:
     groups: dict[Hashable, list[R]] = {}
     for record in records:
@@ -58,12 +73,12 @@ def grouped(records: Iterable[R]) -> list[Group[R]]:
 
 
 def _key(record: Remark) -> Hashable:
-    if isinstance(record, Fused):
+    if isinstance(record, Replacement):
         return record.location, record.layout, record.norm, record.formula, record.exact
     if isinstance(record, Missed):
         # A detail may name nodes, and Dynamo numbers those through the layers.
         return record.location, record.reason, re.sub(r"_\d+\b", "", record.detail)
-    return record.location, record.what
+    return record.location, record.op if isinstance(record, Outside) else record.what
 
 
 def _merge(paths: list[str]) -> str:
@@ -107,7 +122,8 @@ def headline(remarks: Sequence[Remark], graphs: int) -> str:
 
 def notes(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> list[str]:
     """What might explain a RoPE that the report does not mention."""
-    found = [] if remarks else [NO_ROPE if graphs else NO_GRAPH]
+    mentioned = any(isinstance(remark, Fused | Missed | Hoisted) for remark in remarks)
+    found = [] if mentioned else [NO_ROPE if graphs else NO_GRAPH]
     named = {remark.location for remark in remarks if isinstance(remark, Missed)}
     breaks = (graph.broken_at for graph in graphs if graph.broken_at not in named)
     if places := [place(location) for location in dict.fromkeys(breaks) if location]:
@@ -120,9 +136,11 @@ def _few(items: list[str]) -> str:
 
 
 def title(record: Remark) -> str:
-    if isinstance(record, Fused):
+    if isinstance(record, Replacement):
         parts = (record.layout, record.norm, "exact" if record.exact else "not exact")
         return "; ".join(part for part in parts if part)
+    if isinstance(record, Outside):
+        return record.op
     return str(record.reason) if isinstance(record, Missed) else record.what
 
 
@@ -130,7 +148,7 @@ def facts(group: Group[R]) -> list[tuple[str, str]]:
     """What there is to say of a group besides its title and place, with labels."""
     record: Remark = group.first
     rows = [("in", group.modules)]
-    if isinstance(record, Fused):
+    if isinstance(record, Replacement):
         rows.append(("runs", record.formula))
     elif isinstance(record, Missed):
         node = f" (node {record.node})" if record.node else ""
@@ -148,7 +166,9 @@ def related(group: Group[R]) -> list[Location]:
 
 
 def ordered(remarks: Sequence[Remark], *kinds: type) -> list[Group[Remark]]:
-    return sorted(grouped(remarks), key=lambda group: kinds.index(type(group.first)))
+    """The groups of these kinds."""
+    chosen = (remark for remark in remarks if isinstance(remark, kinds))
+    return sorted(grouped(chosen), key=lambda group: kinds.index(type(group.first)))
 
 
 def paragraph(group: Group[R]) -> str:
@@ -168,10 +188,60 @@ def paragraph(group: Group[R]) -> str:
     return "\n".join(lines)
 
 
+def glue_table(remarks: Sequence[Remark]) -> Table:
+    """The regions that replace the most nodes come first."""
+    groups = grouped(remark for remark in remarks if isinstance(remark, Glued))
+    groups.sort(key=lambda group: -sum(len(record.nodes) for record in group.records))
+    rows = [
+        (f"×{len(g.records)}", _file_and_line(g.first.location), g.first.norm or g.first.formula)
+        for g in groups
+    ]
+    calls = [record for group in groups for record in group.records]
+    inexact = sum(not record.exact for record in calls)
+    return Table(f"glue: {len(calls)} fused, {f'{inexact} not' if inexact else 'all'} exact", rows)
+
+
+def outside_table(remarks: Sequence[Remark]) -> Table:
+    groups = grouped(remark for remark in remarks if isinstance(remark, Outside))
+    sums = [
+        (sum(r.bytes for r in g.records), sum(r.count for r in g.records), g.first) for g in groups
+    ]
+    sums.sort(key=lambda row: -row[0])
+    rows = [
+        (f"×{count}", _file_and_line(first.location), first.op, _bytes(size), first.why)
+        for size, count, first in sums
+    ]
+    size, count = sum(row[0] for row in sums), sum(row[1] for row in sums)
+    return Table(f"outside any region: {count} op{'s' * (count != 1)}, {_bytes(size)}", rows)
+
+
+def _file_and_line(location: Location) -> str:
+    return f"{Path(location.file).name}:{location.line}"
+
+
+def _bytes(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 3)
+    return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB')[power]}"
+
+
+def _printed(table: Table, attribute: str) -> list[str]:
+    """No paragraph for an empty table."""
+    shown = table.rows[:TABLE_LINES]
+    widths = [max(map(len, column)) for column in zip(*shown)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
+    lines = [line if len(line) <= WIDTH else line[: WIDTH - 1] + "…" for line in lines]
+    if hidden := len(table.rows) - len(shown):
+        lines.append(f"  … and {hidden} more lines, in report.{attribute}")
+    return ["\n".join([table.title, *lines])] if lines else []
+
+
 def summary(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
-    """Misses come last, where a terminal leaves them in view."""
-    body = [paragraph(group) for group in ordered(remarks, Fused, Hoisted, Missed)]
+    """What is left to do comes last, where a terminal leaves it in view."""
+    body = [paragraph(group) for group in ordered(remarks, Fused, Hoisted)]
+    body += _printed(glue_table(remarks), "glue")
+    body += [paragraph(group) for group in ordered(remarks, Missed)]
     body += ["\n".join(_wrap("", note, "")) for note in notes(remarks, graphs)]
+    body += _printed(outside_table(remarks), "outside")
     return "\n\n".join([f"fuserope: {headline(remarks, len(graphs))}", *body])
 
 

@@ -14,7 +14,7 @@ from fuserope.report.report import Report
 from fuserope.testing.copies import copy_call
 from fuserope.testing.differences import first_difference, observe
 
-__all__ = ["assert_fuses", "assert_refuses"]
+__all__ = ["assert_fuses", "assert_glue", "assert_refuses"]
 
 
 def assert_fuses(
@@ -40,13 +40,37 @@ def assert_fuses(
     Both runs work on copies of `fn` and of the arguments.
     """
     __tracebackhide__ = True
-    if count is not None and (type(count) is not int or count < 0):
-        raise ValueError(f"count must be None or an integer from 0 up, not {count!r}")
+    _check_count("count", count)
     report = _run_both(fn, args, kwargs or {}, backend, tolerance, compile_kwargs)
     found = len(report.fused) + sum(m.reason == Reason.LEFT_TO_INDUCTOR for m in report.missed)
-    if found == 0 if count is None else found != count:
-        wanted = "at least 1" if count is None else count
-        _fail(f"expected {wanted} fused call{'s' * (count not in (None, 1))}, got {found}", report)
+    _expect("fused call", count, found, report)
+    return report
+
+
+def assert_glue(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    count: int | None = None,
+    outside: int | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    backend: str = "fuserope_eager",
+    tolerance: float | None = None,
+    **compile_kwargs: Any,
+) -> Report:
+    """Like `assert_fuses`, for the regions of `Report.glue`.
+
+    With `outside`, exactly that many ops other than matrix products must run outside any region.
+    """
+    __tracebackhide__ = True
+    _check_count("count", count)
+    _check_count("outside", outside)
+    if outside is not None and find_backend(backend).inductor:
+        raise ValueError("outside cannot be counted where Inductor compiles the other ops")
+    report = _run_both(fn, args, kwargs or {}, backend, tolerance, compile_kwargs)
+    _expect("glue region", count, len(report.glue), report)
+    if outside is not None:
+        _expect("outside op", outside, sum(record.count for record in report.outside), report)
     return report
 
 
@@ -60,7 +84,7 @@ def assert_refuses(
     tolerance: float | None = None,
     **compile_kwargs: Any,
 ) -> Report:
-    """Assert that nothing in `fn(*args, **kwargs)` is fused, and that it behaves as in eager.
+    """Assert that `fn(*args, **kwargs)` gets no call in `Report.fused`, and behaves as in eager.
 
     With `reason`, a miss must have that code. A crash of fuserope's own is no refusal, unless
     `reason` is "internal_error". The other arguments are those of `assert_fuses`.
@@ -77,6 +101,18 @@ def assert_refuses(
     if Reason.INTERNAL_ERROR in reasons and reason != Reason.INTERNAL_ERROR:
         _fail("nothing was fused, but only because fuserope failed", report)
     return report
+
+
+def _check_count(name: str, count: int | None) -> None:
+    if count is not None and (type(count) is not int or count < 0):
+        raise ValueError(f"{name} must be None or an integer from 0 up, not {count!r}")
+
+
+def _expect(noun: str, count: int | None, found: int, report: Report) -> None:
+    __tracebackhide__ = True
+    if found == 0 if count is None else found != count:
+        wanted = "at least 1" if count is None else count
+        _fail(f"expected {wanted} {noun}{'s' * (count not in (None, 1))}, got {found}", report)
 
 
 def _run_both(
@@ -104,7 +140,7 @@ def _run_both(
 
     if not report.graphs:
         _fail("torch.compile captured no graph, so nothing was tested", report)
-    exact = not backend.inductor and all(record.exact for record in report.fused)
+    exact = not backend.inductor and all(record.exact for record in (*report.fused, *report.glue))
     bitwise = exact and tolerance is None
     if difference := first_difference(observe(call, result), expected, bitwise, tolerance):
         _fail(difference, report)

@@ -1,6 +1,16 @@
 """What each ATen op computes. `table` says how a rule is written."""
 
-from fuserope.graph.rules import arithmetic, movement
+from fuserope.graph.rules import arithmetic, functions, logic, movement, statistics
 from fuserope.graph.rules.table import RULES, Kind, op_name, rule_for
 
-__all__ = ["RULES", "Kind", "arithmetic", "movement", "op_name", "rule_for"]
+__all__ = [
+    "RULES",
+    "Kind",
+    "arithmetic",
+    "functions",
+    "logic",
+    "movement",
+    "op_name",
+    "rule_for",
+    "statistics",
+]

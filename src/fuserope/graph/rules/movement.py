@@ -11,7 +11,8 @@ import torch
 from fuserope.graph.operands import Operand, Site, concrete, real_dtype
 from fuserope.graph.rules.table import Kind, rule
 from fuserope.ir import values
-from fuserope.ir.sizes import Size, normal
+from fuserope.ir.primitives.functions import CONVERSIONS
+from fuserope.ir.sizes import Shape, Size, normal
 from fuserope.ir.values import Unsupported, Value, resized
 
 
@@ -19,10 +20,26 @@ def converted(x: Operand, like: torch.Tensor) -> Value:
     """`x` in the dtype of `like`, complex or not."""
     if x.fake.is_complex() and not like.is_complex():
         raise Unsupported("it discards an imaginary part")
+    if like.dtype in CONVERSIONS and like.dtype != x.fake.dtype:
+        source = values.cast(x.value, torch.float32)
+        return values.make(CONVERSIONS[like.dtype], [source], (), source.shape, like.dtype)
     value = values.cast(x.value, real_dtype(like))
     if like.is_complex() and not x.fake.is_complex():
         return _paired(value, values.full(0.0, value.shape, value.dtype))
     return value
+
+
+def constant(out: Site, scalar: Any, shape: Shape, dtype: torch.dtype) -> Value:
+    """A tensor that holds `scalar` everywhere."""
+    number = out.number(scalar)
+    fixed, zeros = number.op == "number", map(values.number, (0, 0.0))
+    if (out.fake.is_complex() or dtype in values.FLOAT8) and number not in zeros:
+        raise Unsupported(f"it fills a tensor of {out.fake.dtype}")
+    if not dtype.is_floating_point and (
+        values.converted_number(scalar, dtype) != scalar if fixed else dtype != torch.int64
+    ):
+        raise Unsupported(f"its scalar may not fit into {dtype}")
+    return values.filled(number, shape, dtype)
 
 
 def _paired(real: Value, imaginary: Value) -> Value:
@@ -172,12 +189,18 @@ def _complex(out: Site, real: Operand, imag: Operand) -> Value:
     return _paired(*(values.expand(part.value, out.shape[:-1]) for part in (real, imag)))
 
 
-@rule(Kind.JOIN, "where")
-def _where(out: Site, condition: Operand, self: Operand, other: Operand) -> Value:
-    if (mask := condition.read_constant()) is None or out.fake.is_complex():
-        raise Unsupported("its condition is not a constant")
-    branches = (values.expand(converted(x, out.fake), out.shape) for x in (self, other))
-    return values.choose(values.expand(mask, out.shape), *branches)
+@rule(Kind.JOIN, "constant_pad_nd")
+def _pad(out: Site, self: Operand, pad: list[Any], value: Any) -> Value:
+    x = self.value
+    for dim, *sides in zip(reversed(range(self.fake.dim())), pad[::2], pad[1::2]):
+        cuts = [-out.symbols.size(n) if out.symbols.is_negative(n) else 0 for n in sides]
+        x = values.narrow(x, dim, cuts[0], x.shape[dim] - sum(cuts))
+        before, after = (
+            [constant(out, value, resized(x.shape, dim, size), x.dtype)] if size and not cut else []
+            for size, cut in zip(map(out.symbols.size, sides), cuts)
+        )
+        x = values.cat([*before, x, *after], dim)
+    return x
 
 
 def taken(x: Operand, dim: int, index: Operand, *, wraps: bool) -> Value:
@@ -247,3 +270,20 @@ def _empty(out: Site, **_: Any) -> Value:
 @rule(Kind.BLANK, "zeros", "zeros_like", "new_zeros")
 def _zeros(out: Site, **_: Any) -> Value:
     return values.full(0.0, out.shape, out.dtype)
+
+
+@rule(Kind.BLANK, "ones", "ones_like", "new_ones", "full", "full_like", "new_full")
+def _full(out: Site, fill_value: Any = 1, **_: Any) -> Value:
+    return constant(out, fill_value, out.shape, out.dtype)
+
+
+@rule(Kind.BLANK, "scalar_tensor")
+def _scalar_tensor(out: Site, s: Any, **_: Any) -> Value:
+    return constant(out, s, out.shape, out.dtype)
+
+
+@rule(Kind.COPY, "fill", "zero")
+def _fill(out: Site, value: Any = 0, **_: Any) -> Value:
+    if isinstance(value, Operand):
+        return _copy(out, value)
+    return constant(out, value, out.shape, out.dtype)

@@ -36,6 +36,12 @@ class Kind(Flag):
     ANGLE = auto()
     """Cosine or sine: too slow to redo for each head, unless the region is small."""
     REDUCE = auto()
+    FUNCTION = auto()
+    """An activation, or another function that no norm or rotation is made of."""
+    LOGIC = auto()
+    """Compares, counts, or selects by a mask at run time."""
+    INTEGER = auto()
+    """Has a result that is not floating-point. No rule has this kind, but its use may."""
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,17 @@ Kernels are compiled without contraction, so `a * b + c` rounds twice, as eager 
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
+import struct
 
 import torch
+from torch import Tensor
 
 from fuserope.ir import expr
 from fuserope.ir.primitives.entry import Arithmetic, Helper
-from fuserope.ir.values import Value, pointwise, times
+from fuserope.ir.values import SCALARS, Value, filled, pointwise, times
 
 _LIBDEVICE = "from triton.language.extra import libdevice\n"
 _PRODUCT = """
@@ -30,8 +34,88 @@ def rsqrt(x):
 """
 
 
-def _from_libdevice(name: str) -> dict[str, str | Helper]:
-    return {"interpreter": f"tl.{name}({{}})", "any": Helper(f"libdevice.{name}({{}})", _LIBDEVICE)}
+# The coefficients of CUDA 13's `erff`, for arguments from about 1 on and for smaller ones.
+_ERF_LARGE = 0x38EB4C3A, 0xBAAE005B, 0x3C09919F, 0xBD24D99A, 0x3E235519, 0x3F69B4F9, 0x3F210A14
+_ERF_SMALL = 0x38B1E96A, 0xBA574D20, 0x3BAAD5EA, 0xBCDC1BE7, 0x3DE718AF, 0xBEC093AC, 0x3E0375D3
+_ERF = """
+@triton.jit
+def erf(x):
+    size = tl.abs(x)
+    large = size >= {}
+    t, u = tl.where(large, size, x * x), tl.where(large, size * -1.0, x)
+    p = {}
+    r = tl.fma(p, u, u)
+    e = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [r], tl.float32, True, 1)
+    return tl.where(large, tl.where(x < 0, e - 1.0, 1.0 - e), r)
+"""
+_INTERPRETED_POWER = """
+@triton.jit
+def power(x, y):
+    size = tl.exp(y.to(tl.float64) * tl.log(tl.abs(x).to(tl.float64))).to(x.dtype)
+    sign = tl.where(y % 2 == 0, 1.0, tl.where(y % 1 == 0, -1.0, float("nan")))
+    return tl.where(x < 0, size * sign, size)
+"""
+
+
+def _erf_of_cuda_13() -> Helper:
+    def number(bits: int) -> float:
+        return float(struct.unpack("f", struct.pack("I", bits))[0])
+
+    terms = [f"tl.where(large, {number(a)}, {number(b)})" for a, b in zip(_ERF_LARGE, _ERF_SMALL)]
+    polynomial = functools.reduce("tl.fma({}, t, {})".format, terms)
+    return Helper("erf({})", _ERF.format(number(0x3F8060FE), polynomial))
+
+
+def _from_libdevice(name: str, interpreted: str = "") -> dict[str, str | Helper]:
+    """The interpreter lacks some functions. `interpreted` then computes them from a float64."""
+    stand_in = f"({interpreted.format('{0}.to(tl.float64)')}).to({{0}}.dtype)"
+    return {
+        "interpreter": stand_in if interpreted else f"tl.{name}({{}})",
+        "any": Helper(f"libdevice.{name}({{}})", _LIBDEVICE),
+    }
+
+
+def _extreme(name: str, sign: str) -> Arithmetic:
+    """NaN wins. At a tie, two tensors share the gradient, and a bound leaves it to the tensor."""
+
+    def derivative(value: Value, gradient: Value, position: int) -> Value:
+        pair = value.args[position], value.args[1 - position]
+        high, low = pair if sign == ">" else pair[::-1]
+        kept = pointwise("keep_if_at_least", gradient, high, low)
+        if pair[1].op in SCALARS:
+            return kept
+        strictly = pointwise("sub", gradient, pointwise("keep_if_at_least", gradient, low, high))
+        return times(pointwise("add", kept, strictly), 0.5)
+
+    def reference(a: Tensor, b: Tensor | float) -> Tensor:
+        return a.clamp_min(b) if sign == ">" else a.clamp_max(b)
+
+    first = f"({{0}} {sign} {{1}}) | ({{0}} != {{0}})"
+    triton = {
+        "interpreter": f"tl.where({first}, {{0}}, {{1}})",
+        "any": f"tl.{name}({{}}, {{}}, tl.PropagateNan.ALL)",
+    }
+    return Arithmetic(reference, triton, f"{first} ? {{0}} : {{1}}", derivative)
+
+
+def _abs_derivative(value: Value, gradient: Value, _: int) -> Value:
+    (x,) = value.args
+    positive, negative = (pointwise("keep_if_at_least", gradient, *p) for p in ((x, 0), (0, x)))
+    return pointwise("sub", positive, negative)
+
+
+def _erf_derivative(value: Value, gradient: Value, _: int) -> Value:
+    bell = pointwise("exponential", pointwise("neg", times(*value.args, *value.args)))
+    return times(gradient, bell, 2 / math.sqrt(math.pi))
+
+
+def _power_derivative(value: Value, gradient: Value, position: int) -> Value:
+    base, exponent = (
+        filled(x, value.shape, value.dtype) if x.op in SCALARS else x for x in value.args
+    )
+    if position:
+        return times(gradient, value, pointwise("logarithm", base))
+    return times(gradient, exponent, pointwise("power", base, pointwise("sub", exponent, 1)))
 
 
 def _div_derivative(value: Value, gradient: Value, position: int) -> Value:
@@ -48,7 +132,10 @@ def _sqrt_derivative(value: Value, gradient: Value, _: int) -> Value:
 ENTRIES = {
     "neg": Arithmetic(
         reference=torch.neg,
-        triton={"any": "{} * -1.0"},  # -x is compiled as 0 - x, which is wrong for 0
+        triton={
+            "integer": "-{}",
+            "any": "{} * -1.0",
+        },  # -x is compiled as 0 - x, which is wrong for 0
         cpp="-{}",
         derivative=lambda v, g, _: pointwise("neg", g),
         simplified=expr.neg,
@@ -110,6 +197,48 @@ ENTRIES = {
         cpp="std::sin({})",
         derivative=lambda v, g, _: times(g, pointwise("cosine", *v.args)),
     ),
+    "exponential": Arithmetic(
+        torch.exp, _from_libdevice("exp"), "std::exp({})", lambda v, g, _: times(g, v)
+    ),
+    "logarithm": Arithmetic(
+        reference=torch.log,
+        triton=_from_libdevice("log"),
+        cpp="std::log({})",
+        derivative=lambda v, g, _: pointwise("div", g, *v.args),
+    ),
+    "logarithm_1p": Arithmetic(
+        reference=torch.log1p,
+        triton=_from_libdevice("log1p", "tl.log(1 + {})"),
+        cpp="std::log1p({})",
+        derivative=lambda v, g, _: pointwise("div", g, pointwise("add", *v.args, 1)),
+    ),
+    "hyperbolic_tangent": Arithmetic(
+        reference=torch.tanh,
+        triton=_from_libdevice("tanh", "1 - 2 / (tl.exp(2 * {}) + 1)"),
+        cpp="std::tanh({})",
+        derivative=lambda v, g, _: pointwise("sub", g, times(g, v, v)),
+    ),
+    "error_function": Arithmetic(
+        torch.erf, _from_libdevice("erf"), "std::erf({})", _erf_derivative
+    ),
+    "error_function_13": Arithmetic(
+        reference=torch.erf,
+        triton={"cuda float32": _erf_of_cuda_13(), **_from_libdevice("erf")},
+        cpp="std::erf({})",
+        derivative=_erf_derivative,
+    ),
+    "power": Arithmetic(
+        reference=torch.pow,
+        triton={
+            "interpreter": Helper("power({}, {})", _INTERPRETED_POWER),
+            "any": Helper("libdevice.pow({}, {})", _LIBDEVICE),
+        },
+        cpp="std::pow({}, {})",
+        derivative=_power_derivative,
+    ),
+    "abs": Arithmetic(torch.abs, {"any": "tl.abs({})"}, "std::abs({})", _abs_derivative),
+    "larger": _extreme("maximum", ">"),
+    "smaller": _extreme("minimum", "<"),
     "clamp_min": Arithmetic(
         reference=torch.clamp_min,
         triton={"any": "tl.where({0} < {1}, {1}, {0})"},

@@ -19,7 +19,7 @@ def _input(call: Invocation, value: Value) -> Tensor:
 
 def _filled(call: Invocation, value: Value) -> Tensor:
     number = value.attrs[0] if value.attrs else 0
-    return torch.full(call.shape(value), number, dtype=value.dtype, device=call.device)
+    return torch.full((), number, dtype=value.dtype, device=call.device).expand(call.shape(value))
 
 
 def _total(elements: Elements, value: Value, at: Index) -> Expr:
@@ -33,6 +33,15 @@ def _total(elements: Elements, value: Value, at: Index) -> Expr:
             term = expr.node("total", (term,), value.dtype, part.vars, part.vars)
         result = expr.add(result, term)
     return result
+
+
+def _lookup(elements: Elements, value: Value, at: Index) -> Expr:
+    """The entry of an input with 65,536 of them that the bits of a 16-bit element point to."""
+    return expr.node("lookup", (elements.element(value.args[0], at),), value.dtype, value.attrs)
+
+
+def _bits(x: Tensor) -> Tensor:
+    return x.view(torch.uint16).long()
 
 
 def _spread(value: Value, gradient: Value, _: int) -> Value:
@@ -56,6 +65,12 @@ ENTRIES = {
         reference=lambda call, v: torch.tensor(v.attrs, device=call.device),
         derivative=None,
     ),
+    "iota": Basic(
+        element=lambda _, v, at: expr.node("position", (), v.dtype, (at,)),
+        reference=lambda call, v: torch.arange(*call.shape(v), device=call.device),
+        derivative=None,
+    ),
+    "lookup": Basic(_lookup, lambda call, v, x: call.tensors[v.attrs[0]][_bits(x)], None),
     "full": Basic(lambda _, v, at: expr.number(v.attrs[0], v.dtype), _filled, None),
     "nothing": Basic(lambda _, v, at: expr.node("nothing", (), v.dtype), _filled, None),
     "cast": Basic(

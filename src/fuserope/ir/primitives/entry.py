@@ -1,4 +1,4 @@
-"""The four kinds of primitive, and the parts that an entry of each kind has.
+"""The five kinds of primitive, and the parts that an entry of each kind has.
 
 Every `reference` computes the value with PyTorch ops, from the tensors of its arguments.
 """
@@ -85,6 +85,16 @@ class Arithmetic:
 
 
 @dataclass(frozen=True)
+class Logic:
+    """A pointwise operation whose operands need not have its dtype, or that takes no floats."""
+
+    reference: Callable[..., Tensor]
+    triton: Mapping[str, str | Helper]
+    derivative: Derivative | None = None
+    """None if no gradient flows through it."""
+
+
+@dataclass(frozen=True)
 class Library:
     """An ATen op whose bits depend on how it is run. Code and derivative are its formula's."""
 
@@ -96,4 +106,4 @@ class Library:
     """How many ways there are to contract the formula. ATen's depends on its build."""
 
 
-Primitive = Basic | Movement | Arithmetic | Library
+Primitive = Basic | Movement | Arithmetic | Logic | Library

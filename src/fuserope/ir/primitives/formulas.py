@@ -16,11 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuserope.ir import values
+from fuserope.ir.primitives import functions
 from fuserope.ir.primitives.entry import Library
 from fuserope.ir.values import Value, cast, pointwise, reduce, times, wide
 
 NORMS = ("rms_norm", "layer_norm")
-REDUCTIONS = ("sum", "mean", "var", "norm2", *NORMS)
+MOMENTS = ("var", "std", "running_mean")
+REDUCTIONS = ("sum", "mean", "norm2", *MOMENTS, *NORMS)
 VECTORISED_WIDTH = 128
 """From this many channels on, ATen's CUDA reductions read a row in vectors."""
 
@@ -73,9 +75,16 @@ def _divided(x: Value, count: int) -> Value:
     return times(x, 1 / count) if count & (count - 1) == 0 else pointwise("div", x, count)
 
 
-def _variance(_: None, x: Value, correction: Value) -> Value:
-    centred = pointwise("sub", x, _divided(reduce(x), x.shape[-1]))
-    return _divided(_squares(centred, None), x.shape[-1] - int(_number(correction)))
+def _moments(order: Any, x: Value) -> tuple[Value, Value]:
+    """The mean, and the sum of squared deviations from it."""
+    if order:
+        return reduce(x, "mean", order), reduce(x, "deviations", order)
+    mean = _divided(reduce(x), x.shape[-1])
+    return mean, _squares(pointwise("sub", x, mean), None)
+
+
+def _variance(order: Any, x: Value, correction: Value) -> Value:
+    return _divided(_moments(order, x)[1], x.shape[-1] - int(_number(correction)))
 
 
 def _number(value: Value) -> float:
@@ -91,11 +100,8 @@ def _rms_norm(order: Any, x: Value, weight: Value, eps: Value) -> Value:
 
 
 def _layer_norm(order: Any, x: Value, weight: Value, bias: Value, eps: Value) -> Value:
-    count = x.shape[-1]
-    mean = reduce(x, "mean", order) if order else _divided(reduce(x), count)
-    centred = pointwise("sub", x, mean)
-    squares = reduce(x, "deviations", order) if order else _squares(centred, None)
-    scale = _inverse_deviation(squares, count, eps)
+    mean, squares = _moments(order, x)
+    centred, scale = pointwise("sub", x, mean), _inverse_deviation(squares, x.shape[-1], eps)
     if bias.op == "number":
         return times(times(scale, centred), weight)
     if weight.op == "number":
@@ -119,6 +125,7 @@ def _by_torch(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 ENTRIES = {
+    **functions.ENTRIES,
     "complex_mul": Library(_complex_mul, _complex_product, variants=4),
     "addcmul": Library(_addcmul, lambda _, a, b, c, scale: torch.addcmul(a, b, c, value=scale), 2),
     "add_scaled": Library(
@@ -137,6 +144,14 @@ ENTRIES = {
     "cos": Library(lambda _, x: pointwise("cosine", x), lambda _, x: x.cos()),
     "sin": Library(lambda _, x: pointwise("sine", x), lambda _, x: x.sin()),
     "var": Library(_variance, lambda _, x, less: x.var(-1, keepdim=True, correction=less)),
+    "std": Library(
+        formula=lambda order, x, less: pointwise("sqrt", _variance(order, x, less)),
+        reference=lambda _, x, less: x.std(-1, keepdim=True, correction=less),
+    ),
+    "running_mean": Library(
+        formula=lambda order, x: _moments(order, x)[0],
+        reference=lambda _, x: torch.var_mean(x, -1, keepdim=True)[1],
+    ),
     "sum": Library(
         formula=lambda order, x: reduce(x, "sum", order),
         reference=lambda dtype, x: x.sum(-1, keepdim=True, dtype=dtype),

@@ -49,7 +49,7 @@ class AccessPrinter:
         if run.interleaving > 1 and not self._in_bounds(run):
             run, phase = access, 0
         tile = self.code.let("x", f"tl.load({self._operands(run)})")
-        return self._pick(tile, run.lanes.width, run.interleaving, phase)
+        return self.pick(tile, run.lanes.width, run.interleaving, phase)
 
     def store(self, stores: Sequence[tuple[Expr, Lanes, str]], shift: Affine | int = 0) -> None:
         """Each is the place, its lanes, and the code of its value. `shift` moves the addresses."""
@@ -68,13 +68,18 @@ class AccessPrinter:
             for access, value in parts:
                 self.code.line(f"tl.store({self._operands(access, value)})")
 
+    def position(self, coordinate: Affine) -> str:
+        """The value of an index."""
+        lanes = next(filter(None, map(lanes_of, coordinate.vars)), Lanes((), 1))
+        return f"({self._offset(_Access(0, coordinate, lanes))[0]}).to(tl.int64)"
+
     def live(self, lanes: Lanes, interleaving: int = 1) -> list[str]:
         """Conditions that exclude the padding."""
         conditions = []
         for position, extent in enumerate(lanes.extents):
             inner, outer = lanes.place(position)
             if extent * inner < outer:
-                column = self._columns(lanes.width * interleaving)
+                column = self.columns(lanes.width * interleaving)
                 column += f" % {outer * interleaving}" if position else ""
                 conditions.append(
                     self.code.let("live", f"{column} < {extent * inner * interleaving}")
@@ -113,16 +118,23 @@ class AccessPrinter:
         end = span(layout.shape, layout.strides)
         return not self.hints.less(low, 0) and self.hints.less(high + run.interleaving - 1, end)
 
-    def _columns(self, width: int) -> str:
+    def columns(self, width: int) -> str:
         columns = f"tl.arange(0, {width})[None, :]"
         return self.code.let("lane", columns + (".to(tl.int64)" if self.wide else ""))
 
     def _operands(self, access: _Access, value: str | None = None) -> str:
         """The pointers, the value if any, and the mask."""
-        code, lanes = self.code, access.lanes
-        width = lanes.width * access.interleaving
-        masks = self.row_masks + self.live(lanes, access.interleaving)
-        offsets = []
+        code, width = self.code, access.lanes.width * access.interleaving
+        masks = self.row_masks + self.live(access.lanes, access.interleaving)
+        offset, checks = self._offset(access)
+        # The tile's full shape makes Triton give all the loads one layout.
+        pointers = f"{code.buffer(access.slot)} + {self.whole(offset, width)}"
+        mask = [code.let("mask", " & ".join(masks + checks))] if masks or checks else []
+        return ", ".join([pointers, *([value] if value else []), *mask])
+
+    def _offset(self, access: _Access) -> tuple[str, list[str]]:
+        """With the conditions under which the indices that it reads are in range."""
+        code, offsets, masks = self.code, [], []
         for var, step in sorted(access.address.terms, key=self._printing_order):
             if var.source:
                 position, inside = self._read_index(var)
@@ -132,11 +144,7 @@ class AccessPrinter:
                 offsets.append(_times(self.coordinates[var], code.size(step)))
         parts = [code.let("at", " + ".join(offsets))] if offsets else []
         parts += [code.size(access.address.constant)] if access.address.constant != 0 else []
-        offset = " + ".join(parts + (self._lane_offsets(access) or [self._columns(1)]))
-        # The tile's full shape makes Triton give all the loads one layout.
-        pointers = f"{code.buffer(access.slot)} + {self.whole(offset, width)}"
-        mask = [code.let("mask", " & ".join(masks))] if masks else []
-        return ", ".join([pointers, *([value] if value else []), *mask])
+        return " + ".join(parts + (self._lane_offsets(access) or [self.columns(1)])), masks
 
     def _printing_order(self, term: tuple[Var, Size]) -> tuple[int, str]:
         return -abs(self.hints.of(term[1])), self.coordinates.get(term[0], "")
@@ -158,7 +166,7 @@ class AccessPrinter:
                 digits.append([inner, outer, step])
         width, offsets = lanes.width * factor, []
         for inner, outer, step in digits:
-            digit = self._columns(width) + (f" % {outer}" if outer < width else "")
+            digit = self.columns(width) + (f" % {outer}" if outer < width else "")
             digit += f" // {inner}" if inner > 1 else ""
             offsets.append(_times(self.code.let("lane", digit), self.code.size(step)))
         return offsets
@@ -172,7 +180,7 @@ class AccessPrinter:
             position = self.code.let("index", wrapped)
         return position, self.code.let("live", f"({position} >= 0) & ({position} < {extent})")
 
-    def _pick(self, tile: str, width: int, interleaving: int, phase: int) -> str:
+    def pick(self, tile: str, width: int, interleaving: int, phase: int) -> str:
         while interleaving > 1:
             interleaving //= 2
             halves = f"tl.split(tl.reshape({tile}, ({self.height}, {width * interleaving}, 2)))"

@@ -6,8 +6,9 @@ import math
 
 import torch
 
-from fuserope.ir.primitives import arithmetic
-from fuserope.ir.primitives.entry import Helper
+from fuserope.ir.primitives import PRIMITIVES
+from fuserope.ir.primitives.entry import Arithmetic, Helper, Logic
+from fuserope.ir.values import FLOAT8
 from fuserope.kernels.target import TYPE_NAMES, Target
 
 _KINDS = {torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -48,7 +49,8 @@ def from_bf16(x):
 
 
 def type_name(dtype: torch.dtype) -> str:
-    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
+    held = torch.uint8 if dtype in FLOAT8 else dtype
+    return "tl.int1" if dtype == torch.bool else str(held).replace("torch.", "tl.")
 
 
 class TritonArithmetic:
@@ -65,7 +67,9 @@ class TritonArithmetic:
         return imports + "\n".join(sorted(self._helpers.values(), key=lambda text: "@" in text))
 
     def number(self, value: float, dtype: torch.dtype) -> str:
-        if dtype.itemsize == 2 and dtype.is_floating_point:
+        if dtype in FLOAT8 or not dtype.is_floating_point:
+            return f"tl.full((1, 1), {int(value)}, {type_name(dtype)})"
+        if dtype.itemsize == 2:
             return self.cast(self.number(value, torch.float32), torch.float32, dtype)
         if value == 0 and math.copysign(1, value) < 0:
             return f"{self.number(0.0, dtype)} * -1.0"  # tl.full drops the sign of zero
@@ -90,7 +94,7 @@ class TritonArithmetic:
         return f"{self._helper(name, code)}({x})"
 
     def operation(self, op: str, args: list[str], dtype: torch.dtype) -> str:
-        if dtype.itemsize > 2:
+        if dtype.itemsize != 2 or op == "select":
             return self._wide(op, args, dtype)
         if op in ("add", "sub", "mul") and self._packs(dtype):
             name, instruction = f"{op}_{TYPE_NAMES[dtype]}", f"{op}.rn.{_KINDS[dtype]}x2"
@@ -108,11 +112,13 @@ class TritonArithmetic:
         """The keys of `Arithmetic.triton` that apply, from the most special to the least."""
         backend, name = self.target.backend, str(dtype).removeprefix("torch.")
         paired = [f"paired {name}"] if self.target.pairs_products else []
-        return [*paired, f"{backend} {name}", name, backend, "any"]
+        integer = [] if dtype.is_floating_point else ["integer"]
+        return [*paired, f"{backend} {name}", name, *integer, backend, "any"]
 
     def _wide(self, op: str, args: list[str], dtype: torch.dtype) -> str:
-        texts = arithmetic.ENTRIES[op].triton
-        text = next(texts[case] for case in self.cases(dtype) if case in texts)
+        entry = PRIMITIVES[op]
+        assert isinstance(entry, Arithmetic | Logic)
+        text = next(entry.triton[case] for case in self.cases(dtype) if case in entry.triton)
         if isinstance(text, Helper):
             self._helpers[text.definition] = text.definition
             text = text.text

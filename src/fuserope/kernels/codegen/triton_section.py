@@ -12,11 +12,14 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Var
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, product
+from fuserope.ir.values import in_order
 from fuserope.kernels.codegen.code import Code
 from fuserope.kernels.codegen.triton_accesses import AccessPrinter
 from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic, type_name
+from fuserope.kernels.codegen.triton_lanes import LanePrinter
 from fuserope.kernels.schedule.lanes import lanes_of
 from fuserope.kernels.schedule.sections import Assignment, Section
+from fuserope.kernels.schedule.threads import LANE_OPS
 from fuserope.kernels.schedule.tiling import Tile
 from fuserope.kernels.target import Target
 
@@ -24,6 +27,22 @@ from fuserope.kernels.target import Target
 def _width(term: Expr) -> int:
     """Of the lanes that `term` varies along. 0 if there are none."""
     return max((lanes.width for lanes in map(lanes_of, term.vars) if lanes), default=0)
+
+
+def _streamed(section: Section, loads: list[Expr]) -> tuple[list[Expr], list[list[Assignment]]]:
+    """The loads to begin with, and the stores in two stages, for rows that fill the registers.
+
+    What every row reads, such as a weight, comes from the cache, and is loaded where it is used.
+    What needs no statistic, such as a residual, is stored before the statistics begin.
+    """
+    rows, stored = set(section.rows), {a.lanes for a in section.assignments}
+    first = [
+        x
+        for x in loads
+        if rows <= x.vars and stored.issuperset(filter(None, map(lanes_of, x.vars)))
+    ]
+    late = [a for a in section.assignments if any(t.op in LANE_OPS for t in in_order([a.value]))]
+    return first, [[a for a in section.assignments if a not in late], late]
 
 
 class SectionPrinter:
@@ -35,6 +54,7 @@ class SectionPrinter:
             wide,
         )
         self.memory = AccessPrinter(self.code, layouts, hints, wide, self.term)
+        self.lanes = LanePrinter(self.memory, self.arithmetic)
         self.partial_rows: dict[int, int] = {}
         self.depth = 1
         self.stored: set[Expr] = set()
@@ -75,16 +95,17 @@ class SectionPrinter:
         # All loads come first: the compiler cannot move one above a store that might alias it.
         bound = {var for term in section.terms if term.op == "total" for var in term.attrs}
         loads = [term for term in section.terms if term.op == "load" and not term.vars & bound]
+        in_place = {x.attrs[0] for x in loads} & {a.place.attrs[0] for a in section.assignments}
+        stages = [[a for a in section.assignments if not a.summed]]
+        if section.shape and section.shape.streams and not in_place:
+            loads, stages = _streamed(section, loads)
         for load in loads:
             self.term(load)
-        stores = [
-            (a.place, a.lanes, self._operand(a.value, a.lanes.width))
-            for a in section.assignments
-            if not a.summed
-        ]
-        if {load.attrs[0] for load in loads} & {place.attrs[0] for place, _, _ in stores}:
-            self.code.line("tl.debug_barrier()")  # another thread may yet read what this one writes
-        self.memory.store(stores)
+        for stage in stages:
+            stores = [(a.place, a.lanes, self._operand(a.value, a.lanes.width)) for a in stage]
+            if in_place:  # another thread may yet read what this one writes
+                self.code.line("tl.debug_barrier()")
+            self.memory.store(stores)
         for assignment, name in sums.items():
             tile = self._operand(assignment.value, assignment.lanes.width)
             self.code.line(f"{name} += {self._live_rows(tile)}")
@@ -129,9 +150,12 @@ class SectionPrinter:
 
     def term(self, term: Expr) -> str:
         """The variable that holds `term`, a tile or something that broadcasts to one."""
-        if term not in self.code.known:
-            self.code.known[term] = self.code.let("v", self._text(term))
-        return self.code.known[term]
+        known = self.code.known
+        for part in in_order([term], lambda x: () if x in known or x.op == "total" else x.args):
+            if part not in known:
+                known[part] = self.code.let("v", self._text(part))
+                self._note_copies(part)
+        return known[term]
 
     def _text(self, term: Expr) -> str:
         op, dtype, arithmetic = term.op, term.dtype, self.arithmetic
@@ -143,9 +167,16 @@ class SectionPrinter:
             return arithmetic.number(term.attrs[0] if term.attrs else 0.0, dtype)
         if op == "argument":
             return f"tl.full((1, 1), {self.code.number(term.attrs[0])}, tl.float64)"
-        width = term.attrs[0] if op == "lane_sum" else _width(term) or self._copies(term)
-        width = term.attrs[0].width if op == "live_lanes" else width
+        if op == "position":
+            return self.memory.position(*term.attrs[0])
+        if op == "lane_sum" or op in LANE_OPS:
+            width = term.attrs[0]
+        else:
+            width = term.attrs[0].width if op == "live_lanes" else _width(term) or self._most(term)
         args = [self._operand(arg, width) for arg in term.args]
+        if op == "lookup":
+            position = f"{args[0]}.to(tl.uint16, bitcast=True).to(tl.int32)"
+            return f"tl.load({self.code.buffer(term.attrs[0])} + {position})"
         if op == "cast":
             convert = arithmetic.cast if term in self.stored else arithmetic.rounded
             return convert(args[0], term.args[0].dtype, dtype)
@@ -153,35 +184,24 @@ class SectionPrinter:
             return f"tl.where({' & '.join(self.memory.live(term.attrs[0]))}, {args[0]}, 0.0)"
         if op == "lane_sum":
             return f"tl.sum({self.memory.whole(args[0], term.attrs[0])}, 1, keep_dims=True)"
-        if op == "fold":
-            return self._fold(args[0], *term.attrs)
+        if op in LANE_OPS:
+            return self.lanes.text(term, args)
         return arithmetic.operation(op, args, dtype)
 
-    def _fold(self, tile: str, distance: int, width: int, sign: int) -> str:
-        """Give two lanes that are `distance` apart their sum, or their difference.
-
-        The tile keeps its shape, and so its layout. Given a single column to broadcast, Triton may
-        lay a whole row into each thread.
-        """
-        height = self.memory.height
-        shape = (height, width // (2 * distance), 2, distance)
-        pairs = f"tl.reshape({self.memory.whole(tile, width)}, {shape})"
-        if sign < 0:
-            pairs += " * (1 - 2 * tl.arange(0, 2))[None, None, :, None]"
-        sums = f"tl.broadcast_to(tl.sum({pairs}, 2, keep_dims=True), {shape})"
-        return f"tl.reshape({sums}, ({height}, {width}))"
-
-    def _copies(self, term: Expr) -> int:
+    def _note_copies(self, term: Expr) -> None:
         """In how many lanes a value without lanes of its own is held. Folds make it more than 1."""
-        if term not in self.copies:
+        if term.op in LANE_OPS:
+            self.copies[term] = term.attrs[1]
+        else:
             lost = term.op in ("lane_sum", "total", "load") or _width(term)
-            inherited = 1 if lost else max(map(self._copies, term.args), default=1)
-            self.copies[term] = term.attrs[1] if term.op == "fold" else inherited
-        return self.copies[term]
+            self.copies[term] = 1 if lost else self._most(term)
+
+    def _most(self, term: Expr) -> int:
+        return max((self.copies[arg] for arg in term.args), default=1)
 
     def _operand(self, term: Expr, width: int) -> str:
         """`term`, ready to meet a tile of `width` lanes."""
-        tile, copies, height = self.term(term), self._copies(term), self.memory.height
+        tile, copies, height = self.term(term), self.copies[term], self.memory.height
         if copies > width:
             one = f"tl.max(tl.reshape({tile}, ({height}, {width}, {copies // width})), 2)"
             return self.code.let("v", f"{one}.to({type_name(term.dtype)})")  # `max` widens

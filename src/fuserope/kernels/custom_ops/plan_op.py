@@ -24,7 +24,7 @@ from fuserope.kernels.launch.executable import Executable
 
 def by_pytorch(plan: AnyPlan) -> Callable[..., list[Tensor]]:
     """The plan's reference. It takes the op's arguments as one sequence, and `traced`."""
-    return partial(reference.run, plan) if isinstance(plan, Plan) else partial(run_step, plan)
+    return reference.Reference(plan) if isinstance(plan, Plan) else partial(run_step, plan)
 
 
 class PlanOp:

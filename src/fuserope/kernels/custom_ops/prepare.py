@@ -57,7 +57,7 @@ failures: LruCache[tuple[Reason, str]] = LruCache(128)
 
 def prepare(request: Request, eager: Eager) -> Prepared:
     """Build and check the op, once for equal requests. Raises `Unsupported` or `KernelFailure`."""
-    traced = repr((request.sizes, request.numbers, request.insists))
+    traced = repr((request.sizes, request.numbers, request.insists, request.whole))
     key = _name(request), request.nodes, traced, request.device, runs_kernels(request.device)
     with DEFINING:
         if failure := failures.get(key):

@@ -9,6 +9,7 @@ from typing import Any
 
 from fuserope.ir.plan import Plan
 from fuserope.ir.sizes import Hints
+from fuserope.ir.values import Unsupported
 from fuserope.kernels.codegen import cpp
 from fuserope.kernels.exact import probes, samples
 from fuserope.kernels.exact.formula_choice import FormulaChoice
@@ -28,7 +29,7 @@ def attempts(plan: Plan, request: Request) -> Iterator[Attempt]:
         known = probes.confirmed(plan, hints, request.device) if plan.device != "cpu" else set()
         first, cautious = FormulaChoice(request.exact, known), FormulaChoice(True, ())
         yield _with_kernels(plan, request, first)
-        if first.choices(plan, hints) != cautious.choices(plan, hints):
+        if not request.whole and first.choices(plan, hints) != cautious.choices(plan, hints):
             yield replace(_with_kernels(plan, request, cautious), variant="cautious")
     elif _gets_loops(plan, request):
         # Never called exact: some versions of GCC contract a rotation whatever their flags say.
@@ -54,6 +55,8 @@ def _gets_loops(plan: Plan, request: Request) -> bool:
 def _with_kernels(plan: Plan, request: Request, proposal: FormulaChoice) -> Attempt:
     hints = Hints(request.sizes)
     choice, lowered = proposal.fitted(plan, request.sizes, Target.of(request.device))
+    if request.whole and plan.device != "cpu" and (steps := choice.delegated(plan, hints)):
+        raise Unsupported("no kernel has ATen's bits for it", steps[0])
     return Attempt(
         _executable(plan, choice),
         _draws(plan, request),

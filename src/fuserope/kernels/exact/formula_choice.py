@@ -11,7 +11,7 @@ from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported, Value, viewed
 from fuserope.kernels.exact.probes import candidates, row_count
-from fuserope.kernels.lower import BY_ATEN, Lowered, lower
+from fuserope.kernels.lower import BY_ATEN, BY_TABLE, Lowered, lower
 from fuserope.kernels.target import Target
 
 
@@ -40,6 +40,8 @@ class FormulaChoice:
             )
             if sums and known and any(shifted):  # ATen then takes another path
                 known = [BY_ATEN]
+            if not known and (value, BY_TABLE) in self.confirmed:
+                known = [BY_TABLE]
             chosen[value] = (known or ([BY_ATEN] if self.exact else [*options, None]))[0]
         return chosen
 
@@ -50,6 +52,9 @@ class FormulaChoice:
             for value, choice in self.choices(plan, hints).items()
             if choice not in (None, BY_ATEN) and (value, choice) not in self.confirmed
         ]
+
+    def delegated(self, plan: Plan, hints: Hints) -> list[Value]:
+        return [value for value, choice in self.choices(plan, hints).items() if choice == BY_ATEN]
 
     def is_exact(self, plan: Plan, hints: Hints) -> bool:
         chosen = self.choices(plan, hints).items()

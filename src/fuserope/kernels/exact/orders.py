@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from fuserope.ir.order import WARP, Order
-from fuserope.ir.primitives.formulas import NORMS, VECTORISED_WIDTH
+from fuserope.ir.primitives.formulas import MOMENTS, NORMS, VECTORISED_WIDTH
 from fuserope.ir.sizes import next_power_of_two, quotient
 from fuserope.ir.values import Value, viewed
 
@@ -17,14 +17,14 @@ def aten_order(value: Value, rows: int) -> Order | None:
     """For a library reduction of `rows` rows. None where ATen takes a path not modelled here."""
     width, dtype = value.args[0].shape[-1], value.args[0].dtype
     if value.op in NORMS:
-        return _norm_order(value.op, width, dtype)
-    if value.op == "var" or value.attrs[0][-1] != 1:
+        return _norm_order(width, dtype)
+    if value.attrs[0][-1] != 1:
         return None
     # A mean multiplies by float(rows) / float(rows * width), which is 1 / width only while exact.
     odd = (rows * width) // ((rows * width) & -(rows * width))
     if value.op == "mean" and odd >= 2**24 and width & (width - 1):
         return None
-    vector = 8 if dtype.itemsize == 2 and value.op != "norm2" else 4
+    vector = 2 if value.op in MOMENTS else 8 if dtype.itemsize == 2 and value.op != "norm2" else 4
     if width >= VECTORISED_WIDTH and not _rows_are_aligned(value, vector):
         return None  # ATen adds the head of such a row apart from its vectors
     return _reduction_order(width, rows, vector)
@@ -43,13 +43,11 @@ def _halving(threads: int) -> tuple[int, ...]:
     return tuple(threads >> shift for shift in range(1, threads.bit_length()))
 
 
-def _norm_order(op: str, width: int, dtype: torch.dtype) -> Order | None:
+def _norm_order(width: int, dtype: torch.dtype) -> Order | None:
     """`layer_norm_kernel.cu`: four warps fold on their own, and then together."""
     if width % 4 or dtype == torch.float64:
         return None
     threads = min(next_power_of_two(width // 4), 4 * WARP)
-    if op == "layer_norm" and width % (4 * threads):
-        return None  # Welford's merge would have unequal counts
     folds = _halving(min(threads, WARP)) + tuple(d for d in _halving(threads) if d >= WARP)
     return Order(threads, 4, True, folds)
 
@@ -64,7 +62,9 @@ def _reduction_order(width: int, rows: int, vector: int) -> Order | None:
     height = min(_last_power_of_two(rows), 512 // min(across, WARP))
     threads = min(across, 512 // height)
     if height > 1 and -(-width // threads) >= min(16 * height, 256):
-        return None  # the row is split between warps as well
+        # A long row is split between the neighbours too. Each folds its share, then all do.
+        shares = tuple(threads * distance for distance in _halving(height))
+        return Order(threads * height, vector, False, _halving(threads) + shares)
     if vector == 1 and width == 2 * threads:
         threads = width  # the same tree, and a layout that matches the rotation's
     return Order(threads, vector, False, _halving(threads))

@@ -2,7 +2,8 @@
 
 A probe runs one library op alone, in the dtypes of the model, since ATen may pick its kernel by
 them. A 16-bit result hides nearly every wrong last bit of a sum, so the rows of a reduction are
-first moved to where its result is about to round the other way.
+first moved to where its result is about to round the other way. A function of one 16-bit tensor is
+tried on every input that there is.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ from fuserope.kernels.cache import LruCache
 from fuserope.kernels.exact import samples
 from fuserope.kernels.exact.orders import MANY_ROWS, aten_order
 from fuserope.kernels.launch.executable import Executable
-from fuserope.kernels.lower import lower
+from fuserope.kernels.launch.tables import every_pattern, fits_a_table
+from fuserope.kernels.lower import BY_TABLE, lower
 
 log = logging.getLogger("fuserope.kernels")
 
@@ -50,6 +52,10 @@ def candidates(value: Value, rows: int) -> list[Any]:
     return list(range(formulas.ENTRIES[value.op].variants))
 
 
+def _tried(value: Value, rows: int) -> list[Any]:
+    return [*candidates(value, rows), *[BY_TABLE] * fits_a_table(value)]
+
+
 def confirmed(plan: Plan, hints: Hints, device: torch.device) -> set[tuple[Value, Any]]:
     """Each library op of `plan` with the choices that pass, for every row count it may meet."""
     found = set()
@@ -60,7 +66,7 @@ def confirmed(plan: Plan, hints: Hints, device: torch.device) -> set[tuple[Value
             fewest = max(row_count(value, smallest), 1)
             counts |= {max(fewest, rows) for rows in (1, 2, 4, 8, MANY_ROWS)}
         for rows in sorted(counts):
-            passing = (c for c in candidates(value, rows) if _passes(value, rows, c, device))
+            passing = (c for c in _tried(value, rows) if _passes(value, rows, c, device))
             if (choice := next(passing, None)) is not None:
                 found.add((value, choice))
     return found
@@ -84,7 +90,8 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
 
     def stand_in(arg: Value) -> Value:
         if arg.op in SCALARS:
-            return arg if arg.op == "number" else values.number(_ANY_NUMBER)
+            number = _ANY_NUMBER if value.dtype.is_floating_point else 1
+            return arg if arg.op == "number" else values.number(number)
         layouts.append(Layout(shape_of(arg), dense_strides(shape_of(arg)), arg.dtype))
         return values.tensor_input(len(layouts) - 1, shape_of(arg), arg.dtype)
 
@@ -113,13 +120,23 @@ def _difference(plan: Plan, kernel: Executable, device: torch.device) -> str | N
     value, rows = plan.outputs[0].value, plan.inputs[0].shape[0]
     many = plan if rows >= _ROWS else _alone(value, _ROWS, device)
     first, *rest = samples.random_inputs(many, Hints(()), device)
+    if value.op not in formulas.REDUCTIONS and not rest and first.is_floating_point():
+        _spread_out(first.view(-1))
     batches = list(first.split(rows))[:32]
     if value.op in formulas.REDUCTIONS and value.dtype.itemsize == 2:
         batches += _near_ties(many, first, rest).split(rows)
     batches = [batch.clone() for batch in batches if len(batch) == rows]  # each is aligned
-    got = torch.cat([kernel.run([batch, *rest])[0] for batch in batches])
-    want = torch.cat([reference.run(plan, [batch, *rest])[0] for batch in batches])
+    runs = kernel.run, reference.Reference(plan)
+    got, want = (torch.cat([run([batch, *rest])[0] for batch in batches]) for run in runs)
     return samples.difference([got], [want])
+
+
+def _spread_out(x: Tensor) -> None:
+    """Puts all 16-bit numbers, and random ones of every magnitude, among normal ones."""
+    parts = x.view(8, -1)
+    parts[0], parts[1] = (every_pattern(dtype, x.device) for dtype in (torch.bfloat16, torch.half))
+    parts[2] *= every_pattern(torch.bfloat16, x.device)
+    parts[3:6] *= 4
 
 
 def _near_ties(plan: Plan, rows: Tensor, rest: Sequence[Tensor]) -> Tensor:

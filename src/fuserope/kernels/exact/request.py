@@ -25,6 +25,8 @@ class Request:
     inductor: bool = False
     insists: bool = False
     """Whether an op is wanted even where Inductor would make better code of the nodes."""
+    whole: bool = False
+    """Whether a step that a kernel cannot do exactly is `Unsupported`, and not left to ATen."""
     needs_grad: tuple[bool, ...] = ()
     backward_groups: tuple[tuple[int, ...], ...] = ()
     """The outputs that need a gradient. Each group gets an autograd node of its own."""

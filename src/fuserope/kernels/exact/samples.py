@@ -11,13 +11,15 @@ from fuserope.compat.dispatch import autocast_off
 from fuserope.ir.plan import Plan
 from fuserope.ir.plan_text import AnyPlan
 from fuserope.ir.sizes import Hints, span
-from fuserope.ir.values import in_order
+from fuserope.ir.values import FLOAT8, in_order
 from fuserope.kernels.target import interpreting
 
 ENOUGH_NARROWED = 2**19
 """One wrong float32 rounding changes about one 16-bit result in 50,000."""
 ENOUGH = 2**12
 MAX_DRAWS = 256
+MAX_ELEMENTS = 2**23
+"""Of all draws together: a small result beside a large one must not multiply the large one."""
 _MAGNITUDE = 0.7853982  # one that needs all its bits
 
 Run = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -36,8 +38,9 @@ def compare(ours: Run, theirs: Run, draw: Draw, narrows: bool, tolerance: float 
     got, want = ours(draw(0)), theirs(draw(0))
     if (problem := difference(got, want, tolerance)) or tolerance:
         return problem
-    size = max(min((x.numel() for x in want), default=1), 1)
-    draws = min(-(-(ENOUGH_NARROWED if narrows else ENOUGH) // size), MAX_DRAWS)
+    sizes = [max(x.numel(), 1) for x in want] or [1]
+    draws = -(-(ENOUGH_NARROWED if narrows else ENOUGH) // min(sizes))
+    draws = min(draws, MAX_DRAWS, -(-MAX_ELEMENTS // sum(sizes)))
     # The interpreter is slow, and has no compiler that could change a rounding.
     seeds = [CANCELLING, *range(1, 1 if interpreting() else draws)]
     del got, want
@@ -48,6 +51,8 @@ def compare(ours: Run, theirs: Run, draw: Draw, narrows: bool, tolerance: float 
 
 
 def random_numbers(count: int, dtype: torch.dtype, generator: torch.Generator, seed: int) -> Tensor:
+    if dtype in FLOAT8:
+        return random_numbers(count, torch.float32, generator, seed).to(dtype)
     data = torch.randn(count, dtype=dtype, device=generator.device, generator=generator)
     if seed != CANCELLING:
         return data
@@ -71,8 +76,11 @@ def random_inputs(plan: Plan, hints: Hints, device: torch.device, seed: int = 0)
         count = max(span(shape, strides), 0)
         if dtype.is_floating_point or dtype.is_complex:
             data = random_numbers(count, dtype, generator, seed)
+        elif slot not in limits:  # few values meet in comparisons, and many are rounded in casts
+            low, high = (0, 2) if dtype == torch.bool else (-5000, 5000) if seed % 2 else (-1, 3)
+            data = torch.randint(low, high, (count,), device=device, generator=generator).to(dtype)
         else:  # valid indices, and distinct ones while they can be
-            limit = limits.get(slot, 3)
+            limit = limits[slot]
             data = torch.randperm(max(count, limit), device=device, generator=generator)
             data = (data[:count] % limit).to(dtype)
         tensors.append(data.as_strided(shape, strides))
@@ -87,7 +95,8 @@ def difference(got: Sequence[Tensor], want: Sequence[Tensor], tolerance: float =
         if any(size > 1 and x != y for size, x, y in zip(a.shape, a.stride(), b.stride())):
             return f"result {number} has strides {a.stride()}, not {b.stride()}"
         a, b = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in (a, b))
-        if tolerance:
+        a, b = (x.float() if x.dtype in FLOAT8 else x for x in (a, b))
+        if tolerance and a.is_floating_point():
             a, b = (x.nan_to_num(0, 0, 0) for x in (a, b))
             size = float(torch.linalg.vector_norm(b, dtype=torch.float64))
             error = float(torch.linalg.vector_norm(a - b, dtype=torch.float64))
@@ -103,7 +112,7 @@ def difference(got: Sequence[Tensor], want: Sequence[Tensor], tolerance: float =
 def tolerance(plan: Plan) -> float:
     """Far above what another order of summation costs, and far below any wrong element."""
     floats = [value.dtype for value in plan.values if value.dtype.is_floating_point]
-    return max(max(torch.finfo(dtype).eps for dtype in floats) * 4, 1e-5)
+    return max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in floats)])
 
 
 def narrows(plan: AnyPlan) -> bool:

@@ -15,6 +15,7 @@ from fuserope.ir.sizes import Hints, host_function, span
 from fuserope.kernels import reference
 from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.launch.binaries import MAX_PROGRAMS, Launch
+from fuserope.kernels.launch.tables import table_of
 from fuserope.kernels.lower import Lowered
 from fuserope.kernels.target import interpreting
 
@@ -54,11 +55,12 @@ class Calls:
             "torch": torch,
             "reference": reference,
             "plan": plan,
-            "by_aten": lowered.by_aten,
+            "by_aten": lowered.by_aten and reference.Reference(lowered.by_aten),
             "device": device,
             "current_index": current_index(device),
             "allocate": allocator(device),
-            "real": as_real,
+            "real": lambda tensor: reference.as_bits(as_real(tensor)),
+            **{f"t{number}": table_of(v, device) for number, v in enumerate(lowered.tables)},
             **{f"launch{number}": launch for number, launch in enumerate(launches)},
         }
         exec(_source(plan, lowered, device), scope)
@@ -90,17 +92,19 @@ def _key(plan: Plan, pointer: str) -> str:
 
 
 def _source(plan: Plan, lowered: Lowered, device: torch.device) -> str:
-    """Arguments are `x`, their addresses `p`, ATen's results `a`, and new buffers `y`."""
+    """Arguments are `x`, their addresses `p`, ATen's results `a`, tables `t`, new buffers `y`."""
     inputs, returned = range(len(plan.inputs)), len(plan.outputs)
     given = [f"a{n}" for n in range(len(lowered.by_aten.outputs) if lowered.by_aten else 0)]
+    tables = [f"t{n}" for n in range(len(lowered.tables))]
     made = [f"y{n}" for n in range(len(lowered.allocations))]
     constants = [f"layout{n}" for n in range(len(made))]
     allocations = [f"allocate(*{layout})" for layout in constants]
     outputs = f"[{', '.join(made[:returned])}]"
+    others = [*given, *tables, *made]
     if interpreting():
-        buffers = [f"real({name})" for name in (*(f"x{n}" for n in inputs), *given, *made)]
+        buffers = [f"real({name})" for name in (*(f"x{n}" for n in inputs), *others)]
     else:
-        buffers = [*(f"p{n}" for n in inputs), *(f"{name}.data_ptr()" for name in given + made)]
+        buffers = [*(f"p{n}" for n in inputs), *(f"{name}.data_ptr()" for name in others)]
 
     lines = [
         f"{_arguments(plan)}= args",
@@ -109,7 +113,7 @@ def _source(plan: Plan, lowered: Lowered, device: torch.device) -> str:
         f"if current_index() != {device.index}:",
         "    with torch.cuda.device(device): return call(args, offered)",
         *_before_writes(plan),
-        *([f"[{', '.join(given)}] = reference.run(by_aten, args)"] if given else []),
+        *([f"[{', '.join(given)}] = by_aten(args)"] if given else []),
         f"{outputs} = offered or [{', '.join(allocations[:returned])}]",
         *(f"{name} = {new}" for name, new in zip(made[returned:], allocations[returned:])),
     ]
@@ -117,7 +121,7 @@ def _source(plan: Plan, lowered: Lowered, device: torch.device) -> str:
         constants += _grid(number, program)
         lines.append(_launch(plan, number, program, buffers))
     body = _function("call(args, offered)", [*lines, f"return {outputs}"])
-    if len(lowered.programs) == 1 and len(made) == returned and not (given or interpreting()):
+    if len(lowered.programs) == 1 and len(others) == returned and not interpreting():
         body += [*_replayer(plan, lowered.programs[0]), "call.replayer = replayer"]
     header = f"bind({', '.join(['key', 'lengths', *constants])})"
     return "\n".join(_function(header, [*body, "return call"]))

@@ -24,9 +24,12 @@ class Lanes:
     width: int
 
     @staticmethod
-    def of(variables: Sequence[Var]) -> Lanes:
+    def of(variables: Sequence[Var], least: int = 1) -> Lanes:
+        """With at least `least` columns, unless there are no variables."""
         extents = tuple(var.extent for var in variables)
-        return Lanes(extents, math.prod(map(next_power_of_two, extents)))
+        return Lanes(
+            extents, max(math.prod(map(next_power_of_two, extents)), least if extents else 1)
+        )
 
     @property
     def vars(self) -> tuple[Var, ...]:
@@ -43,8 +46,8 @@ def lanes_of(var: Var) -> Lanes | None:
     return owner if isinstance(owner, Lanes) else None
 
 
-def on_lanes(box: Box, variables: Sequence[Var]) -> Box:
-    return box.renamed(dict(zip(variables, Lanes.of(variables).vars)))
+def on_lanes(box: Box, variables: Sequence[Var], least: int = 1) -> Box:
+    return box.renamed(dict(zip(variables, Lanes.of(variables, least).vars)))
 
 
 def limit_run(variables: Sequence[Var], step: int, run: int) -> None:

@@ -6,6 +6,7 @@ with the same rows share a section, and with it their loads and statistics.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -16,12 +17,13 @@ from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Split, Var
 from fuserope.ir.plan import Layout, Write
-from fuserope.ir.sizes import Hints, Size, next_power_of_two, product
-from fuserope.ir.values import Unsupported, in_order
+from fuserope.ir.sizes import Hints, Shape, Size, next_power_of_two, product
+from fuserope.ir.values import Unsupported, Value, in_order
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, limit_run, on_lanes
 from fuserope.kernels.schedule.statistics import TileEvaluator
+from fuserope.kernels.schedule.wide_rows import RowShape, is_wide, row_shape
 
-MAX_LANES = 8192
+MAX_LANES = 16384
 CACHE_LINE = 128
 INTERLEAVINGS = (2, 4, 8)
 """Steps at which neighbouring pieces are read or written as one contiguous run."""
@@ -47,6 +49,7 @@ class Section:
     rows: tuple[Var, ...]
     run: int
     """The most neighbouring elements that one row of a load or store covers."""
+    shape: RowShape | None = None
     assignments: list[Assignment] = field(default_factory=list)
 
     @property
@@ -80,24 +83,45 @@ def schedule(
 ) -> list[Section]:
     """Unless `tiled`, the lanes become loops, and may be as many as they are."""
     evaluator = Evaluator(hints, device)
-    rank = {value: i for i, value in enumerate(in_order(store.value for store in stores))}
-    groups: dict[Hashable, list[_Piece]] = defaultdict(list)
+    wide = list(filter(is_wide, in_order(store.value for store in stores)))
+    groups: dict[tuple[Shape, Value | None, int], list[_Piece]] = defaultdict(list)
     for store in stores:
-        statistics = [value for value in in_order([store.value]) if value.op == "reduce"]
-        # A wide row fills the registers, so it shares a section only with its statistic's users.
-        wide = [rank[value] for value in statistics if value.args[0].shape[-1] > MAX_RUN]
+        # A wide row fills the registers, so it shares a section only with those who share its work.
+        statistic = _shared_statistic(store.value, wide)
         for piece in _pieces(store, layouts[store.slot], evaluator):
-            extents = sorted((var.extent for var in piece.rows), key=str)
-            groups[tuple(extents), min(wide, default=None)].append(piece)
-    sections = [
-        _section(_fitted(group), hints, device)
-        if tiled
-        else _section(group, hints, device, MAX_LANES)
-        for group in groups.values()
-    ]
+            extents = tuple(sorted((var.extent for var in piece.rows), key=str))
+            width = math.prod(var.extent for var in piece.lanes)
+            alone = not (statistic or piece.whole_rows) and width > MAX_RUN
+            groups[extents, statistic, alone and width].append(piece)
+    sections = []
+    for (extents, statistic, _), group in groups.items():
+        if not tiled:
+            sections.append(_section(group, hints, device, MAX_LANES))
+        elif (
+            statistic
+            and any(piece.whole_rows for piece in group)
+            and (shape := row_shape(statistic, hints.of(product(extents))))
+        ):
+            runs = [part for piece in group for part in _in_runs(piece, shape.run)]
+            sections.append(_section(runs, hints, device, shape.run, shape))
+        else:
+            sections.append(_section(_fitted(group), hints, device))
     for section in sections:
         _check_bounds([*section.terms, *(a.place for a in section.assignments)], layouts, hints)
     return sections
+
+
+def _shared_statistic(value: Value, statistics: list[Value]) -> Value | None:
+    """The first that `value` uses, or else that needs the same elements of a tensor."""
+    parts = set(in_order([value]))
+    size = product(value.shape)
+    alike = (
+        statistic
+        for statistic in statistics
+        if product(statistic.args[0].shape) == size
+        and any(x in parts and product(x.shape) == size for x in in_order(statistic.args))
+    )
+    return next(itertools.chain((x for x in statistics if x in parts), alike), None)
 
 
 def _check_bounds(terms: Iterable[Expr], layouts: Sequence[Layout], hints: Hints) -> None:
@@ -173,12 +197,12 @@ def _with_lanes_as_rows(piece: _Piece, inner: int) -> _Piece:
     return replace(piece, box=box, lanes=box.vars[-1:] if inner > 1 else ())
 
 
-def _in_runs(piece: _Piece) -> list[_Piece]:
+def _in_runs(piece: _Piece, run: int = MAX_RUN) -> list[_Piece]:
     names = {var.name for var in piece.lanes}
 
     def limited(box: Box) -> _Piece:
         lanes = tuple(var for var in box.vars if var.name in names)
-        limit_run(lanes, piece.step, MAX_RUN)
+        limit_run(lanes, piece.step, run)
         return replace(piece, box=box, lanes=lanes)
 
     return [part for _, part in index.pieces(piece.box, limited)]
@@ -203,23 +227,31 @@ def _run(group: list[_Piece]) -> int:
     return min(max(widths), MAX_RUN) if widths else run
 
 
-def _section(group: list[_Piece], hints: Hints, device: str, run: int | None = None) -> Section:
+def _section(
+    group: list[_Piece],
+    hints: Hints,
+    device: str,
+    run: int | None = None,
+    shape: RowShape | None = None,
+) -> Section:
     order = _walking_order(group[0], hints)
     rows = tuple(Var(("row", i), var.extent) for i, var in enumerate(order))
-    section = Section(rows, run or _run(group))
-    evaluator = TileEvaluator(hints, device, section.run)
+    section = Section(rows, run or _run(group), shape)
+    evaluator = TileEvaluator(hints, device, section.run, shape is not None)
     for piece in group:
         unused, names = list(rows), {}
         for var in _walking_order(piece, hints):
             names[var] = next(row for row in unused if row.extent == var.extent)
             unused.remove(names[var])
-        at = on_lanes(piece.box, piece.lanes).renamed(names).index
+        least = shape.run // piece.step if shape else 1  # so that all runs have one layout
+        at = on_lanes(piece.box, piece.lanes, least).renamed(names).index
         store = piece.store
         try:
             place, value = evaluator.element(store.target, at), evaluator.element(store.value, at)
         except Split as request:
             raise Unsupported("its pieces do not line up", request.value) from None
-        section.assignments.append(Assignment(place, value, Lanes.of(piece.lanes), store.summed))
+        lanes = Lanes.of(piece.lanes, least)
+        section.assignments.append(Assignment(place, value, lanes, store.summed))
     return section
 
 

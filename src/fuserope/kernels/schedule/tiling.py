@@ -41,6 +41,7 @@ def choose(
     for section, share in zip(sections, work):
         # One vector per thread keeps every load of the tile in one layout.
         rows = max(WARP * warps * vector // _itemsize(section, layouts) // section.run, 1)
+        rows = section.shape.height if section.shape else rows
         count = hints.of(section.row_count)
         totals = [product(v.extent for v in t.attrs) for t in section.terms if t.op == "total"]
         if any(assignment.summed for assignment in section.assignments):
@@ -69,11 +70,13 @@ def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[i
     ops, row_bytes = {term.op for term in terms}, section.run * itemsize
     if "total" in ops or any(a.summed for a in assignments):
         return 4, VECTOR_BYTES
+    if section.shape:
+        return section.shape.warps, VECTOR_BYTES
     if ops & {"cosine", "sine"}:  # a thread computes these one after another
         return 4, itemsize
     if row_bytes > WARP * VECTOR_BYTES:
         # A variance in ATen's order folds so often that a row must stay within one warp.
-        variance = any(term.op == "fold" and term.attrs[2] < 0 for term in terms)
+        variance = any(term.op == "fold" and term.attrs[3] < 0 for term in terms)
         return (2, 2 * VECTOR_BYTES) if variance else (4, VECTOR_BYTES)
     widest = max((a.lanes for a in assignments), key=lambda lanes: lanes.width)
     used_bytes = math.prod(widest.extents) * row_bytes // widest.width

@@ -18,8 +18,8 @@ from fuserope.ir.index import Box, Index
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.regions.words import short_name
 
-_SHORT = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,6 @@ class Refutation:
     why: str
     crosses_channels: bool = False
     """Whether it is shaped like a rotation, and mixes different channels of the last dimension."""
-
-
-def short_name(dtype: object) -> str:
-    name = str(dtype).removeprefix("torch.")
-    return _SHORT.get(name, name)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,39 @@
+"""Rules for activations, and for the functions that they are written out with."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from fuserope.graph.operands import Operand, Site
+from fuserope.graph.rules.arithmetic import by_library, clamp
+from fuserope.graph.rules.table import Kind, rule
+from fuserope.ir.values import Value
+
+
+def _unary(op: str, out: Site, self: Operand) -> Value:
+    return by_library(out, op, self)
+
+
+for _op in ("exp", "log", "log1p", "tanh", "erf", "sigmoid", "silu", "mish"):
+    rule(Kind.FUNCTION, _op)(partial(_unary, _op))
+
+
+@rule(Kind.FUNCTION, "gelu")
+def _gelu(out: Site, self: Operand, approximate: str) -> Value:
+    return by_library(out, "gelu_by_tanh" if approximate == "tanh" else "gelu", self)
+
+
+@rule(Kind.FUNCTION, "softplus")
+def _softplus(out: Site, self: Operand, beta: Any, threshold: Any) -> Value:
+    return by_library(out, "softplus", self, beta, threshold)
+
+
+@rule(Kind.FUNCTION, "leaky_relu")
+def _leaky_relu(out: Site, self: Operand, negative_slope: Any) -> Value:
+    return by_library(out, "leaky_relu", self, negative_slope)
+
+
+@rule(Kind.FUNCTION, "relu", "hardtanh")
+def _relu(out: Site, self: Operand, min_val: Any = 0, max_val: Any = None) -> Value:
+    return clamp(out, self, min_val, max_val)

@@ -1,0 +1,108 @@
+"""Activations and other functions of one element, as ATen's CUDA kernels spell them.
+
+All are library ops: on CPU, a vector loop and its tail use different approximations, and disagree
+about which of two zeros is the larger.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fuserope.ir import values
+from fuserope.ir.primitives.entry import Library
+from fuserope.ir.values import Value, pointwise, times
+
+_ERROR_FUNCTIONS = "error_function", "error_function_13"
+
+
+def _function(formula: Callable[..., Value], reference: Callable[..., Tensor]) -> Library:
+    return Library(lambda _, *args: formula(*args), lambda _, *args: reference(*args))
+
+
+def _primitive(op: str, reference: Callable[..., Tensor]) -> Library:
+    return _function(partial(pointwise, op), reference)
+
+
+def _one_plus(op: str, x: Value) -> Value:
+    return pointwise("add", pointwise(op, x), 1)
+
+
+def _over_logistic(numerator: Value | float, x: Value) -> Value:
+    return pointwise("div", numerator, _one_plus("exponential", pointwise("neg", x)))
+
+
+def _gelu(variant: int | None, x: Value) -> Value:
+    return times(x, 0.5, _one_plus(_ERROR_FUNCTIONS[variant or 0], times(x, math.sqrt(0.5))))
+
+
+def _gelu_by_tanh(x: Value) -> Value:
+    inner = times(pointwise("fma", times(x, x, x), 0.044715, x), math.sqrt(2 / math.pi))
+    return times(x, 0.5, _one_plus("hyperbolic_tangent", inner))
+
+
+def _log_one_plus_exp(x: Value) -> Value:
+    return pointwise("logarithm_1p", pointwise("exponential", x))
+
+
+def _above(x: Value, bound: Value) -> Value:
+    return values.compare("gt", x, values.filled(bound, x.shape, x.dtype))
+
+
+def _softplus(x: Value, beta: Value, threshold: Value) -> Value:
+    scaled = times(x, beta)
+    smooth = pointwise("div", _log_one_plus_exp(scaled), beta)
+    return values.select(_above(scaled, threshold), x, smooth)
+
+
+def _leaky_relu(x: Value, slope: Value) -> Value:
+    return values.select(_above(x, values.number(0)), x, times(x, slope))
+
+
+def _mish(x: Value) -> Value:
+    return times(x, pointwise("hyperbolic_tangent", _log_one_plus_exp(x)))
+
+
+def _between(x: Value, low: Value, high: Value) -> Value:
+    return pointwise("smaller", pointwise("larger", x, low), high)
+
+
+def _float8(dtype: torch.dtype, *ops: str) -> Library:
+    """Versions of torch differ in what they make of a number that is too large."""
+    return Library(
+        formula=lambda variant, x: values.make(ops[variant or 0], (x,), (), x.shape, dtype),
+        reference=lambda _, x: x.to(dtype),
+        variants=len(ops),
+    )
+
+
+CONVERSIONS = {torch.float8_e4m3fn: "to_e4m3", torch.float8_e5m2: "to_e5m2"}
+
+ENTRIES = {
+    "exp": _primitive("exponential", torch.exp),
+    "log": _primitive("logarithm", torch.log),
+    "log1p": _primitive("logarithm_1p", torch.log1p),
+    "tanh": _primitive("hyperbolic_tangent", torch.tanh),
+    "erf": Library(lambda v, x: pointwise(_ERROR_FUNCTIONS[v or 0], x), lambda _, x: x.erf(), 2),
+    "pow": _primitive("power", torch.pow),
+    "power_of": _function(lambda x, base: pointwise("power", base, x), lambda x, base: base**x),
+    "sigmoid": _function(partial(_over_logistic, 1), torch.sigmoid),
+    "silu": _function(lambda x: _over_logistic(x, x), F.silu),
+    "gelu": Library(_gelu, lambda _, x: F.gelu(x), 2),
+    "gelu_by_tanh": _function(_gelu_by_tanh, partial(F.gelu, approximate="tanh")),
+    "softplus": _function(_softplus, F.softplus),
+    "leaky_relu": _function(_leaky_relu, F.leaky_relu),
+    "mish": _function(_mish, F.mish),
+    "maximum": _primitive("larger", torch.maximum),
+    "minimum": _primitive("smaller", torch.minimum),
+    "at_least": _primitive("larger", torch.clamp_min),
+    "at_most": _primitive("smaller", torch.clamp_max),
+    "between": _function(_between, torch.clamp),
+    "to_e4m3": _float8(torch.float8_e4m3fn, "e4m3", "e4m3_saturated"),
+    "to_e5m2": _float8(torch.float8_e5m2, "e5m2"),
+}

@@ -1,0 +1,78 @@
+"""Prints the terms that move numbers between the lanes of a tile, of which statistics are made."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from fuserope.ir.expr import Expr
+from fuserope.kernels.codegen.triton_accesses import AccessPrinter
+from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic, type_name
+
+
+class LanePrinter:
+    """Has a method for each op of `schedule.threads.LANE_OPS`, which takes the term's `attrs`."""
+
+    def __init__(self, memory: AccessPrinter, arithmetic: TritonArithmetic) -> None:
+        self.memory, self.code, self.arithmetic = memory, memory.code, arithmetic
+
+    def text(self, term: Expr, tiles: list[str]) -> str:
+        whole = (self.memory.whole(tile, term.attrs[0]) for tile in tiles)
+        return str(getattr(self, f"_{term.op}")(term.dtype, *whole, *term.attrs))
+
+    def _fold(
+        self, _: torch.dtype, tile: str, width: int, __: int, distance: int, sign: int
+    ) -> str:
+        """The tile keeps its shape, and so its layout. Given a single column to broadcast, Triton
+        may lay a whole row into each thread.
+        """
+        signs = " * (1 - 2 * tl.arange(0, 2))[None, None, :, None]" if sign < 0 else ""
+        return self._over_pairs("tl.sum", tile, width, distance, signs)
+
+    def _side(
+        self, dtype: torch.dtype, tile: str, width: int, _: int, distance: int, upper: bool
+    ) -> str:
+        bits = self.code.let("v", _bits(tile, dtype))
+        both = self._over_pairs("tl.xor_sum", bits, width, distance)
+        partner = self.code.let("v", f"({both} ^ {bits}).to({type_name(dtype)}, bitcast=True)")
+        is_upper = self.code.let("lane", f"({self.memory.columns(width)} & {distance}) != 0")
+        return "tl.where({}, {}, {})".format(is_upper, *(tile, partner)[:: 1 if upper else -1])
+
+    def _half(self, _: torch.dtype, tile: str, width: int, half: int, upper: bool) -> str:
+        height = self.memory.height
+        beside = f"tl.permute(tl.reshape({tile}, ({height}, 2, {half})), (0, 2, 1))"
+        return self.memory.pick(self.code.let("v", beside), half, 2, upper)
+
+    def _pick(self, _: torch.dtype, tile: str, width: int, picked: int, phase: int) -> str:
+        return self.memory.pick(tile, picked, width // picked, phase)
+
+    def _single(self, dtype: torch.dtype, tile: str, *_: int) -> str:
+        """Over integers, a warp needs one instruction for it."""
+        bits = f"tl.max({_bits(tile, dtype)}, 1, keep_dims=True)"
+        return f"{bits}.to({type_name(dtype)}, bitcast=True)"
+
+    def _by_lane(
+        self, dtype: torch.dtype, _: int, width: int, mask: int, numbers: tuple[float, ...]
+    ) -> str:
+        lane = self.code.let("lane", f"{self.memory.columns(width)} & {mask}")
+        distinct = (n for n in range(width) if n & mask == n)
+        runs = [
+            (next(run), number) for number, run in itertools.groupby(distinct, numbers.__getitem__)
+        ]
+        text = self.arithmetic.number(runs[0][1], dtype)
+        for first, number in runs[1:]:
+            text = f"tl.where({lane} < {first}, {text}, {self.arithmetic.number(number, dtype)})"
+        return text
+
+    def _over_pairs(
+        self, function: str, tile: str, width: int, distance: int, factor: str = ""
+    ) -> str:
+        height = self.memory.height
+        shape = (height, width // (2 * distance), 2, distance)
+        reduced = f"{function}(tl.reshape({tile}, {shape}){factor}, 2, keep_dims=True)"
+        return f"tl.reshape(tl.broadcast_to({reduced}, {shape}), ({height}, {width}))"
+
+
+def _bits(tile: str, dtype: torch.dtype) -> str:
+    return f"{tile}.to(tl.int{8 * dtype.itemsize}, bitcast=True)"

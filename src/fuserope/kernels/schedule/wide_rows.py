@@ -1,0 +1,37 @@
+"""How a program holds a row that is too wide for one load, and is added up in ATen's order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuserope.ir.values import Value
+from fuserope.kernels.schedule.lanes import MAX_RUN
+
+FEW_ROWS = 512
+"""Up to here a GPU has idle multiprocessors, so only the time that one row takes counts."""
+
+
+@dataclass(frozen=True)
+class RowShape:
+    run: int
+    """The neighbouring elements that one load covers."""
+    warps: int
+    height: int = 1
+    """The rows of one program."""
+    streams: bool = True
+    """Whether it saves registers by loading late and storing early."""
+
+
+def is_wide(value: Value) -> bool:
+    return value.op == "reduce" and value.args[0].shape[-1] > MAX_RUN
+
+
+def row_shape(statistic: Value, rows: int) -> RowShape | None:
+    """None if any order of summation will do."""
+    order, width = statistic.attrs[1], statistic.args[0].shape[-1]
+    if order is None:
+        return None
+    many = rows > FEW_ROWS
+    if order.chained:
+        return RowShape(128, 1) if many and width <= 1280 else RowShape(512, 4, streams=many)
+    return RowShape(128, 1) if many and width <= 2048 else RowShape(1024, 4, streams=many)

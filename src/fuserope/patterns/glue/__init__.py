@@ -1,0 +1,1 @@
+"""Everything else between the matrix products: norms, activations, residuals, masks, copies."""

@@ -1,0 +1,195 @@
+"""Divides nodes into clusters, each of which can run as one launch in the place of its last node.
+
+One sweep in the graph's order. A node joins the open clusters whose results it reads. Any other
+node that needs a cluster's result, or changes what the cluster reads, closes it.
+
+    h = x + gate * attention;  n = norm(h) * scale;  y = linear(n);  z = h + y
+
+`linear` closes the cluster of `h` and `n`, which has both as results. `z` begins the next.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.flow import Storage, storages
+from fuserope.graph.node_info import GraphInfo, numel
+from fuserope.graph.rules import Kind
+from fuserope.graph.trace import is_unpacking
+from fuserope.patterns.glue import costs
+from fuserope.regions.placement import has_unknown_effect
+
+MAX_DEPTH = 40
+MAX_NODES = 128
+MAX_HELD = 2
+"""While other work runs, a cluster may keep this many times the bytes alive that eager would."""
+_SCATTERS = {"index_copy", "index_put"}
+
+
+@dataclass(eq=False)
+class _Cluster:
+    nodes: list[fx.Node] = field(default_factory=list)
+    reads: dict[Storage, int] = field(default_factory=dict)
+    """The memory from outside, with the bytes that are read of it."""
+    holds: set[Storage] = field(default_factory=set)
+    """The memory that it makes or writes."""
+    small: bool = True
+    turned: bool = False
+    reduces: bool = False
+
+
+def clusters(
+    info: GraphInfo,
+    nodes: Iterable[fx.Node],
+    eligible: Callable[[fx.Node], bool],
+    apart: Container[fx.Node],
+) -> list[list[fx.Node]]:
+    """Views belong to none. A node in `apart` does not join the clusters before it."""
+    sweep = _Sweep(info)
+    for node in nodes:
+        if info.is_view(node):
+            if node in apart:
+                sweep.pass_by(node)
+        elif eligible(node):
+            sweep.take(node, node in apart and not is_unpacking(node))
+        else:
+            sweep.pass_by(node)
+    return sorted((sorted(c.nodes) for c in (*sweep.closed, *sweep.open)), key=max)
+
+
+class _Sweep:
+    def __init__(self, info: GraphInfo) -> None:
+        self.info, self.flow = info, info.flow
+        self.open: list[_Cluster] = []
+        self.closed: list[_Cluster] = []
+        self.depth: dict[Storage, int] = {}
+        self.free_repeats: dict[Storage, float] = {}
+
+    def pass_by(self, node: fx.Node) -> None:
+        used = (x for x in node.all_input_nodes if self.info.uses_data(node, x))
+        reads = {storage for x in used for storage in storages(x)}
+        unknown = has_unknown_effect(self.info, node)
+        large = node.op.startswith("call") and not costs.is_small(node)
+        for cluster in list(self.open):
+            if (
+                unknown
+                or self._conflicts(cluster, node, reads)
+                or (large and self._hoards(cluster, node))
+            ):
+                self._close(cluster)
+
+    def take(self, node: fx.Node, alone: bool) -> None:
+        info, writes = self.info, self.flow.facts[node].writes
+        reads = info.reads(node) | writes
+        joined = [c for c in self.open if not alone and c.holds & reads and self._may_join(c, node)]
+        if not (joined or alone or writes) and costs.is_small(node):  # as the parts of a `chunk`
+            siblings = (c for c in self.open if c.small and reads & c.reads.keys())
+            joined = [c for c in siblings if self._may_join(c, node)]
+        for cluster in [c for c in self.open if c not in joined]:
+            if self._conflicts(cluster, node, reads):
+                self._close(cluster)
+        while sum(len(c.nodes) for c in joined) >= MAX_NODES and not is_unpacking(node):
+            self._close(joined.pop(0))
+        cluster = self._merged(joined)
+        self._add(cluster, node)
+        if any(self._writes_a_part(node, storage, cluster) for storage in writes):
+            self._close(cluster)
+
+    def _close(self, cluster: _Cluster) -> None:
+        self.open.remove(cluster)
+        self.closed.append(cluster)
+
+    def _conflicts(self, cluster: _Cluster, node: fx.Node, reads: set[Storage]) -> bool:
+        if cluster.holds & reads:
+            return True
+        touched = (*cluster.reads, *cluster.holds) if self.flow.facts[node].writes else ()
+        return any(self.flow.writes_between(s, node.prev, node.next) for s in touched)
+
+    def _hoards(self, cluster: _Cluster, now: fx.Node) -> bool:
+        """Whether to wait for more nodes would keep too much memory alive."""
+
+        def is_needed(storage: Storage) -> bool:
+            return any(user > now for user in self.info.accessors(storage))
+
+        creators = self.flow.creators
+        temporary = (s for s in cluster.reads if creators[s].op.startswith("call"))
+        held = 0 if cluster.small else sum(cluster.reads[s] for s in temporary if not is_needed(s))
+        results = (costs.byte_count(creators[s]) for s in cluster.holds if is_needed(s))
+        return held > costs.SMALL and held > MAX_HELD * sum(results) + costs.SMALL
+
+    def _may_join(self, cluster: _Cluster, node: fx.Node) -> bool:
+        info, about, last = self.info, self.info.of(node), cluster.nodes[-1]
+        if is_unpacking(node):
+            return True
+        modes = {
+            (f.mode.grad, f.mode.inference) for f in map(self.flow.facts.__getitem__, (node, last))
+        }
+        if len(modes) > 1 or device_of(node) != device_of(last):
+            return False
+        if (cluster.turned and about.kind & Kind.REDUCE) or (
+            cluster.reduces and costs.is_turned(info, node)
+        ):
+            return False
+        sources = [x for x in info.sources(node) if storages(x) & cluster.holds]
+        if about.ops & _SCATTERS and (
+            cluster.holds & self.flow.facts[node].writes
+            or not all(example(x).is_floating_point() for x in sources)
+        ):
+            return False  # a scatter's target and index must be arguments of the call
+        shallow = all(self.depth[s] < MAX_DEPTH for x in sources for s in storages(x))
+        return shallow and (costs.is_small(node) or self._spare(node, sources) >= 0.5)
+
+    def _spare(self, node: fx.Node, sources: list[fx.Node]) -> float:
+        shares = (
+            self.free_repeats[s] / costs.repeats(self.info, node, x)
+            for x in sources
+            for s in storages(x)
+        )
+        return min(shares, default=math.inf)
+
+    def _merged(self, parts: list[_Cluster]) -> _Cluster:
+        whole = _Cluster()
+        for part in parts:
+            self.open.remove(part)
+            whole.nodes += part.nodes
+            whole.reads |= part.reads
+            whole.holds |= part.holds
+            whole.small &= part.small
+            whole.turned |= part.turned
+            whole.reduces |= part.reduces
+        self.open.append(whole)
+        return whole
+
+    def _add(self, cluster: _Cluster, node: fx.Node) -> None:
+        info = self.info
+        cluster.nodes.append(node)
+        if is_unpacking(node):
+            return
+        inner = [x for x in info.sources(node) if storages(x) & cluster.holds]
+        for source in (x for x in info.sources(node) if x not in inner):
+            cluster.reads |= dict.fromkeys(storages(source), costs.byte_count(source))
+        depth = 1 + max((self.depth[s] for x in inner for s in storages(x)), default=0)
+        spare = costs.free_repeats(info, node, self._spare(node, inner))
+        for storage in storages(node) | self.flow.facts[node].writes:
+            cluster.holds.add(storage)
+            self.depth[storage], self.free_repeats[storage] = depth, spare
+        cluster.small &= all(map(costs.is_small, (node, *info.sources(node))))
+        cluster.turned |= costs.is_turned(info, node)
+        cluster.reduces |= bool(info.of(node).kind & Kind.REDUCE)
+
+    def _writes_a_part(self, node: fx.Node, storage: Storage, cluster: _Cluster) -> bool:
+        """A second write to a tensor from outside, such as a cache, would make it a whole copy."""
+        creator = self.flow.creators[storage]
+        whole = example(node) is not None and numel(node) >= numel(creator)
+        scatters = self.info.of(node).ops & _SCATTERS
+        return bool(scatters) or not (whole or creator in cluster.nodes)
+
+
+def device_of(node: fx.Node) -> torch.device:
+    return tensors_in([example(x) for x in (node, *node.all_input_nodes)])[0].device

@@ -1,0 +1,89 @@
+"""What a node costs as an op of its own, and what it would cost inside a kernel."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor, fx
+
+from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.node_info import GraphInfo, numel
+from fuserope.graph.operands import concrete
+from fuserope.graph.rules import Kind, op_name, rule_for
+
+SMALL = 2**16
+"""Up to this many elements, a launch costs more than any work that is repeated in it."""
+LARGE = 2**18
+"""From this many elements on, a kernel that reads whole vectors beats one that does not."""
+
+_COSTLY = Kind.FUNCTION | Kind.ANGLE | Kind.REDUCE
+_NORMS = {"native_layer_norm", "_fused_rms_norm", "var_mean"}
+
+
+def is_small(node: fx.Node) -> bool:
+    fixed = all(isinstance(x.numel(), int) for x in tensors_in(example(node)))
+    return fixed and numel(node) <= SMALL
+
+
+def distinct_elements(x: Tensor) -> int:
+    return math.prod(size for size, stride in zip(*concrete((x.shape, x.stride()))) if stride)
+
+
+def byte_count(node: fx.Node) -> int:
+    return sum(distinct_elements(x) * x.itemsize for x in tensors_in(example(node)))
+
+
+def launches(info: GraphInfo, node: fx.Node) -> int:
+    trace = info.flow.facts[node].trace
+    rules = ((step.op, rule_for(step.op)) for step in (trace.steps if trace else ()))
+    idle = (
+        op.is_view or "empty" in op_name(op) or (rule and rule.kind == Kind.VIEW)
+        for op, rule in rules
+    )
+    return sum(not free for free in idle)
+
+
+def repeats(info: GraphInfo, node: fx.Node, source: fx.Node) -> float:
+    """How often `node` reads each element of `source`."""
+    if info.of(node).kind & Kind.JOIN and numel(source) < numel(node):
+        node = source
+    distinct = sum(map(distinct_elements, tensors_in(example(source))))
+    return max(max(numel(node), numel(source)) / max(distinct, 1), 1)
+
+
+def free_repeats(info: GraphInfo, node: fx.Node, inherited: float) -> float:
+    """How often a kernel may use each element of `node` before it redoes costly work.
+
+    A kernel computes a value anew for each element that needs it, but a statistic once for a row.
+    """
+    kind = info.of(node).kind
+    if not kind & _COSTLY:
+        return inherited
+    results = tensors_in(example(node))
+    rows = numel(node) / len(results)
+    return min(inherited, 1) * (
+        max(numel(info.sources(node)[0]) / rows, 1) if kind & Kind.REDUCE else 1
+    )
+
+
+def is_turned(info: GraphInfo, node: fx.Node) -> bool:
+    """Whether it has a large tensor whose last dimension is far from contiguous."""
+    tensors = tensors_in([example(x) for x in (node, *info.sources(node))])
+    large = (x for x in tensors if distinct_elements(x) >= LARGE)
+    return any(concrete(x.shape[-1]) > 1 and concrete(x.stride(-1)) > 2 for x in large)
+
+
+def is_slow_alone(info: GraphInfo, node: fx.Node) -> bool:
+    """ATen runs at the speed of the memory only if all operands are laid out alike."""
+    about = info.of(node)
+    if about.ops & _NORMS:
+        return True
+    if numel(node) < LARGE or about.kind & (Kind.REDUCE | Kind.BLANK) or is_turned(info, node):
+        return False
+    tensors = tensors_in([example(x) for x in (node, *info.sources(node))])
+    layouts = {(concrete(x.shape), _steps(x)) for x in tensors if x.dim()}
+    return len(layouts) > 1 or bool(about.kind & Kind.JOIN)
+
+
+def _steps(x: Tensor) -> tuple[int, ...]:
+    return tuple(stride for size, stride in zip(*concrete((x.shape, x.stride()))) if size > 1)

@@ -1,0 +1,181 @@
+"""Glue: whatever else has rules and lies between two matrix products.
+
+Before:  h = x + gate * y; n = layer_norm(h) * (1 + scale) + shift           6 launches
+After:   h, n = torch.ops.fuserope.glue_<digest>(x, gate, y, scale, shift)   1 launch
+
+Nothing has to be recognised, so nothing can be missed. If a cluster is refused, it is divided at
+the guilty node, and at the second refusal that node stays with ATen.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+import sympy
+from torch import Tensor, fx
+
+from fuserope.compat.symbols import marked_dynamic, sizes_start_dynamic
+from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.flow import storages
+from fuserope.graph.node_info import GraphInfo
+from fuserope.graph.operands import free_symbols
+from fuserope.graph.rules import Kind
+from fuserope.graph.source_lines import target_name
+from fuserope.graph.trace import is_unpacking
+from fuserope.ir.remarks import Glued, Reason, Remark
+from fuserope.patterns.glue import costs
+from fuserope.patterns.glue.clusters import clusters, device_of
+from fuserope.patterns.glue.outside import outside
+from fuserope.regions import words
+from fuserope.regions.extraction import Extraction
+from fuserope.regions.pattern import Pattern, Setting, Words
+from fuserope.regions.region import Refusal, Region, Seed
+
+MAX_ARGUMENTS = 64
+"""Of any op, in torch's dispatcher."""
+_GATHERS = {"index", "index_select", "gather"}
+_PLAIN_BODIES = (
+    "wrap",
+    "tag_activation_checkpoint",
+    "autograd_function_apply",
+    "invoke_subgraph",
+    "cond",
+    "while_loop",
+)
+"""Other higher-order ops, such as FlexAttention, run their bodies under `vmap` or compile them."""
+
+
+class Glue(Pattern):
+    kind, remark, excluded, whole = "glue", Glued, Kind.NONE, True
+
+    def __init__(self, info: GraphInfo, setting: Setting, remarks: list[Remark]) -> None:
+        super().__init__(info, setting, remarks)
+        self._apart: set[fx.Node] = set()
+        self._barred: dict[fx.Node, str] = {}
+        self._channels = _channel_symbols(self.flow.graph)
+
+    def seeds(self) -> Iterable[Seed]:
+        plain = not self.flow.owner or self.flow.owner.startswith(_PLAIN_BODIES)
+        return self._seeds(self.flow.graph.nodes, self.flow.facts) if plain else ()
+
+    def _seeds(self, nodes: Iterable[fx.Node], among: Container[fx.Node]) -> list[Seed]:
+        found = clusters(
+            self.info, nodes, lambda n: n in among and not self._why_not(n), self._apart
+        )
+        return [self._seed(cluster) for cluster in found if self._is_worthwhile(cluster)]
+
+    def _seed(self, nodes: list[fx.Node]) -> Seed:
+        """It is named after its first statistic or activation, or else after its last node."""
+        telling = (n for n in nodes if self.info.of(n).kind & (Kind.REDUCE | Kind.FUNCTION))
+        tensors = [
+            x for n in nodes for x in (*self.info.sources(n), n) if isinstance(example(x), Tensor)
+        ]
+        return Seed((next(telling, nodes[-1]),), tensors[0], frozenset(nodes))
+
+    def again(self, seed: Seed) -> Seed | None:
+        nodes = sorted(node for node in seed.core if node in self.flow.facts)
+        return self._seed(nodes) if nodes else None
+
+    def _is_worthwhile(self, nodes: list[fx.Node]) -> bool:
+        work = [node for node in nodes for _ in range(costs.launches(self.info, node))]
+        return len(work) > 1 or any(costs.is_slow_alone(self.info, node) for node in work)
+
+    def _why_not(self, node: fx.Node) -> str:
+        """Empty if the node may be in a region."""
+        info, about = self.info, self.info.of(node)
+        if is_unpacking(node):
+            return self._why_not(node.all_input_nodes[0])
+        if why := about.problem or self._barred.get(node):
+            return why
+        device, results = device_of(node), tensors_in(example(node))
+        if not self.setting.has_kernels(device) and (self.setting.inductor or device.type != "cpu"):
+            return f"fuserope has no kernel for it on {device.type}"
+        tracked = self.flow.is_tracked(node) or any(x.requires_grad for x in results)
+        if tracked or self.flow.facts[node].mode.tangents:
+            return "it needs a gradient"
+        if about.ops & _GATHERS:
+            return "a kernel could not report an index that is out of range"
+        if "bmm" in about.ops:
+            return "it is a matrix product"
+        if about.kind & Kind.REDUCE:
+            if not free_symbols(*example(info.sources(node)[0]).shape[-1:]) <= self._channels:
+                return "the width of its rows varies"
+            if costs.is_turned(info, node):
+                return "its rows are not contiguous"
+        return ""
+
+    def region(self, seeds: Sequence[Seed], barred: Container[fx.Node]) -> Region:
+        """With the views inside it, and those of a tensor that it writes or reads in parts."""
+        core = seeds[0].core
+        sources = {x for node in core for x in self.info.sources(node)} - core
+        uses = Counter(storage for source in sources for storage in storages(source))
+        written = {storage for node in core for storage in self.flow.facts[node].writes}
+        nodes = set(core)
+        for source in sources:
+            views = list(self._views_up_from(source, barred))
+            inner = views and self.info.sources(views[-1])[0] in core
+            if inner or any(uses[s] > 1 or s in written for s in storages(source)):
+                nodes.update(views)
+        return Region(self.noun, tuple(seeds), tuple(sorted(nodes)))
+
+    def _views_up_from(self, node: fx.Node, barred: Container[fx.Node]) -> Iterator[fx.Node]:
+        while self.info.is_view(node) and node not in barred and node not in self._apart:
+            yield node
+            node = self.info.sources(node)[0]
+
+    def adjust(self, found: Extraction) -> Extraction | None:
+        plan, core = found.plan, found.region.core
+        if not (plan.outputs or plan.writes):
+            return None
+        if not plan.inputs:
+            why = "a fused op takes its device from a tensor, and it has none"
+            self._apart.add(min(core))  # so that it is barred at once
+            raise Refusal(Reason.UNSUPPORTED_TENSOR, why, min(core))
+        if len(plan.inputs) + plan.numbers + plan.symbols > MAX_ARGUMENTS:
+            raise Refusal(Reason.TOO_LARGE, "it has too many operands", max(core))
+        return found
+
+    def refused(self, seed: Seed, refusal: Refusal) -> Sequence[Seed]:
+        nodes = sorted(seed.core)
+        if refusal.reason in (Reason.MISMATCH, Reason.KERNEL_FAILED):  # any node may be at fault
+            node = nodes[len(nodes) // 2]
+        else:
+            inside = set(self.region([seed], ()).nodes)
+            node = next((n for n in (refusal.guilty, refusal.drop) if n in inside), nodes[-1])
+        node = node.all_input_nodes[0] if is_unpacking(node) and node in seed.core else node
+        if node in seed.core and (node in self._apart or node is nodes[0]):
+            self._barred[node] = str(refusal)
+        self._apart.add(node)
+        span = itertools.takewhile(lambda n: n is not nodes[-1].next, _from(nodes[0]))
+        return self._seeds(span, seed.core)
+
+    def describe(self, found: Extraction) -> Words:
+        working = (n for n in sorted(found.region.core) if costs.launches(self.info, n))
+        return Words(
+            words.stores(found.plan), words.norms(found), ", ".join(map(target_name, working))
+        )
+
+    def finish(self) -> None:
+        if not self.setting.inductor:
+            self.remarks += outside(self.info, self._why_not)
+
+
+def _from(node: fx.Node) -> Iterator[fx.Node]:
+    while True:
+        yield node
+        node = node.next
+
+
+def _channel_symbols(graph: fx.Graph) -> set[sympy.Symbol]:
+    """Sizes that are symbolic only because all are, and that no tensor has but as its last.
+
+    To fix any other size for a kernel would compile the graph again whenever that size changes.
+    """
+    if not sizes_start_dynamic():
+        return set()
+    shapes = [x.shape for node in graph.nodes for x in tensors_in(example(node))]
+    last = free_symbols(*(size for shape in shapes for size in shape[-1:]))
+    others = free_symbols(*(size for shape in shapes for size in shape[:-1]))
+    return last - others - marked_dynamic(graph)

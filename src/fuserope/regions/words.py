@@ -1,0 +1,52 @@
+"""The parts of a region's description that do not depend on its pattern."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from fuserope.ir.plan import Plan
+from fuserope.ir.primitives import formulas
+from fuserope.ir.values import Value
+from fuserope.regions.extraction import Extraction
+
+_SHORT = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_NORMS = {
+    "rms_norm": "RMSNorm",
+    "layer_norm": "LayerNorm",
+    "mean": "mean",
+    "running_mean": "mean",
+    "sum": "sum",
+    "var": "variance",
+    "std": "standard deviation",
+    "norm2": "L2 norm",
+}
+
+
+def stores(plan: Plan) -> str:
+    """Such as `2 × bf16[1, 32, s0, 128]`."""
+    items = [_typed(output.value.dtype, output.layout.shape) for output in plan.outputs]
+    items += [f"{_typed(write.value.dtype, write.value.shape)} in place" for write in plan.writes]
+    return ", ".join(item if n == 1 else f"{n} × {item}" for item, n in Counter(items).items())
+
+
+def norms(found: Extraction, place: Callable[[Value], str] = lambda _: "") -> str:
+    names = []
+    for value in found.plan.values:
+        if value.op in formulas.REDUCTIONS:
+            (rows, *_), name = value.args, _NORMS[value.op]
+            while rows.op == "reshape":
+                rows = rows.args[0]
+            if value.op in ("mean", "sum") and rows.op == "mul" and rows.args[0] is rows.args[1]:
+                name = "RMSNorm" if value.op == "mean" else "L2 norm"
+            names.append(f"{name} over {value.args[0].shape[-1]} channels{place(value)}")
+    return ", ".join(dict.fromkeys(names))
+
+
+def _typed(dtype: object, shape: Iterable[object]) -> str:
+    return f"{short_name(dtype)}[{', '.join(map(str, shape))}]"
+
+
+def short_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return _SHORT.get(name, name)

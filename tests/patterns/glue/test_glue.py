@@ -1,0 +1,52 @@
+"""Norms, activations, movement and small work each run as one call, with eager's bits."""
+
+import math
+
+import pytest
+import torch
+
+from fuserope.testing import assert_glue
+from support import glue
+
+pytestmark = pytest.mark.filterwarnings("error:fuserope")
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+SPECIALS = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, -6e-8, 65504, -3e38, 88.5, -104, 464]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", glue.ALL)
+def test_it_is_one_call(name, dtype, device):
+    args = glue.inputs(9, 72, dtype, device)
+    args[0][1, 1, : len(SPECIALS)] = torch.tensor([0.0] if name == "integers" else SPECIALS)
+    assert_glue(glue.ALL[name], *args, count=1, outside=0)
+
+
+@pytest.mark.parametrize("name", glue.ALL)
+def test_the_kernel_is_right(name, kernel_device):
+    """With `exact` off, the interpreter too runs the formulas instead of calling ATen."""
+    args = glue.inputs(5, 24, torch.float32, kernel_device)
+    assert_glue(glue.ALL[name], *args, count=1, outside=0, options={"fuserope.exact": False})
+
+
+@pytest.mark.parametrize("name", glue.ALL)
+def test_sizes_may_change(name, device):
+    compiled = torch.compile(glue.ALL[name], backend="fuserope_eager", dynamic=True)
+    report = assert_glue(glue.ALL[name], *glue.inputs(11, 96, torch.bfloat16, device), dynamic=True)
+    assert not report.outside
+    for number, rows in enumerate([11, 5, 7, 40]):
+        args = glue.inputs(rows, 96, torch.bfloat16, device)
+        want = glue.ALL[name](*(x.clone() for x in args))
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            torch.testing.assert_close(compiled(*args), want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "width"),
+    [(300, 80), (1, 768), (300, 1152), (3, 1280), (300, 3840), (1, 8192), (20, 16384)],
+)
+@pytest.mark.parametrize("name", ["rms", "library rms", "layer norm", "var_mean", "l2"])
+def test_a_norm_of_any_width_has_atens_bits(name, rows, width, dtype):
+    assert_glue(glue.NORMS[name], *glue.inputs(rows, width, dtype, "cuda"), count=1, outside=0)
