@@ -48,9 +48,12 @@ class LanePrinter:
         return self.memory.pick(tile, picked, width // picked, phase)
 
     def _single(self, dtype: torch.dtype, tile: str, *_: int) -> str:
-        """Over integers, a warp needs one instruction for it."""
-        bits = f"tl.max({_bits(tile, dtype)}, 1, keep_dims=True)"
-        return f"{bits}.to({type_name(dtype)}, bitcast=True)"
+        """A scalar has no layout to force on the tiles that it meets. The tile is one row high.
+
+        For the largest of some integers, a warp needs one instruction.
+        """
+        bits = f"tl.max(tl.max({_bits(tile, dtype)}, 1), 0)"
+        return f"tl.full((1, 1), {bits}.to({type_name(dtype)}, bitcast=True), {type_name(dtype)})"
 
     def _by_lane(
         self, dtype: torch.dtype, _: int, width: int, mask: int, numbers: tuple[float, ...]

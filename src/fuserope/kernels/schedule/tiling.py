@@ -41,7 +41,7 @@ def choose(
     for section, share in zip(sections, work):
         # One vector per thread keeps every load of the tile in one layout.
         rows = max(WARP * warps * vector // _itemsize(section, layouts) // section.run, 1)
-        rows = section.shape.height if section.shape else rows
+        rows = 1 if section.shape else rows
         count = hints.of(section.row_count)
         totals = [product(v.extent for v in t.attrs) for t in section.terms if t.op == "total"]
         if any(assignment.summed for assignment in section.assignments):

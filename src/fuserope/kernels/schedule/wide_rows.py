@@ -13,11 +13,11 @@ FEW_ROWS = 512
 
 @dataclass(frozen=True)
 class RowShape:
+    """Each row has a program of its own."""
+
     run: int
     """The neighbouring elements that one load covers."""
     warps: int
-    height: int = 1
-    """The rows of one program."""
     streams: bool = True
     """Whether it saves registers by loading late and storing early."""
 
