@@ -126,10 +126,47 @@ def complex_conjugate(x, cos, sin):
     return torch.cat((z.real, z.imag), -1)
 
 
+def padded(x, cos, sin):
+    lo, hi = x.chunk(2, -1)
+    turned = F.pad(-hi, (0, lo.shape[-1])) + F.pad(lo, (lo.shape[-1], 0))
+    return x * doubled(cos) + turned * doubled(sin)
+
+
+def from_zero(x, cos, sin):
+    lo, hi = x.chunk(2, -1)
+    return sum([x * doubled(cos), torch.cat((0 - hi, lo), -1) * doubled(sin)])
+
+
+def taken_along(x, cos, sin):
+    partner = (torch.arange(x.shape[-1], device=x.device) ^ 1).view(1, 1, 1, -1)
+    swapped = torch.take_along_dim(x, partner, -1)
+    return x * interleaved(cos) + swapped * torch.stack((-sin, sin), -1).flatten(-2)
+
+
+def scattered(x, cos, sin):
+    swapped = torch.empty_like(x)
+    swapped[..., torch.arange(x.shape[-1], device=x.device).roll(x.shape[-1] // 2)] = x
+    return x * doubled(cos) + swapped * torch.cat((-sin, sin), -1)
+
+
+def imaginary_unit(x, cos, sin):
+    lo, hi = x.float().chunk(2, -1)
+    z = (lo + 1j * hi) * (cos.float() + 1j * sin.float())
+    return torch.cat((z.real, z.imag), -1)
+
+
+def windows(x, cos, sin):
+    """Its views stay outside, so it takes no norm in."""
+    shape, strides = (*x.shape[:-1], x.shape[-1] // 2), (*x.stride()[:-1], 2)
+    even, odd = (x.as_strided(shape, strides, start) for start in (0, 1))
+    return torch.stack((even * cos - odd * sin, odd * cos + even * sin), -1).flatten(-2)
+
+
 ROTATIONS = [
     rotate_half, inverse, adjacent, two_line_halves, two_line_pairs, deinterleaved, assigned,
     accumulated, addcmul, rolled, flipped, gathered, masked, with_einops, matrix_columns,
-    matrix_sum, matrix_einsum, complex_product, complex_conjugate,
+    matrix_sum, matrix_einsum, complex_product, complex_conjugate, padded, from_zero, taken_along,
+    scattered, imaginary_unit,
 ]  # fmt: skip
 
 
@@ -189,9 +226,19 @@ def layer_norm_by_hand(x, w):
     return (centred * (centred.pow(2).mean(-1, keepdim=True) + 1e-5).pow(-0.5) * w).to(x.dtype)
 
 
+def by_var_mean(x, w):
+    variance, mean = torch.var_mean(x.float(), -1, keepdim=True)
+    return ((x - mean) * torch.rsqrt(variance + 1e-5)).type_as(x) * w
+
+
+def clipped(x, w):
+    size = torch.maximum(x.abs().mean(-1, keepdim=True), w[:1].abs())
+    return (x / size).clamp(-2, 2)
+
+
 NORMS = [
     library_rms, round_then_weigh, one_plus_weight, in_own_precision, sum_of_squares, l2,
-    layer_norm, layer_norm_by_hand,
+    layer_norm, layer_norm_by_hand, by_var_mean, clipped,
 ]  # fmt: skip
 
 

@@ -35,6 +35,7 @@ _NEEDED = (
     f"{_TRACER}.create_proxy(self, kind, target, args, kwargs)",
     f"{_SIDE_EFFECTS}.check_allowed_side_effect(self, item)",
     "torch._dynamo.variables.builder:wrap_fx_proxy(tx, proxy)",
+    "torch._dynamo.source:CallFunctionNoArgsSource",
     "torch._dynamo.config:enable_dynamo_decompositions",
 )
 # These instructions change only the temporaries of a comprehension or of a call.
@@ -54,10 +55,11 @@ class Observer(Protocol):
 
     def read_back(
         self, method: str, tensor: fx.Node, stack: Sequence[Frame], stock_captures: bool
-    ) -> Literal["scalar", "lengths"] | None:
+    ) -> Literal["scalar", "lengths"] | list[Any] | None:
         """How to trace `tensor.item()` or `.tolist()`; None leaves it to Dynamo.
 
         "scalar" makes an `item` node. "lengths" makes a `clone` node, and a list that holds it.
+        A list is the result itself; for an input of the graph, a guard then checks it.
         """
 
     def created(self, node: fx.Node, stack: Iterable[Frame]) -> None:
@@ -207,6 +209,8 @@ def _call_method(stock: Any) -> Any:
         if observer and plain and tx.output.current_tracer.parent is None:
             captures = tx.one_graph or torch._dynamo.config.capture_scalar_outputs
             kind = observer.read_back(name, self.as_proxy().node, list(_stack(tx)), captures)
+            if isinstance(kind, list):
+                return _guarded_list(self, kind)
             if kind == "scalar":
                 return _add_call(tx, "item", self)
             if kind == "lengths":
@@ -217,6 +221,15 @@ def _call_method(stock: Any) -> Any:
         return stock(self, tx, name, args, kwargs)
 
     return call_method
+
+
+def _guarded_list(tensor: Any, rows: list[Any]) -> Any:
+    from torch._dynamo import guards, source
+
+    if tensor.as_proxy().node.op == "placeholder":
+        listed = source.CallFunctionNoArgsSource(source.AttrSource(tensor.source, "tolist"))
+        guards.install_guard(listed.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+    return variables.ConstantVariable.create(rows)
 
 
 def _add_call(tx: Any, method: str, tensor: Any) -> Any:

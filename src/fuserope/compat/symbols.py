@@ -57,8 +57,8 @@ def marked_dynamic(graph: fx.Graph) -> set[sympy.Symbol]:
     for node in graph.find_nodes(op="placeholder"):
         if not has_guards():
             found.update(free_symbols(node.meta.get("val", ())))
-        if "grapharg" in node.meta and isinstance(fake := node.meta["example_value"], torch.Tensor):
-            for dim in getattr(node.meta["grapharg"].example, "_dynamo_dynamic_indices", ()):
+        if isinstance(fake := node.meta.get("example_value"), torch.Tensor):
+            for dim in getattr(real_input(node), "_dynamo_dynamic_indices", ()):
                 if isinstance(size := fake.shape[dim], torch.SymInt):
                     found |= size.node.expr.free_symbols
     return found
@@ -72,3 +72,8 @@ def has_guards() -> bool:
 def sizes_start_dynamic() -> bool:
     """Whether `dynamic=True` holds. Otherwise a size is symbolic because it has changed."""
     return not torch._dynamo.config.assume_static_by_default
+
+
+def real_input(node: fx.Node) -> torch.Tensor | None:
+    """The tensor that an input of Dynamo's graph has in the call being compiled."""
+    return node.meta["grapharg"].example if "grapharg" in node.meta else None

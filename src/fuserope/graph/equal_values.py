@@ -35,7 +35,7 @@ class EqualValues:
         self._versions: dict[Storage, int] = {}
         self._interned: dict[Hashable, int] = {}
         self._forms: dict[int, tuple[int, list[int]]] = {}
-        self._foreign: dict[Storage, Any] = {}
+        self._foreign: set[Storage] = set()
         self._shared: set[Storage] = set()
         for node in flow.graph.nodes:
             key = name_input(node) if node.op == "placeholder" else self._describe(node)
@@ -86,7 +86,7 @@ class EqualValues:
             if (key := storage_key(tensor)) not in facts.reads:
                 self._versions.setdefault(key, number)
                 if not facts.trace and not is_unpacking(node):
-                    self._foreign[key] = tensor.dtype
+                    self._foreign.add(key)
         for storage in facts.writes:
             self._write(node, storage, number)
         if node in self.flow.opaque:  # it may keep its arguments, to write to them another time
@@ -95,9 +95,8 @@ class EqualValues:
                 self._versions[storage] = self._intern((node, storage))
 
     def _write(self, node: fx.Node, storage: Storage, number: int) -> None:
-        if dtype := self._foreign.get(storage):
-            # Memories of one dtype from outside the graph may overlap.
-            for other in [key for key, kind in self._foreign.items() if kind == dtype]:
+        if storage in self._foreign:
+            for other in self.flow.aliases(storage, self._foreign):
                 self._versions[other] = self._intern((node, other))
         else:
             sources = node.all_input_nodes

@@ -10,7 +10,7 @@ import functools
 import operator
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -146,19 +146,22 @@ class Flow:
         return self.facts[node].mode.grad and any(tensor.requires_grad for tensor in given)
 
     def writes_between(self, storage: Storage, start: fx.Node, end: fx.Node) -> list[fx.Node]:
-        """The nodes strictly between the two that may write to `storage`.
-
-        An unknown op may return any memory of its dtype. That two inputs of the graph overlap at
-        run time is left to `runtime.guard`.
-        """
-        aliases = [storage]
-        if dtype := self._foreign.get(storage):
-            alike = (other for other in self.writers if self._foreign.get(other) == dtype)
-            aliases += [other for other in alike if not {storage, other} <= self._arguments]
+        """The nodes strictly between the two that may write to `storage`."""
+        aliases = self.aliases(storage, self.writers)
         found = {node for node in self.opaque if start < node < end}
         for writers in (self.writers.get(key, []) for key in aliases):
             found.update(writers[bisect_right(writers, start) : bisect_left(writers, end)])
         return sorted(found)
+
+    def aliases(self, storage: Storage, among: Iterable[Storage]) -> list[Storage]:
+        """`storage`, and the others that may overlap it.
+
+        An unknown op may return any memory of its dtype. That two inputs of the graph overlap at
+        run time is left to `runtime.guard`.
+        """
+        dtype = self._foreign.get(storage)
+        alike = (other for other in among if self._foreign.get(other) == dtype) if dtype else ()
+        return [storage, *(other for other in alike if not {storage, other} <= self._arguments)]
 
     def is_foreign(self, storage: Storage) -> bool:
         """Whether code outside the graph may hold this memory: an input, or an unknown result."""

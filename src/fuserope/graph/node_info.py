@@ -19,6 +19,7 @@ from fuserope.graph.trace import Slot, Trace, is_unpacking, tensor_arguments
 from fuserope.graph.translate import Translator
 from fuserope.ir.values import Unsupported
 
+_COPIES = {"copy", "index_copy", "index_put", "scatter"}
 BEYOND_ARITHMETIC = Kind.FUNCTION | Kind.LOGIC | Kind.INTEGER
 
 
@@ -68,6 +69,8 @@ class GraphInfo:
             return NodeInfo(Kind.COPY if makes else Kind.VIEW, problem=whole.problem)
         if not facts.trace:
             return NodeInfo(problem="it is not a call on plain tensors that can be traced")
+        if node.meta.get("unbacked_bindings"):
+            return NodeInfo(problem="the size of its result depends on data")
         # An index or a mask may be a constant for one node and not for its like.
         indexed = any(not _is_fractional(x) for x in facts.trace.tensors)
         several = not isinstance(example(node), Tensor)  # it matters which of them are used
@@ -91,6 +94,14 @@ class GraphInfo:
         """Whether it returns memory of its arguments, without touching any."""
         about = self.of(node)
         return not about.problem and not about.kind & ~(Kind.VIEW | Kind.INTEGER)
+
+    def is_cache_write(self, node: fx.Node) -> bool:
+        floats = [x for x in tensors_in([example(n) for n in node.all_input_nodes]) if x.dim() > 1]
+        copies = self.of(node).ops & _COPIES and any(x.is_floating_point() for x in floats)
+        return bool(copies) and any(map(self.flow.is_foreign, self.flow.facts[node].writes))
+
+    def scatters(self, node: fx.Node) -> bool:
+        return bool(self.of(node).ops & {"index_copy", "index_put"})
 
     def sources(self, node: fx.Node) -> list[fx.Node]:
         """The arguments whose data `node` uses."""
@@ -151,14 +162,17 @@ class GraphInfo:
                 translator.value(node)
         except (Unsupported, IndexError) as problem:
             return NodeInfo(ops=ops, problem=str(problem))
-        kind = reduce(Kind.__or__, (rule.kind for _, rule in rules if rule), Kind.NONE)
-        if any(value.op == "select" for value in translator.origins):
-            kind |= Kind.LOGIC
         made = [trace.tensors[slot.index] for step in trace.steps for slot in step.results]
-        if not all(map(_is_fractional, tensors_in(example(node)) or made[-1:])):
-            kind |= Kind.INTEGER
+        fractional = all(map(_is_fractional, tensors_in(example(node)) or made[-1:]))
+        kind = Kind.NONE if fractional else Kind.INTEGER
+        for step, rule in rules:  # the work on an index inside a call does not count
+            if rule and (not fractional or _is_fractional(trace.tensors[step.results[0].index])):
+                kind |= rule.kind
+        if any(v.op == "select" and v.dtype.is_floating_point for v in translator.origins):
+            kind |= Kind.LOGIC
         used = [step.arguments for step, rule in rules if rule and rule.kind != Kind.BLANK]
         slots = [
             leaf for leaf in pytree.tree_leaves([used, trace.results]) if isinstance(leaf, Slot)
         ]
-        return NodeInfo(kind, ops, "", frozenset(slot.index for slot in slots))
+        problem = "it addresses memory directly" * ("as_strided" in ops)
+        return NodeInfo(kind, ops, problem, frozenset(slot.index for slot in slots))

@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuserope.compat.symbols import SYMBOLIC, traced_value
 from fuserope.ir import sizes
@@ -17,15 +18,22 @@ from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Shape, Size
 from fuserope.ir.values import Unsupported, Value
 
-# Stands in for a scalar that is read from a tensor, in the checks at compile time.
+# Stands in for a size or a scalar that depends on data, in the checks at compile time.
 _ANY_SCALAR = 3
 
 
 def concrete(value: Any) -> Any:
     """`value` with each symbolic number replaced by the one that it had while tracing."""
+    if isinstance(value, torch.SymInt) and value.node.hint is None:
+        return int(value.node.expr.xreplace({s: _guess(s, value) for s in free_symbols(value)}))
     if isinstance(value, SYMBOLIC):
         return _ANY_SCALAR if value.node.hint is None else value.node.hint
     return type(value)(map(concrete, value)) if isinstance(value, (tuple, list)) else value
+
+
+def _guess(symbol: sympy.Symbol, size: torch.SymInt) -> sympy.Integer:
+    value = traced_value(symbol, size)
+    return sympy.Integer(_ANY_SCALAR if value is None else value)
 
 
 def free_symbols(*values: Any) -> set[sympy.Symbol]:
@@ -55,19 +63,21 @@ class Symbols:
             return size
         expr = size.node.expr
         for symbol in sorted(expr.free_symbols - self._names.keys(), key=str):
-            if (value := traced_value(symbol, size)) is None:
-                raise Unsupported("one of its sizes depends on data")
-            if self.pinned is None or symbol in self.pinned:
-                self._names[symbol], self.fixed[symbol] = sympy.Integer(value), size
-            else:
+            if self.pinned is not None and symbol not in self.pinned:
                 self._names[symbol] = sizes.symbol(len(self.free))
-                self.free[symbol] = value
+                self.free[symbol] = int(_guess(symbol, size))
+            elif self.pinned is None or traced_value(symbol, size) is not None:
+                self._names[symbol], self.fixed[symbol] = _guess(symbol, size), size
+            else:
+                raise Unsupported("its number of channels depends on data")
         return sizes.normal(expr.xreplace(self._names))
 
     def is_negative(self, number: Any) -> bool:
         negative = bool(concrete(number) < 0)
         if isinstance(number, torch.SymInt):
             self.conditions.append(number < 0 if negative else number >= 0)
+            if number.node.hint is None and not statically_known_true(self.conditions[-1]):
+                raise Unsupported("the sign of an index depends on data")
         return negative
 
     def shape(self, tensor: Tensor) -> Shape:

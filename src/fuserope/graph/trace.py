@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
-from fuserope.compat.symbols import SYMBOLIC
+from fuserope.compat.symbols import SYMBOLIC, hint
 from fuserope.compat.tracing import (
     FakeTensor,
     HigherOrderOperator,
@@ -207,7 +207,7 @@ class Tracer:
             return None
         given: Any = node.args, node.kwargs
         arguments = fx.map_arg(given, lambda n: slots.get(n) or example(n))
-        key = node.target, fingerprint(arguments), fingerprint(inputs), mode.autocast
+        key = node.target, fingerprint(arguments), fingerprint(fakes), mode.autocast
         try:
             known = key in self._traces
         except TypeError:  # an argument that cannot be hashed
@@ -259,9 +259,13 @@ def _record(node: fx.Node, arguments: Any, inputs: list[Tensor], fake: Any, mode
         return None
     results = tensors_in(result)
     expected = tensors_in(example(node))
-    if expected and [_kind(x) for x in results] != [_kind(x) for x in expected]:
-        return None
     slots = tuple(recorder.slot(shard(x)) for x in results)
+    if expected and list(map(_kind, results)) != list(map(_kind, expected)):
+        # Guards that came later can make `x[:n]` all of `x`. Dynamo's spelling of the size holds.
+        sliced = recorder.steps and recorder.steps[-1].op is torch.ops.aten.slice.Tensor
+        if not sliced or list(map(hint, results[0].shape)) != list(map(hint, expected[0].shape)):
+            return None
+        recorder.tensors[slots[0].index] = expected[0]
     tensors, steps = tuple(recorder.tensors), tuple(recorder.steps)
     return Trace(tensors, steps, slots, frozenset(recorder.writes), recorder.random)
 

@@ -6,6 +6,7 @@ what the buffer holds. That makes in-place code functional, whichever way it is 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -106,9 +107,12 @@ class Translator:
         return Plan(device, inputs, *counts, tuple(outputs), tuple(writes))
 
     def _net_writes(self, buffer: _Allocation) -> list[Write]:
-        """A launch has no order among its stores, so several writes become one of the whole."""
-        if len(buffer.writes) < 2:
+        """A launch has no order among its stores, so writes that meet become one of the whole."""
+        pairs = itertools.combinations((write.target for write in buffer.writes), 2)
+        if all(itertools.starmap(values.are_apart, pairs)):
             return buffer.writes
+        if any(write.target.op == "take" for write in buffer.writes):
+            raise Unsupported("it scatters into a tensor that it also writes in another way")
         assert buffer.outside and buffer.value
         return [Write(self._input(buffer.outside), buffer.value)]
 
@@ -128,8 +132,6 @@ class Translator:
 
     def _read(self, tensor: _Tensor, base: Value | None = None) -> Value:
         buffer = tensor.buffer
-        if any(write.target.op == "take" for write in buffer.writes):
-            raise Unsupported("it uses a tensor after a scatter into it")
         if buffer.literal is not None:
             raise Unsupported("it computes with a literal tensor")
         if buffer.value is None and buffer.outside:
@@ -138,6 +140,9 @@ class Translator:
         assert value is not None
         for view in tensor.views:
             value = view(value)
+        scatters = (write.target for write in buffer.writes if write.target.op == "take")
+        if not all(values.are_apart(target, value) for target in scatters):
+            raise Unsupported("it uses a tensor after a scatter into it")
         return value
 
     def _constant(self, tensor: _Tensor) -> Value | None:
@@ -226,7 +231,7 @@ class Translator:
     def _write(self, target: _Tensor, new: Any, node: fx.Node) -> None:
         buffer = target.buffer
         if isinstance(new, tuple):
-            if not buffer.outside or buffer.writes:
+            if not buffer.outside or buffer.value is not self._input(buffer.outside):
                 raise Unsupported("it scatters into a tensor of the region")
             buffer.writes.append(Write(*new))
             return

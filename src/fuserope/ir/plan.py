@@ -41,7 +41,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Write:
-    """A copy of `value` into `target`: views of an input, then at most one `take`."""
+    """A copy of `value` into `target`: views of an input, then any number of `take`s."""
 
     target: Value
     value: Value

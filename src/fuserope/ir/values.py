@@ -214,6 +214,24 @@ def viewed(value: Value) -> Value:
     return value
 
 
+def are_apart(a: Value, b: Value) -> bool:
+    """Whether two chains of views or takes begin alike, and then pick slices that do not meet."""
+
+    def chain(view: Value) -> list[Value]:
+        indexes = view.op in ("permute", "slice", "reshape", "take")
+        return [*chain(view.args[0]), view] if indexes else [view]
+
+    for x, y in zip(chain(a), chain(b)):
+        if x is y and x.op != "take":
+            continue
+        if not (x.op == y.op == "slice" and x.attrs[0] == y.attrs[0]):
+            return False
+        ends = [v.attrs[1] + (v.shape[v.attrs[0]] - 1) * v.attrs[2] for v in (x, y)]
+        gaps = normal(x.attrs[1] - ends[1]), normal(y.attrs[1] - ends[0])
+        return any(isinstance(gap, int) and gap > 0 for gap in gaps)
+    return False
+
+
 def written(view: Value, base: Value, new: Value) -> Value:
     """What `base` holds after `new` is copied into `view`, a chain of views of it."""
     while view is not base:

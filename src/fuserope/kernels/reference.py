@@ -26,10 +26,8 @@ class Reference:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        targets = [write.target for write in plan.writes]
-        scatters = [target for target in targets if target.op == "take"]
-        kept = {*plan.results, *(target.args[1] for target in scatters)}
-        needed = in_order([*plan.results, *(target.args[1] for target in scatters)])
+        indices = [take.args[1] for write in plan.writes for take in _takes(write.target)]
+        kept, needed = {*plan.results, *indices}, in_order([*plan.results, *indices])
         last_use = {arg: value for value in needed for arg in value.args if arg not in kept}
         self.steps = [
             (value, PRIMITIVES[value.op], {x for x in value.args if last_use.get(x) is value})
@@ -74,12 +72,28 @@ class Reference:
         aliased = [viewed(write.value).op == "input" for write in self.plan.writes]
         sources = [x.clone() if alias else x for x, alias in zip(sources, aliased)]
         for write, source in zip(self.plan.writes, sources):
-            if write.target.op == "take":
-                view = _view(call, write.target.args[0])
-                index = gather_index(write.target, view, tensors[write.target.args[1]])
-                as_bits(view).scatter_(write.target.attrs[0], index, as_bits(source))
+            if takes := _takes(write.target):
+                view = as_bits(_view(call, takes[-1].args[0]))
+                _scatter(view, takes, tensors, as_bits(source))
             else:
                 _view(call, write.target).copy_(source)
+
+
+def _takes(target: Value) -> list[Value]:
+    """From the last to the first."""
+    return [target, *_takes(target.args[0])] if target.op == "take" else []
+
+
+def _scatter(view: Tensor, takes: list[Value], tensors: dict[Value, Any], source: Tensor) -> None:
+    indices = [gather_index(take, view, tensors[take.args[1]]) for take in takes]
+    if len(takes) == 1:
+        view.scatter_(takes[0].attrs[0], indices[0], source)
+        return
+    ranges = (torch.arange(size, device=view.device) for size in source.shape)
+    at = list(torch.meshgrid(*ranges, indexing="ij"))
+    for take, index in zip(takes, indices):
+        at[take.attrs[0]] = index[tuple(at)]
+    view.index_put_(tuple(at), source)
 
 
 def as_bits(x: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """Decides which read-backs stay in the graph while Dynamo traces, so that they can be hoisted.
 
+Before:  graph; n = lengths.max().item(); graph; n = lengths.max().item(); graph
+After:   one graph, with two `item` nodes
+
 Each capture is a guess. When one turns out to be unsafe, or the frame fails to compile, the frame
 is traced again with that line left to Dynamo, which breaks the graph there as it always has.
 """
@@ -30,6 +33,7 @@ from fuserope.options import Options
 from fuserope.passes.context import Context
 from fuserope.passes.hoist_segments import hoist_segments
 from fuserope.patterns.read_backs import segments
+from fuserope.patterns.read_backs.grids import known_grid
 from fuserope.patterns.read_backs.handlers import has_handler
 from fuserope.patterns.read_backs.items import (
     CaptureDeclined,
@@ -48,6 +52,8 @@ _REMARKS = "fuserope_remarks"
 _IN_PYTHON = "Python code needs the value"
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _MAX_ATTEMPTS = 4
+_MAX_GRIDS = 2
+"""Each costs a compile. With more of them the graph breaks, and its sizes can be dynamic."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,7 @@ class _Backlog:
 
     waiting: dict[Location, Missed] = field(default_factory=dict)
     reported: set[Location] = field(default_factory=set)
+    grids: dict[Location, set[str]] = field(default_factory=dict)
 
 
 _backlogs: weakref.WeakKeyDictionary[Any, _Backlog] = weakref.WeakKeyDictionary()
@@ -122,7 +129,7 @@ class Capture:
 
     def read_back(
         self, method: str, tensor: fx.Node, stack: Sequence[Frame], stock_captures: bool
-    ) -> Literal["scalar", "lengths"] | None:
+    ) -> Literal["scalar", "lengths"] | list[Any] | None:
         value = example(tensor)
         if type(value) is not FakeTensor or value.dtype not in _INTEGERS:
             return None
@@ -132,6 +139,11 @@ class Capture:
             return None
         if scalar and stock_captures:
             return None
+        if grid := known_grid(tensor):
+            seen = self.backlog.grids.setdefault(site.location, set())
+            seen.add(str(grid))
+            if len(seen) <= _MAX_GRIDS or tensor.op != "placeholder":
+                return grid
         if not scalar:
             owner = next((f for f in stack if not f.code.co_name.startswith("<")), stack[0])
             if value.ndim != 1 or not treats_segments_alike(owner.code, owner.globals):

@@ -21,10 +21,12 @@ class Inserter:
     def __init__(self, flow: Flow) -> None:
         self.flow, self.graph = flow, flow.graph
         self.symbols: dict[sympy.Symbol, tuple[Any, ...]] = {}
-        """For each size symbol, the argument of the graph that it is, or how to read it off one."""
-        for node in self.graph.find_nodes(op="placeholder"):
+        """For each size symbol, the node that it is, or how to read it off one."""
+        makers = (node for node in self.graph.nodes if node.meta.get("unbacked_bindings"))
+        given_first = sorted(self.graph.find_nodes(op="placeholder"), key=_is_tensor)
+        for node in (*given_first, *makers):
             if isinstance(given := example(node), torch.SymInt):
-                self.symbols[expression(given)] = (node,)
+                self.symbols.setdefault(expression(given), (node,))
             elif (
                 isinstance(given, Tensor) and given.layout == torch.strided and not given.is_nested
             ):
@@ -69,6 +71,10 @@ class Inserter:
         for reader in list(query.users):
             substitute(reader, query, answer)
         self.flow.erase(query)
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(example(node), Tensor)
 
 
 def between(first: fx.Node, last: fx.Node) -> list[fx.Node]:

@@ -19,6 +19,7 @@ MAX_DEPTH = 24
 MAX_NODES = 512
 SMALL_ELEMENTS = 2**21
 """Up to this size, computing a table again for each head costs less than a launch."""
+_ATTENTION = "attention", "attn", "softmax", "_scaled_dot"
 _MOVES = Kind.VIEW | Kind.COPY | Kind.JOIN
 _ARITHMETIC = Kind.SCALE | Kind.COMBINE | Kind.OTHER | Kind.REDUCE
 
@@ -34,6 +35,7 @@ def grow(
     growth = _Growth(info, seeds, barred, tables and _is_small(seeds))
     growth.downstream()
     growth.prune()
+    growth.sibling_writes()
     growth.upstream()
     return growth.nodes, growth.borrowed
 
@@ -150,6 +152,27 @@ class _Growth:
             return False  # a statistic that nothing in the region uses
         return not any(self._escapes(storage) for x in sources for storage in storages(x))
 
+    def sibling_writes(self) -> None:
+        """V goes into its cache with K, wherever it is written between two attentions."""
+        writes = sorted(filter(self.info.is_cache_write, self.nodes))
+        device = example(self.seeds[0].source).device
+        for direction in ("prev", "next") if writes else ():
+            node = writes[0]
+            for _ in range(MAX_NODES):
+                node = getattr(node, direction)
+                if node not in self.flow.facts or self._parts_layers(node):
+                    break
+                if self.info.is_cache_write(node) and self._eligible(node):
+                    tensors = tensors_in([example(x) for x in self.info.sources(node)])
+                    if tensors[0].device == device and not self.flow.is_tracked(node):
+                        self.nodes.add(node)
+
+    def _parts_layers(self, node: fx.Node) -> bool:
+        if node in self.nodes:
+            return False
+        attends = any(name in op for op in self.info.of(node).ops for name in _ATTENTION)
+        return attends or node in self.barred and bool(self.info.of(node).kind & Kind.COMBINE)
+
     # Upstream
 
     def upstream(self) -> None:
@@ -160,7 +183,9 @@ class _Growth:
             writes = self.flow.facts[node].writes
             creators = [self.flow.creators[storage] for storage in writes]
             for source in self.info.sources(node) + creators:
-                if source not in self.nodes:
+                # A position that is read at run time cannot be followed through a reshape.
+                target = storages(source) & writes and self.info.is_cache_write(node)
+                if source not in self.nodes and not (target and self.info.scatters(node)):
                     was, least = pending.get(source, (False, depth))
                     pending[source] = was or activation, min(least, depth)
 

@@ -23,7 +23,6 @@ _HEAVY = ("mm", "convolution", "embedding", "attention", "softmax", "_scaled_dot
 _NORMS = {"native_layer_norm", "_fused_rms_norm", "native_group_norm", "linalg_vector_norm", "std"}
 _STATISTICS = {"mean", "sum", "var", "var_mean", "std_mean", "amax", "max"}
 _SCALING = {"sqrt", "rsqrt", "pow", "div", "reciprocal"}
-_COPIES = {"copy", "index_copy", "index_put", "scatter"}
 _NORM_ADVICE = "Write the norm with plain ops, right beside the rotation, on a tensor of its own."
 _WRITE_ADVICE = "Write the result as it is, by one index or one slice, with no gradient."
 
@@ -58,7 +57,7 @@ class Leftovers:
                     found.setdefault(path[0], ("norm", _NORM_ADVICE, path))
                 for node in (node for node in before if node.op == "placeholder"):
                     yield from self.cut_off.pop(numel(node), ())
-            for node in filter(self._is_cache_write, nearby):
+            for node in filter(self.info.is_cache_write, nearby):
                 found.setdefault(node, ("cache write", _WRITE_ADVICE, after.get(node, [node])))
         for node, (what, advice, path) in sorted(found.items()):
             why, guilty = self._cause(path)
@@ -125,7 +124,7 @@ class Leftovers:
         return bool(foreign) or node in self.flow.opaque
 
     def _ends_the_search(self, node: fx.Node) -> bool:
-        return self._is_heavy(node) or self._is_custom(node) or self._is_cache_write(node)
+        return self._is_heavy(node) or self._is_custom(node) or self.info.is_cache_write(node)
 
     def _is_norm(self, node: fx.Node, size: int) -> bool:
         sources, ops = self.info.sources(node), self.info.of(node).ops
@@ -135,15 +134,11 @@ class Leftovers:
         if self._is_custom(node):  # it looks like one if it takes a tensor and weights
             weights = tensors_in([example(source) for source in sources[1:]])
             alike = numel(node) == numel(sources[0]) and all(x.dim() <= 1 for x in weights)
+            alike = alike and not self.flow.facts[node].writes
             return alike and all(x.is_floating_point() for x in (rows, *weights))
         later = itertools.islice(reached([node], lambda n: n.users), 8)
         scales = (n in self.calls or self.info.of(n).ops & _SCALING for n in later)
         return bool(ops & _NORMS or (ops & _STATISTICS and any(scales)))
-
-    def _is_cache_write(self, node: fx.Node) -> bool:
-        floats = [x for x in tensors_in([example(n) for n in node.all_input_nodes]) if x.dim() > 1]
-        copies = self.info.of(node).ops & _COPIES and any(x.is_floating_point() for x in floats)
-        return bool(copies) and any(map(self.flow.is_foreign, self.flow.facts[node].writes))
 
     def _cause(self, path: Path) -> tuple[str, fx.Node]:
         """The obstacle that is nearest to the call, and its node."""
@@ -163,6 +158,6 @@ class Leftovers:
                 and (part or self.flow.facts[node].writes)
             ):
                 return f"of {name}: it takes part of a tensor, and gradients are needed", node
-        if len(path) == 1 and self._is_cache_write(path[0]):
+        if len(path) == 1 and self.info.is_cache_write(path[0]):
             return "it writes no result of the rotation as it stands", path[0]
         return "other code uses a value on the way, or it has another large operand", path[0]

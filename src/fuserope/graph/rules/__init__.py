@@ -1,6 +1,6 @@
 """What each ATen op computes. `table` says how a rule is written."""
 
-from fuserope.graph.rules import arithmetic, functions, logic, movement, statistics
+from fuserope.graph.rules import arithmetic, functions, indexing, logic, movement, statistics
 from fuserope.graph.rules.table import RULES, Kind, op_name, rule_for
 
 __all__ = [

@@ -25,10 +25,6 @@ def _is_narrowed_scalar(x: Operand, dtype: torch.dtype) -> bool:
 def _promoted(out: Site, *operands: Any) -> list[Value]:
     """The operands in the dtype that eager computes in; an in-place op then casts the result."""
     tensors = [x for x in operands if isinstance(x, Operand)]
-    if out.fake.is_complex():
-        if len(tensors) < len(operands) or any(x.fake.dtype != out.fake.dtype for x in tensors):
-            raise Unsupported("it mixes complex numbers with others")
-        return [x.value for x in tensors]
     dtype = out.dtype
     for x in tensors:
         if x.fake.dim():
@@ -41,7 +37,7 @@ def _promoted(out: Site, *operands: Any) -> list[Value]:
 
 
 def _apply(out: Site, op: str, *operands: Any) -> Value:
-    if out.fake.is_complex() and op not in ("add", "sub", "neg"):
+    if out.fake.is_complex() and op != "neg":
         raise Unsupported(f"it is a complex {op}")
     return cast(pointwise(op, *_promoted(out, *operands)), out.dtype)
 
@@ -77,6 +73,8 @@ def _mul(out: Site, self: Any, other: Any) -> Value:
     if not out.fake.is_complex():
         return _apply(out, "mul", self, other)
     factors = self, other
+    if isinstance(other, complex) and other in (1j, -1j):
+        return _turned(converted(self, out.fake), other)
     if not all(isinstance(x, Operand) and x.fake.dim() for x in factors):
         raise Unsupported("it scales complex numbers")
     if torch.promote_types(self.fake.dtype, other.fake.dtype) != out.fake.dtype:
@@ -91,8 +89,27 @@ def _mul(out: Site, self: Any, other: Any) -> Value:
     return values.make("complex_mul", args, strides, out.shape, out.dtype)
 
 
+def _turned(z: Value, unit: complex) -> Value:
+    """ATen multiplies by the zero of 1 or 1j too, which shows in infinities and signed zeros."""
+    a, b = values.components(z)
+    real = pointwise("sub", values.times(a, unit.real), values.times(b, unit.imag))
+    imaginary = pointwise("add", values.times(a, unit.imag), values.times(b, unit.real))
+    return values.cat([real, imaginary], len(z.shape) - 1)
+
+
+def _complex_sum(out: Site, self: Any, other: Any, alpha: Any) -> Value:
+    if not (isinstance(self, Operand) and isinstance(other, Operand) and alpha in (1, -1)):
+        raise Unsupported("it is a complex sum with a scalar")
+    if torch.promote_types(self.fake.dtype, other.fake.dtype) != out.fake.dtype:
+        raise Unsupported("it narrows complex numbers")
+    scaled = _turned(converted(other, out.fake), complex(alpha))
+    return pointwise("add", converted(self, out.fake), scaled)
+
+
 @rule(Kind.COMBINE, "add")
 def _add(out: Site, self: Any, other: Any, alpha: Any) -> Value:
+    if out.fake.is_complex():
+        return _complex_sum(out, self, other, alpha)
     if _is_one(alpha):
         return _apply(out, "add", self, other)
     if not (isinstance(self, Operand) and isinstance(other, Operand)):
@@ -103,12 +120,13 @@ def _add(out: Site, self: Any, other: Any, alpha: Any) -> Value:
 
 @rule(Kind.COMBINE, "sub")
 def _sub(out: Site, self: Any, other: Any, alpha: Any) -> Value:
-    return _apply(out, "sub", self, other) if _is_one(alpha) else _add(out, self, other, -alpha)
+    plain = _is_one(alpha) and not out.fake.is_complex()
+    return _apply(out, "sub", self, other) if plain else _add(out, self, other, -alpha)
 
 
 @rule(Kind.COMBINE, "rsub")
 def _reversed_sub(out: Site, self: Any, other: Any, alpha: Any) -> Value:
-    if isinstance(other, Operand) or not _is_one(alpha):
+    if isinstance(other, Operand) or not _is_one(alpha) or out.fake.is_complex():
         return _sub(out, other, self, alpha)
     negated = pointwise("neg", *_promoted(out, self))
     return cast(pointwise("add", negated, out.number(other)), out.dtype)

@@ -105,6 +105,24 @@ def _split(out: Site, self: Operand, dim: int, **_: Any) -> list[Value]:
     return parts
 
 
+@rule(Kind.VIEW, "as_strided")
+def _window(out: Site, self: Operand, **_: Any) -> Value:
+    """Serves recognition only: no guard fixes where an input starts in its memory."""
+    if self.fake.is_complex() or self.fake.dim() != out.fake.dim():
+        raise Unsupported("it addresses memory directly")
+    x, offset = self.value, concrete(out.fake.storage_offset()) - concrete(self.fake.storage_offset())
+    old, new = concrete((self.fake.stride(), out.fake.stride()))
+    for dim in sorted(range(len(old)), key=lambda dim: -old[dim]):
+        start, offset = divmod(offset, old[dim] or 1)
+        step, length = new[dim] // (old[dim] or 1) or 1, out.shape[dim]
+        start *= length < x.shape[dim]
+        inside = 0 <= start < x.shape[dim] - (length - 1) * step
+        if not inside or (length > 1 and step * old[dim] != new[dim]):
+            raise Unsupported("it addresses memory directly")
+        x = values.narrow(x, dim, start, length, step)
+    return x
+
+
 @rule(Kind.VIEW, "_conj")
 def _conjugate(out: Site, self: Operand) -> Value:
     real, imaginary = values.components(self.value)
@@ -201,65 +219,6 @@ def _pad(out: Site, self: Operand, pad: list[Any], value: Any) -> Value:
         )
         x = values.cat([*before, x, *after], dim)
     return x
-
-
-def taken(x: Operand, dim: int, index: Operand, *, wraps: bool) -> Value:
-    """`x` at the positions that the vector `index` lists along `dim`."""
-    if index.fake.dim() != 1 or index.fake.dtype not in (torch.int32, torch.int64):
-        raise Unsupported("its index is not a vector of integers")
-    positions, shape = _positions(index, x.value.shape[dim]), x.value.shape
-    count = positions.shape[0]
-    column = values.reshape(positions, resized((1,) * len(shape), dim, count))
-    return values.take(x.value, dim, values.expand(column, resized(shape, dim, count)), wraps=wraps)
-
-
-def _positions(index: Operand, size: Size) -> Value:
-    if isinstance(size, int) and (constant := index.read_constant()):
-        entries = (constant.args[0] if constant.op == "reshape" else constant).attrs
-        if all(0 <= entry < size for entry in entries):
-            return constant
-    return index.value
-
-
-def indexed_dim(indices: list[Operand | None]) -> tuple[int, Operand]:
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) != 1:
-        raise Unsupported("it indexes several dimensions at once")
-    return given[0]
-
-
-@rule(Kind.COPY, "index")
-def _index(out: Site, self: Operand, indices: list[Operand | None]) -> Value:
-    return taken(self, *indexed_dim(indices), wraps=True)
-
-
-@rule(Kind.COPY, "index_select")
-def _index_select(out: Site, self: Operand, dim: int, index: Operand) -> Value:
-    return taken(self, self.axis(dim), index, wraps=False)
-
-
-@rule(Kind.COPY, "gather")
-def _gather(out: Site, self: Operand, dim: int, index: Operand, **_: Any) -> Value:
-    if out.fake.is_complex():
-        raise Unsupported("it gathers complex numbers")
-    dim = self.axis(dim)
-    return values.take(self.value, dim, _positions(index, self.value.shape[dim]), wraps=False)
-
-
-# The two scatters return where they write and what. Only a tensor outside the region can take them.
-
-
-@rule(Kind.COPY, "index_copy")
-def _index_copy(out: Site, self: Operand, dim: int, index: Operand, source: Operand) -> Any:
-    return taken(self, self.axis(dim), index, wraps=False), source.value
-
-
-@rule(Kind.COPY, "index_put")
-def _index_put(out: Site, self: Operand, indices: Any, accumulate: bool, **given: Operand) -> Any:
-    if accumulate:
-        raise Unsupported("it accumulates")
-    target = taken(self, *indexed_dim(indices), wraps=True)
-    return target, values.expand(converted(given["values"], out.fake), target.shape)
 
 
 @rule(Kind.BLANK, "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")

@@ -18,9 +18,11 @@ _PACKED = """
 @triton.jit
 def {name}(a, b):
     tl.static_assert(a.dtype == {dtype} and b.dtype == {dtype})
-    return tl.inline_asm_elementwise(
-        "{instruction} $0, $1, $2;", "=r,r,r", [a, b], {dtype}, True, 2
-    )
+    if a.numel == 1 and b.numel == 1:
+        y = tl.inline_asm_elementwise("{single} $0, $1, $2;", "=h,h,h", [a, b], {dtype}, True, 1)
+    else:
+        y = tl.inline_asm_elementwise("{single}x2 $0, $1, $2;", "=r,r,r", [a, b], {dtype}, True, 2)
+    return y
 """
 
 # Converting one value at a time runs at an eighth of the rate.
@@ -28,9 +30,13 @@ _ROUND = """
 @triton.jit
 def {name}(x):
     tl.static_assert(x.dtype == tl.float32)
-    return tl.inline_asm_elementwise(
-        "cvt.rn.{kind}x2.f32 $0, $2, $1;", "=r,r,r", [x], {dtype}, True, 2
-    )
+    if x.numel == 1:
+        y = x.to({dtype})
+    else:
+        y = tl.inline_asm_elementwise(
+            "cvt.rn.{kind}x2.f32 $0, $2, $1;", "=r,r,r", [x], {dtype}, True, 2
+        )
+    return y
 """
 
 # The interpreter truncates to bfloat16 instead of rounding, and mishandles its denormals.
@@ -97,8 +103,8 @@ class TritonArithmetic:
         if dtype.itemsize != 2 or op == "select":
             return self._wide(op, args, dtype)
         if op in ("add", "sub", "mul") and self._packs(dtype):
-            name, instruction = f"{op}_{TYPE_NAMES[dtype]}", f"{op}.rn.{_KINDS[dtype]}x2"
-            code = _PACKED.format(name=name, instruction=instruction, dtype=type_name(dtype))
+            name, single = f"{op}_{TYPE_NAMES[dtype]}", f"{op}.rn.{_KINDS[dtype]}"
+            code = _PACKED.format(name=name, single=single, dtype=type_name(dtype))
             return f"{self._helper(name, code)}({', '.join(args)})"
         widened = [self.cast(x, dtype, torch.float32) for x in args]
         return self.rounded(self._wide(op, widened, torch.float32), torch.float32, dtype)

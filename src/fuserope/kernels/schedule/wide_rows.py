@@ -31,7 +31,6 @@ def row_shape(statistic: Value, rows: int) -> RowShape | None:
     order, width = statistic.attrs[1], statistic.args[0].shape[-1]
     if order is None:
         return None
-    many = rows > FEW_ROWS
-    if order.chained:
-        return RowShape(128, 1) if many and width <= 1280 else RowShape(512, 4, streams=many)
-    return RowShape(128, 1) if many and width <= 2048 else RowShape(1024, 4, streams=many)
+    if rows <= FEW_ROWS:
+        return RowShape(512, 4, streams=False)
+    return RowShape(128, 1) if width <= (1280 if order.chained else 4096) else RowShape(512, 4)

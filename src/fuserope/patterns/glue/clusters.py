@@ -29,7 +29,6 @@ MAX_DEPTH = 40
 MAX_NODES = 128
 MAX_HELD = 2
 """While other work runs, a cluster may keep this many times the bytes alive that eager would."""
-_SCATTERS = {"index_copy", "index_put"}
 
 
 @dataclass(eq=False)
@@ -137,7 +136,7 @@ class _Sweep:
         ):
             return False
         sources = [x for x in info.sources(node) if storages(x) & cluster.holds]
-        if about.ops & _SCATTERS and (
+        if info.scatters(node) and (
             cluster.holds & self.flow.facts[node].writes
             or not all(example(x).is_floating_point() for x in sources)
         ):
@@ -187,8 +186,7 @@ class _Sweep:
         """A second write to a tensor from outside, such as a cache, would make it a whole copy."""
         creator = self.flow.creators[storage]
         whole = example(node) is not None and numel(node) >= numel(creator)
-        scatters = self.info.of(node).ops & _SCATTERS
-        return bool(scatters) or not (whole or creator in cluster.nodes)
+        return self.info.scatters(node) or not (whole or creator in cluster.nodes)
 
 
 def device_of(node: fx.Node) -> torch.device:

@@ -1,6 +1,6 @@
 """Finds what has the shape of a rotation, though no name shows it and the proof cannot read it.
 
-    x * c + unknown(x) * s              (x[..., :h] + 1j * x[..., h:]) * phase
+    x * c + unknown(x) * s              unknown(x[..., :h], x[..., h:]) * phase
 
 That is a guess, so its remark is advisory.
 """
@@ -35,7 +35,7 @@ def explain_lookalike(info: GraphInfo, doubt: Doubt) -> Missed | None:
             if about.kind & ~LINEAR:
                 why = "only moves, casts and products can be inside one"
             elif about.ops & {"index_put", "index_copy"}:
-                why = "it assigns through an index tensor"
+                why = "it assigns at positions that are known only at run time"
             if why and not is_unpacking(node):
                 detail = f"this looks like a rotation, but `{target_name(node)}` hides it: {why}"
                 return missed(node, Reason.LEFT_OUTSIDE, detail, _ADVICE, doubt.seed)

@@ -84,9 +84,19 @@ def prove(value: Value, x: Value) -> Proof | Refutation | None:
     return Proof(dim, frozenset(pairs), results >= read, formula)
 
 
+def _is_zero(term: Expr) -> bool:
+    """For finite inputs."""
+    if term.op in ("cast", "neg", "add", "sub", "mul"):
+        return (any if term.op == "mul" else all)(map(_is_zero, term.args))
+    return term.op == "number" and term.attrs[0] == 0
+
+
 def _bare(term: Expr) -> Expr:
-    while term.op in ("cast", "neg"):
-        term = term.args[0]
+    """Without signs, roundings and added zeros."""
+    while term.op in ("cast", "neg", "add", "sub"):
+        if len(parts := [arg for arg in term.args if not _is_zero(arg)]) != 1:
+            break
+        (term,) = parts
     return term
 
 
@@ -101,7 +111,7 @@ def _products(term: Expr) -> list[list[Expr]]:
         return [product for arg in term.args for product in _products(arg)]
     if term.op == "fma":
         return [_factors(term.args[0]) + _factors(term.args[1]), *_products(term.args[2])]
-    return [] if term.op == "number" and term.attrs[0] == 0 else [_factors(term)]
+    return [] if _is_zero(term) else [_factors(term)]
 
 
 def _is_short(element: Expr) -> bool:

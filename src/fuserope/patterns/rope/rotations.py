@@ -14,6 +14,7 @@ from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete, free_symbols
 from fuserope.graph.rules import Kind
 from fuserope.graph.translate import Translator
+from fuserope.graph.walk import reached
 from fuserope.ir.values import Unsupported
 from fuserope.patterns.rope.proof import Proof, Refutation, prove
 from fuserope.regions.region import Region, Seed
@@ -104,16 +105,31 @@ def _upstream(info: GraphInfo, starts: Iterable[fx.Node]) -> dict[fx.Node, bool]
         if node not in found:
             about = info.of(node)
             linear = not about.kind & ~LINEAR or bool(info.flow.facts[node].writes)
-            found[node] = linear and not about.problem and len(found) < MAX_CONE
+            linear = linear or _adds_zeros(info, node)
+            readable = not about.problem or _is_window(info, node)
+            found[node] = linear and readable and len(found) < MAX_CONE
             pending += info.producers(node) if found[node] else ()
     return found
 
 
+def _adds_zeros(info: GraphInfo, node: fx.Node) -> bool:
+    """As `0 - x`, a sum of padded halves and `a + 1j * b` do. The proof has the last word."""
+    about, sources, trace = info.of(node), info.sources(node), info.flow.facts[node].trace
+    if not (trace and about.ops and about.ops <= {"add", "sub", "rsub"}):
+        return False
+    scalars = (trace.steps[0].arguments[name] for name in ("self", "other"))
+    return (
+        any(isinstance(x, (int, float)) and x == 0 for x in scalars)
+        or any("constant_pad_nd" in info.of(x).ops for x in sources)
+        or len({example(x).is_complex() for x in sources}) > 1
+    )
+
+
 def _examine(info: GraphInfo, seed: fx.Node) -> Rotation | Doubt:
-    reached = _upstream(info, info.producers(seed))
-    cone = frozenset(node for node, inside in reached.items() if inside)
+    earlier = _upstream(info, info.producers(seed))
+    cone = frozenset(node for node, inside in earlier.items() if inside)
     least = numel(seed) * (2 if example(seed).is_complex() else 1)
-    tensors = [n for n in reached if isinstance(x := example(n), Tensor) and x.is_floating_point()]
+    tensors = [n for n in earlier if isinstance(x := example(n), Tensor) and x.is_floating_point()]
     # Latest first, but a table of both cos and sin must not be taken for the rotated tensor.
     candidates = sorted(tensors, key=lambda node: (numel(node) >= least, node), reverse=True)
     if info.of(seed).ops & {"add", "sub", "addcmul"}:
@@ -128,10 +144,21 @@ def _examine(info: GraphInfo, seed: fx.Node) -> Rotation | Doubt:
         if isinstance(verdict, Proof) and _is_own_factor(info, source, core, verdict):
             return Doubt(seed, core)
         if isinstance(verdict, Proof):
-            return Rotation((seed,), source, core, verdict)
+            return Rotation((seed,), source, _after_windows(info, core), verdict)
         if verdict and not doubt.refutation:
             doubt = Doubt(seed, core, source, verdict)
     return doubt
+
+
+def _is_window(info: GraphInfo, node: fx.Node) -> bool:
+    """An `as_strided` that amounts to a slice."""
+    return info.of(node).kind == Kind.VIEW and "as_strided" in info.of(node).ops
+
+
+def _after_windows(info: GraphInfo, core: frozenset[fx.Node]) -> frozenset[fx.Node]:
+    """What `as_strided` shows depends on offsets that no guard fixes, so it becomes an input."""
+    windows = [node for node in core if _is_window(info, node)]
+    return core - set(reached(windows, lambda n: (x for x in info.sources(n) if x in core)))
 
 
 def _is_own_factor(
@@ -154,12 +181,7 @@ def _is_own_factor(
 
 def _reaching(info: GraphInfo, end: fx.Node, cone: frozenset[fx.Node]) -> set[fx.Node]:
     writers = [node for node in cone if info.flow.facts[node].writes & storages(end)]
-    found, pending = set(), [end, *writers]
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += info.producers(node) if node in cone else ()
-    return found
+    return set(reached([end, *writers], lambda n: info.producers(n) if n in cone else ()))
 
 
 def _between(info: GraphInfo, source: fx.Node, cone: frozenset[fx.Node]) -> frozenset[fx.Node]:
