@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import fuserope  # noqa: F401  registers the backends in a source tree
+from fuserope.kernels import lower
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops import prepare
 from fuserope.kernels.custom_ops.plan_op import PlanOp
-from fuserope.kernels.exact import probes
+from fuserope.kernels.exact import probes, verdicts
 from fuserope.kernels.target import interpreting
 
 # Where these are installed, transformers calls them in eager instead of its own PyTorch code.
@@ -24,6 +25,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    lower.lowerings.clear()
     torch.manual_seed(0)
 
 
@@ -51,6 +53,7 @@ def fresh_verdicts(monkeypatch):
     monkeypatch.setattr(prepare, "_prepared", LruCache(8))
     monkeypatch.setattr(prepare, "failures", LruCache(8))
     monkeypatch.setattr(probes, "_verdicts", LruCache(8))
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: None)
     yield
     for op in PlanOp._defined.values():
         for _, fallback in op._devices.values():

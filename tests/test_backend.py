@@ -70,9 +70,9 @@ def test_an_upgrade_does_not_hit_torchs_caches(monkeypatch, tmp_path):
         torch.compile(rope, backend="fuserope")(*arguments())
         return torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
 
-    monkeypatch.setattr(backends, "_source_digest", lambda: f"{tmp_path} before")
+    monkeypatch.setattr(backends, "source_digest", lambda: f"{tmp_path} before")
     assert [hits(), hits()] == [0, 1]
-    monkeypatch.setattr(backends, "_source_digest", lambda: f"{tmp_path} after")
+    monkeypatch.setattr(backends, "source_digest", lambda: f"{tmp_path} after")
     assert hits() == 0
 
 
@@ -103,8 +103,8 @@ def test_fusing_does_not_tip_inductor_into_channels_last():
         return x
 
     def decisions(backend):
-        def decide(module, **kwargs):
-            made.append(stock(module, **kwargs))
+        def decide(gm, **kwargs):
+            made.append(stock(gm, **kwargs))
             return made[-1]
 
         made, stock = [], GraphLowering.decide_layout_opt

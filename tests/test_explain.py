@@ -87,7 +87,10 @@ def test_every_graph_is_covered():
 
 def test_code_without_rope_makes_no_noise():
     model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, norm_first=True)
-    report = explain(lambda x: model(x) * x.cos() + x * x.sin())(torch.randn(3, 2, 8))
+    options = {"fuserope.glue": False}
+    report = explain(lambda x: model(x) * x.cos() + x * x.sin(), options=options)(
+        torch.randn(3, 2, 8)
+    )
     assert report.graphs and not (report.fused or report.missed or report.hoisted)
     assert report.diff() == ""
     assert "Nothing in these graphs looks like RoPE" in str(report)
@@ -159,12 +162,12 @@ def test_a_graph_break_in_a_layer_loop_is_named_every_time():
     model = Stack(*[branching_rope] * 3)
     for _ in range(2):
         report = explain(model)(*inputs())
-        (miss,) = report.missed
+        (miss,) = (miss for miss in report.missed if miss.reason != "left_outside")
         assert miss.reason == "graph_break"
         assert miss.location.code == "if x.sum() > 0:"
         assert miss.location.line in lines_of(branching_rope)
         assert "Data-dependent branching" in miss.detail
-        assert report.fused and report.to_dict()["missed"][0]["graph"] is None
+        assert report.fused and None in [miss["graph"] for miss in report.to_dict()["missed"]]
 
 
 def test_a_break_under_nested_loops_is_named_once():
@@ -174,7 +177,7 @@ def test_a_break_under_nested_loops_is_named_once():
         return result
 
     model = Stack(branching_rope)
-    assert [miss.reason for miss in explain(twice)(*inputs()).missed] == ["graph_break"]
+    assert [miss.reason for miss in explain(twice)(*inputs()).missed].count("graph_break") == 1
 
 
 def test_a_function_that_dynamo_skips_under_explain_stays_compiled_for_others():

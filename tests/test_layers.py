@@ -23,7 +23,7 @@ BELOW = {
     "compat": set(),
 }
 KERNELS = ["target", "cache", "reference", "schedule", "codegen", "lower", "launch", "exact"]
-KERNELS += ["decode", "custom_ops", "decode_ops"]
+KERNELS += ["decode", "custom_ops", "decode_ops", "attention"]
 
 
 def nodes(path):

@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import fx
 
 from fuserope.compat import accelerate_patch, dynamo_patch
 from fuserope.compat.backends import DYNAMO_SIGNALS, Inductor, register_backend, reset_cuda_graphs
-from fuserope.compat.tracing import compiled_forward
+from fuserope.compat.caches import source_digest
 from fuserope.compat.versions import warn_if_untested
-from fuserope.ir.remarks import Missed
+from fuserope.graph.source_lines import missed
+from fuserope.ir.remarks import Missed, Reason
+from fuserope.ir.schedule import Schedule
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
 from fuserope.passes.hoist_capture import Capture, forget, why_stock
 from fuserope.passes.pipeline import abandon, rewrite
 from fuserope.passes.snapshot import Snapshot
 from fuserope.report.graphs import listing
-from fuserope.report.recording import publish, wants_graphs
+from fuserope.report.recording import publish, publish_late, wants_graphs
 from fuserope.report.strict import MissedFusionError, enforce, violations
+from fuserope.runtime.cuda_graphs import Replays
 from fuserope.runtime.guard import guarded
+from fuserope.runtime.program import program
 
 
 class Backend:
-    """Rewrites Dynamo's graph, then hands it to Inductor or runs it as it is."""
+    """Rewrites Dynamo's graph, then hands it to Inductor or runs it itself."""
 
     def __init__(self, name: str, *, inductor: bool) -> None:
         self.__name__ = name
         self.inductor = inductor
-        self.defaults = Options(exact=not inductor, glue=not inductor)
+        self.defaults = Options(exact=not inductor)
         self._cut_off: dict[int, list[Missed]] = {}
 
     def __call__(
@@ -46,7 +47,9 @@ class Backend:
         warn_if_untested()
         ours, theirs = split_options(options or {}, self.defaults)
         inductor = Inductor(mode, theirs) if self.inductor or mode or theirs else None
-        context, original = Context(ours, self.inductor, self._cut_off), Snapshot(module)
+        cuda_graphs = bool(inductor and inductor.wants_cuda_graphs)
+        context = Context(ours, self.inductor, self._cut_off, cuda_graphs)
+        original = Snapshot(module)
         before = listing(module) if wants_graphs() else {}
         nodes = len(module.graph.nodes)
         rewrite(module, inputs, context, original)
@@ -55,18 +58,18 @@ class Backend:
         if self.inductor and inductor and not (ours.strict and violations(context.remarks)):
             try:
                 removed = nodes - len(module.graph.nodes)
-                compiled = inductor.compile(module, inputs, _source_digest(), removed)
+                compiled = inductor.compile(module, inputs, source_digest(), removed)
             except DYNAMO_SIGNALS:
                 raise
             except Exception as error:
                 if all(isinstance(remark, Missed) for remark in context.remarks):
                     raise
                 abandon(module, context, original, error)
-                compiled, after = inductor.compile(module, inputs, _source_digest()), before
+                compiled, after = inductor.compile(module, inputs, source_digest()), before
         publish(module, context.remarks, before, after)
         if ours.strict:
             enforce(context.remarks)
-        compiled = compiled or compiled_forward(module)
+        compiled = compiled or _runner(module, context.schedule)
         if context.inputs is None:
             return compiled
         original.drop_metadata()
@@ -80,13 +83,18 @@ class Backend:
             reset_cuda_graphs()
 
 
-@functools.cache
-def _source_digest() -> str:
-    """Keys torch's caches by this package's code, so that an upgrade never runs a stale result."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _runner(module: fx.GraphModule, schedule: Schedule) -> Callable[..., Any]:
+    run = program(module, schedule)
+    if not schedule.capturing:
+        return run
+    last = module.graph.output_node().prev
+
+    def give_up(cause: str) -> None:
+        detail = f"this graph runs without a CUDA graph, because recording it failed: {cause}"
+        advice = "Look for an op that waits for the device, and move it out."
+        publish_late(missed(last, Reason.NO_CUDA_GRAPH, detail, advice))
+
+    return Replays(run, lambda: program(module, schedule, True), schedule.capturing, give_up)
 
 
 fuserope = Backend("fuserope", inductor=True)

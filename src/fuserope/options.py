@@ -13,12 +13,12 @@ PREFIX = "fuserope."
 class Options:
     exact: bool
     """Where a kernel cannot reproduce ATen's order of summation, let ATen do that step."""
-    glue: bool = False
-    """Fuse the norms, activations and other small ops that are no part of a rotation too."""
     strict: bool = False
     """Make a missed fusion a compile error."""
     capture: bool = True
     """Keep `.item()` and `.tolist()` of sequence lengths in the graph, to hoist them."""
+    glue: bool = True
+    """Fuse the norms, activations and other small ops that are no part of a rotation too."""
 
 
 def split_options(given: Mapping[str, Any], defaults: Options) -> tuple[Options, dict[str, Any]]:

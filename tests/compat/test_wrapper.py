@@ -25,7 +25,12 @@ def full_calls(monkeypatch):
     """The arguments of the calls that were not replayed."""
     seen, run = [], Executable.run
     monkeypatch.setattr(cpp, "MIN_ELEMENTS", 0)
-    monkeypatch.setattr(Executable, "run", lambda *args: seen.append(args[1]) or run(*args))
+
+    def counted(kernels, args, *offered):
+        seen.extend([args] * len(offered))  # the check at compile time is offered nothing
+        return run(kernels, args, *offered)
+
+    monkeypatch.setattr(Executable, "run", counted)
     return seen
 
 

@@ -40,6 +40,15 @@ def half_written(blank):
     return function
 
 
+def assigned(write):
+    def function(x):
+        out = x.flip(0)
+        write(out, x)
+        return out
+
+    return function
+
+
 def as_complex(x):
     return torch.view_as_complex(x.unflatten(-1, (3, 2)))
 
@@ -77,6 +86,20 @@ MOVES = {
     "index by a list": lambda x: x[:, [2, 3, 0, 1]],
     "index_select": lambda x: x.index_select(2, torch.arange(6).roll(3)),
     "gather": lambda x: x.gather(2, (torch.arange(6) ^ 1).expand(2, 4, 6)),
+    "index twice": lambda x: x[:, [2, 3], [5, 0]],
+    "indices that are apart": lambda x: x[None].transpose(0, 1)[:, [0, 0], :, [0, 2]],
+    "index_put": assigned(lambda out, x: out.__setitem__((..., [4, 1, 0]), x[..., :3])),
+    "index_copy": assigned(lambda out, x: out.index_copy_(2, torch.arange(6).roll(2), x)),
+    "fill": assigned(lambda out, x: (out[0].fill_(2), out[:, 1].zero_())),
+    "as_strided": lambda x: x.as_strided((2, 3, 2), (24, 6, 3), 7),
+    "pad": lambda x: torch.nn.functional.pad(x, (1, -2, 0, 1), value=3.0),
+    "ones": half_written(lambda x: torch.ones(x.shape)),
+    "ones_like": half_written(torch.ones_like),
+    "new_ones": half_written(lambda x: x.new_ones(x.shape)),
+    "full": half_written(lambda x: torch.full(x.shape, 0.5)),
+    "full_like": half_written(lambda x: torch.full_like(x, -2)),
+    "new_full": half_written(lambda x: x.new_full(x.shape, 7)),
+    "scalar_tensor": half_written(lambda x: torch.scalar_tensor(4).expand(x.shape).clone()),
     "empty": written(lambda x: torch.empty(x.shape)),
     "empty_like": written(torch.empty_like),
     "empty_strided": written(lambda x: torch.empty_strided(x.shape, (1, 2, 8))),
@@ -86,8 +109,6 @@ MOVES = {
     "zeros_like": half_written(torch.zeros_like),
     "new_zeros": half_written(lambda x: x.new_zeros(x.shape)),
 }
-SCATTERS = {"index_copy", "index_put"}
-"""These write to a cache, and test_growth.py covers them."""
 
 
 def translated(function, x):
@@ -130,4 +151,4 @@ def test_every_such_rule_is_tested():
     moving = Kind.VIEW | Kind.COPY | Kind.JOIN | Kind.CAST | Kind.BLANK
     tested = (translated(function, torch.randn(2, 4, 6))[1] for function in MOVES.values())
     rules = {name for name, rule in RULES.items() if rule.kind & moving}
-    assert rules - set(itertools.chain(*tested)) == SCATTERS
+    assert not rules - set(itertools.chain(*tested))

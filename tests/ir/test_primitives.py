@@ -8,19 +8,21 @@ import torch
 from fuserope.ir import values
 from fuserope.ir.gradient import backward_plan
 from fuserope.ir.plan import Layout, Output, Plan
-from fuserope.ir.primitives import PRIMITIVES, arithmetic
+from fuserope.ir.primitives import PRIMITIVES, arithmetic, logic
 from fuserope.ir.primitives.entry import Arithmetic
 from fuserope.ir.sizes import Hints, dense_strides
 from fuserope.kernels import reference
 from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.kernels.launch.executable import Executable
 
-LEAVES = {"input", "argument", "number", "table", "full", "nothing"}
+LEAVES = {"input", "argument", "number", "table", "full", "nothing", "iota"}
+STEPPED = {"lookup", *logic.ENTRIES} - {"select"}
+"""Their results are masks, integers or bit patterns, which have no gradient."""
 SHAPE = (4, 8)
 
 
 def missing_parts(name, entry):
-    optional = {"simplified", "variants"} | ({"derivative"} if name in LEAVES else set())
+    optional = {"simplified", "variants"} | ({"derivative"} if name in LEAVES | STEPPED else set())
     lacking = [
         f.name for f in fields(entry) if f.name not in optional and not getattr(entry, f.name)
     ]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fuserope.testing import assert_fuses
+
 from support.programs import rope
 
 

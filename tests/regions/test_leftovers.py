@@ -12,7 +12,6 @@ from support.compare import reasons
 from support.decode_steps import delta_inputs, plain, recur
 
 STRICT = {"fuserope.strict": True}
-SWAP = torch.arange(8).roll(4)
 
 
 def half(x):
@@ -38,19 +37,18 @@ def turn(x, c, s):
     return x * c + half(x) * s
 
 
-def assigned(x):
+def assigned(x, c):
     y = torch.empty_like(x)
-    y[..., SWAP] = x
+    y[..., c[0].argsort()] = x
     return y
 
 
-def by_var_mean(x):
-    variance, mean = torch.var_mean(x, -1, keepdim=True)
-    return (x - mean) * torch.rsqrt(variance + 1e-5)
+def by_peak(x):
+    return x / x.abs().amax(-1, keepdim=True)
 
 
-def by_imaginary_unit(x, c, s):
-    z = (x[..., :4] + 1j * x[..., 4:]) * torch.complex(c[:, :4], s[:, :4])
+def by_polar_form(x, c, s):
+    z = torch.polar(x[..., :4], x[..., 4:]) * torch.complex(c[:, :4], s[:, :4])
     return torch.cat([z.real, z.imag], -1)
 
 
@@ -60,28 +58,28 @@ def broken(x, c, s):
     return turn(x, c, s)
 
 
-def paged(x, c, s, pages, slots):
-    pages[slots // 2, slots % 2] = turn(x, c, s)
+def accumulated(x, c, s, pages, slots):
+    pages.index_put_((slots // 2, slots % 2), turn(x, c, s), accumulate=True)
 
 
-def with_values(x, c, s, pages, slots):
-    pages[0, 0] = turn(x, c, s)[0]
+def values_alone(x, c, s, pages, slots):
     pages[1, 0] = x[1] + 1
+    return turn(x, c, s)
 
 
 CASES = {
     "half": ("rotation", lambda x, c, s: x * c + custom_half(x) * s),
-    "pad": ("rotation", lambda x, c, s: x * c + F.pad(x[..., :4], (4, 0)) * s),
+    "pad": ("rotation", lambda x, c, s: x * c + F.pad(x[..., :4], (4, 0), "replicate") * s),
     "matmul": ("rotation", lambda x, c, s: x * c + (x @ half(torch.eye(8))) * s),
-    "index tensor": ("rotation", lambda x, c, s: torch.addcmul(x * c, assigned(x), s)),
-    "complex": ("rotation", by_imaginary_unit),
+    "run time": ("rotation", lambda x, c, s: torch.addcmul(x * c, assigned(x, c), s)),
+    "polar": ("rotation", by_polar_form),
     "rms": ("norm", lambda x, c, s: turn(custom_norm(x), c, s)),
-    "clamp": ("norm", lambda x, c, s: turn(F.rms_norm(x, (8,)).clamp(-8, 8), c, s)),
-    "var_mean": ("norm", lambda x, c, s: turn(by_var_mean(x), c, s)),
-    "`var_mean`": ("norm", lambda x, c, s: by_var_mean(turn(x, c, s))),
+    "erfc": ("norm", lambda x, c, s: turn(F.rms_norm(x, (8,)).erfc(), c, s)),
+    "amax": ("norm", lambda x, c, s: turn(by_peak(x), c, s)),
+    "`amax`": ("norm", lambda x, c, s: by_peak(turn(x, c, s))),
     "graph breaks": ("norm", broken),
-    "several dimensions": ("cache write", paged),
-    "no result of the rotation": ("cache write", with_values),
+    "accumulates": ("cache write", accumulated),
+    "no result of the rotation": ("cache write", values_alone),
 }
 
 

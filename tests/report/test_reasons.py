@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers import masking_utils
 
 import fuserope
 from fuserope import Reason
@@ -19,7 +20,7 @@ from fuserope.ir.remarks import ADVISORY
 from fuserope.kernels import reference
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops import prepare as rope_kernels
-from fuserope.passes import fuse, pipeline
+from fuserope.passes import fuse, pipeline, schedule
 from fuserope.patterns.rope import inductor_wins
 from fuserope.testing import assert_fuses, assert_refuses
 
@@ -222,13 +223,13 @@ def sound(x, cos, sin):
     return x * cos + rotate_half(x) * sin  # fault
 
 
-def crash(*args):
+def crash(*args, **kwargs):
     raise RuntimeError("out of order")
 
 
 def with_reference(monkeypatch, run):
     """On CPU the plan's PyTorch form stands for the kernel."""
-    monkeypatch.setattr(reference, "run", run)
+    monkeypatch.setattr(reference.Reference, "__call__", run)
     monkeypatch.setattr(rope_kernels, "_prepared", LruCache(8))
     monkeypatch.setattr(rope_kernels, "failures", LruCache(8))
     with pytest.warns(RuntimeWarning, match="keeps its PyTorch ops"):
@@ -240,8 +241,8 @@ def kernel_failed(monkeypatch):
 
 
 def mismatch(monkeypatch):
-    run = reference.run
-    return with_reference(monkeypatch, lambda *args: [-x for x in run(*args)])
+    run = reference.Reference.__call__
+    return with_reference(monkeypatch, lambda *args, **_: [-x for x in run(*args)])
 
 
 def internal_error(monkeypatch):
@@ -305,11 +306,11 @@ def left_to_inductor(monkeypatch):
 
 
 def left_outside(monkeypatch):
-    def clamped(x, cos, sin):
+    def squashed(x, cos, sin):
         x = F.rms_norm(x, (8,))  # fault
-        return sound(x.clamp(-3, 3), cos, sin)
+        return sound(x.erfc(), cos, sin)
 
-    return explain(clamped), clamped
+    return explain(squashed), squashed
 
 
 def no_kernels(monkeypatch):
@@ -326,7 +327,28 @@ def gradient_differs(monkeypatch):
     return explain(half_tracked, x.requires_grad_(), cos, sin), half_tracked
 
 
+def other_path(monkeypatch):
+    def decoder(x):
+        hidden = torch.rand_like(x[:, 0, :, 0]) > 0.5
+        return masking_utils.sdpa_mask(1, 5, 5, attention_mask=hidden)
+
+    report = fuserope.explain(decoder, backend="fuserope_eager", fullgraph=True)(inputs()[0])
+    assert report.missed[0].location.file == masking_utils.__file__
+    return report, None
+
+
+def no_cuda_graph(monkeypatch):
+    def on_the_host(x, cos, sin):
+        return x + torch.ones(8, device="cpu")  # fault
+
+    monkeypatch.setattr(schedule, "_graphed_device", lambda flow: torch.device("meta"))
+    run = fuserope.explain(on_the_host, backend="fuserope_eager", mode="reduce-overhead")
+    return run(*inputs()), on_the_host
+
+
 SITUATIONS = [
+    no_cuda_graph,
+    other_path,
     left_outside,
     no_kernels,
     gradient_differs,
@@ -346,7 +368,8 @@ SITUATIONS = [
 def test_the_printed_report_leads_to_the_cause(situation, monkeypatch):
     report, source = situation(monkeypatch)
     assert {miss.reason for miss in report.missed} == {situation.__name__}
-    assert_shows_the_fault(report, source)
+    if source:
+        assert_shows_the_fault(report, source)
 
 
 def test_every_reason_is_triggered():

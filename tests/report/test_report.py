@@ -18,7 +18,9 @@ from support.stacks import Stack, inputs, rolled_rope, rope
 
 
 def explain(model, *args):
-    return fuserope.explain(model, backend="fuserope_eager")(*(args or inputs()))
+    """test_glue_report.py has the other regions."""
+    options = {"fuserope.glue": False}
+    return fuserope.explain(model, backend="fuserope_eager", options=options)(*(args or inputs()))
 
 
 @pytest.fixture

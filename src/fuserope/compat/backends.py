@@ -32,6 +32,10 @@ class Inductor:
     def __init__(self, mode: str | None, options: Mapping[str, Any]) -> None:
         self._compiler = torch._TorchCompileInductorWrapper(mode, dict(options), None)
 
+    @property
+    def wants_cuda_graphs(self) -> bool:
+        return bool(self._compiler.config.get("triton.cudagraphs"))
+
     def compile(
         self, module: fx.GraphModule, inputs: Sequence[Any], salt: str, removed: int = 0
     ) -> Any:

@@ -48,3 +48,11 @@ def uses_own_depthwise_kernel(*arguments: Any) -> bool:
     """Whether ATen runs `convolution(*arguments)` itself. Otherwise a library like cuDNN does."""
     backend = torch._C._select_conv_backend(*arguments)
     return backend == torch._C._ConvBackend.CudaDepthwise2d  # type: ignore[attr-defined,no-any-return]
+
+
+def is_watched() -> bool:
+    """Whether a mode or a transform, such as `FlopCounterMode` or `vmap`, must see each op."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+
+
+is_profiling = torch._C._autograd._profiler_enabled

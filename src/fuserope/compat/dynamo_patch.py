@@ -1,4 +1,4 @@
-"""The one patch of Dynamo, which lets our backends keep `.item()` and `.tolist()` in the graph.
+"""The one patch of Dynamo, which keeps read-backs in the graph and libraries on their eager path.
 
 A read-back inside a loop makes Dynamo give up on the whole frame before any backend is called, so
 no backend can repair it. `install` therefore wraps `compile_frame`. A frame of one of our backends
@@ -17,17 +17,22 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import CodeType
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, variables
+from torch._dynamo import convert_frame, exc, variables
 
+from fuserope.compat import foresight
+from fuserope.compat.foresight import Foresight, guard_value
+from fuserope.compat.frames import Frame, stack_of
+from fuserope.compat.library_paths import PathObserver, stepper
 from fuserope.compat.versions import misfit
 
 _TENSOR = "torch._dynamo.variables:TensorVariable"
 _TRACER = "torch._dynamo.output_graph:SubgraphTracer"
 _SIDE_EFFECTS = "torch._dynamo.side_effects:SideEffects"
+_TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
 _NEEDED = (
     "torch._dynamo.convert_frame:compile_frame"
     "(code, globals, locals, builtins, closure, compiler_fn, one_graph)",
@@ -35,43 +40,39 @@ _NEEDED = (
     f"{_TRACER}.create_proxy(self, kind, target, args, kwargs)",
     f"{_SIDE_EFFECTS}.check_allowed_side_effect(self, item)",
     "torch._dynamo.variables.builder:wrap_fx_proxy(tx, proxy)",
-    "torch._dynamo.source:CallFunctionNoArgsSource",
+    f"{_TRANSLATOR}.step(self)",
+    *foresight.NEEDED,
     "torch._dynamo.config:enable_dynamo_decompositions",
 )
+SKIPS = exc.Unsupported, exc.SkipFrame
 # These instructions change only the temporaries of a comprehension or of a call.
 _TEMPORARIES = {"FOR_ITER", "LIST_APPEND", "LIST_EXTEND", "DICT_MERGE", "DICT_UPDATE", "MAKE_CELL"}
-
-
-class Frame(NamedTuple):
-    code: CodeType
-    line: int
-    globals: Mapping[str, Any]
-    in_own_context: bool
-    """Whether a context manager other than torch's is open, which may swallow an exception."""
 
 
 class Observer(Protocol):
     """Follows the tracing of one frame, through all of its attempts."""
 
+    @property
+    def paths(self) -> PathObserver: ...
+
     def read_back(
         self, method: str, tensor: fx.Node, stack: Sequence[Frame], stock_captures: bool
-    ) -> Literal["scalar", "lengths"] | list[Any] | None:
+    ) -> Literal["scalar", "lengths"] | Foresight | None:
         """How to trace `tensor.item()` or `.tolist()`; None leaves it to Dynamo.
 
         "scalar" makes an `item` node. "lengths" makes a `clone` node, and a list that holds it.
-        A list is the result itself; for an input of the graph, a guard then checks it.
         """
 
     def created(self, node: fx.Node, stack: Iterable[Frame]) -> None:
         """Dynamo has made `node`, and will compute its fake value next."""
 
-    def side_effect(self) -> None:
-        """The traced code changes a Python object."""
+    def side_effect(self, appender: CodeType | None) -> None:
+        """The traced code changes a Python object. For a new list, `appender` is that code."""
 
     def finish(self, module: fx.GraphModule) -> None:
         """The backend will get `module` next."""
 
-    def retry(self, error: Exception) -> bool:
+    def retry(self, error: Exception, may_break: bool) -> bool:
         """The attempt has failed. Returns whether another may do better."""
 
     @property
@@ -110,7 +111,7 @@ def install(start: Start) -> None:
                 with _hooks(), _quiet(observer):
                     return stock(*call.args, **call.kwargs)
             except Exception as error:
-                if not observer.retry(error):
+                if not observer.retry(error, not call.arguments["one_graph"]):
                     raise
 
     compile_frame.patched_by_fuserope = True  # type: ignore[attr-defined]
@@ -161,6 +162,11 @@ def _observer(output: Any) -> Observer | None:
     return compiler.observer if isinstance(compiler, _Observed) else None
 
 
+def _paths(tx: Any) -> PathObserver | None:
+    observer = _observer(tx.output)
+    return observer.paths if observer else None
+
+
 @contextmanager
 def _hooks() -> Iterator[None]:
     """Dynamo's compile lock is held meanwhile, so no other thread sees these."""
@@ -169,6 +175,7 @@ def _hooks() -> Iterator[None]:
             (_TENSOR, "call_method", _call_method),
             (_TRACER, "create_proxy", _create_proxy),
             (_SIDE_EFFECTS, "check_allowed_side_effect", _check_side_effect),
+            (_TRANSLATOR, "step", functools.partial(stepper, observer_of=_paths)),
         ):
             owner = pkgutil.resolve_name(path)
             stock = getattr(owner, name)
@@ -208,9 +215,10 @@ def _call_method(stock: Any) -> Any:
         plain = type(self) is variables.TensorVariable and not args and not kwargs
         if observer and plain and tx.output.current_tracer.parent is None:
             captures = tx.one_graph or torch._dynamo.config.capture_scalar_outputs
-            kind = observer.read_back(name, self.as_proxy().node, list(_stack(tx)), captures)
-            if isinstance(kind, list):
-                return _guarded_list(self, kind)
+            kind = observer.read_back(name, self.as_proxy().node, list(stack_of(tx)), captures)
+            if isinstance(kind, Foresight):
+                guard_value(tx.output.shape_env, kind)
+                return variables.ConstantVariable.create(kind.value)
             if kind == "scalar":
                 return _add_call(tx, "item", self)
             if kind == "lengths":
@@ -223,15 +231,6 @@ def _call_method(stock: Any) -> Any:
     return call_method
 
 
-def _guarded_list(tensor: Any, rows: list[Any]) -> Any:
-    from torch._dynamo import guards, source
-
-    if tensor.as_proxy().node.op == "placeholder":
-        listed = source.CallFunctionNoArgsSource(source.AttrSource(tensor.source, "tolist"))
-        guards.install_guard(listed.make_guard(guards.GuardBuilder.EQUALS_MATCH))
-    return variables.ConstantVariable.create(rows)
-
-
 def _add_call(tx: Any, method: str, tensor: Any) -> Any:
     proxy = tx.output.create_proxy("call_method", method, (tensor.as_proxy(),), {})
     allowed, tx.fake_mode.allow_scalar_outputs = tx.fake_mode.allow_scalar_outputs, True
@@ -242,18 +241,11 @@ def _add_call(tx: Any, method: str, tensor: Any) -> Any:
         tx.fake_mode.allow_scalar_outputs = allowed
 
 
-def _stack(tx: Any) -> Iterator[Frame]:
-    """The frames being traced, innermost first."""
-    while tx is not None:
-        yield Frame(tx.f_code, tx.lineno, tx.f_globals, bool(tx.active_generic_context_managers))
-        tx = getattr(tx, "parent", None)
-
-
 def _create_proxy(stock: Any) -> Any:
     def create_proxy(self: Any, *args: Any, **kwargs: Any) -> Any:
         proxy = stock(self, *args, **kwargs)
         if observer := _observer(self.output_graph):
-            observer.created(proxy.node, _stack(self.output_graph.current_tx))
+            observer.created(proxy.node, stack_of(self.output_graph.current_tx))
         return proxy
 
     return create_proxy
@@ -266,7 +258,8 @@ def _check_side_effect(stock: Any) -> Any:
             instruction = output.current_tx.current_instruction.opname
             new_cell = isinstance(item, variables.CellVariable) and instruction != "STORE_DEREF"
             if instruction not in _TEMPORARIES and not new_cell:
-                observer.side_effect()
+                own = type(item) is variables.ListVariable and item.source is None
+                observer.side_effect(output.current_tx.f_code if own else None)
         return stock(self, item)
 
     return check_allowed_side_effect

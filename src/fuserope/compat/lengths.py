@@ -46,3 +46,11 @@ def packed_flash_attention(
     return torch.ops.aten._flash_attention_forward.default(  # type: ignore[no-any-return]
         q, k, v, offsets, offsets, longest, longest, 0.0, is_causal, False, scale=scale
     )[0]
+
+
+def attention_settings() -> tuple[Any, ...]:
+    """The global state that decides which attention kernel runs, and how it divides its work."""
+    cuda = torch.backends.cuda
+    switches = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled
+    others = torch.are_deterministic_algorithms_enabled, torch.get_num_threads
+    return *(ask() for ask in (*switches, *others)), *torch._C._get_sdp_priority_order()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -86,9 +87,25 @@ def python_source(expr: sympy.Expr | int) -> str:
     return str(PythonPrinter().doprint(sympy.sympify(expr)))
 
 
+def _rounding(function: Any) -> Any:
+    def to_int(x: Any, dtype: Any) -> Any:
+        if not isinstance(x, fx.Proxy):
+            return function(x)
+        return x.tracer.create_proxy("call_function", function, (x,), {})
+
+    return staticmethod(to_int)
+
+
+class _NodeAnalysis(PythonReferenceAnalysis):
+    """`math` cannot round a proxy."""
+
+    ceil_to_int, floor_to_int = _rounding(math.ceil), _rounding(math.floor)
+    trunc_to_int, round_to_int = _rounding(math.trunc), _rounding(round)
+
+
 def size_node(graph: fx.Graph, expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node]) -> Any:
     """Add nodes that compute `expr` at the graph's insertion point. Returns the last, or an int."""
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies: Any = {symbol: fx.Proxy(symbols[symbol], tracer) for symbol in expr.free_symbols}
-    result = sympy_interp(PythonReferenceAnalysis, proxies, expr)
+    result = sympy_interp(_NodeAnalysis, proxies, expr)
     return result.node if isinstance(result, fx.Proxy) else result

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fuserope.compat.dispatch import is_profiling
 from fuserope.compat.versions import misfit
 
 Replay = Callable[..., bool]
@@ -34,8 +34,6 @@ _NEEDED = (
     "torch._inductor.ir:NoneLayout",
 )
 
-_profiling = torch._C._autograd._profiler_enabled
-
 
 def bypass_dispatcher(op: Any, run: Callable[..., Any], replayer: Replayer | None) -> None:
     """Make Inductor's code call `run`, the op's implementation. A profiler still sees the op.
@@ -51,10 +49,10 @@ def bypass_dispatcher(op: Any, run: Callable[..., Any], replayer: Replayer | Non
     name, replays = f"torch.ops.{op}", dict[Any, Replay]()
 
     def direct(*args: Any, **kwargs: Any) -> Any:
-        return op(*args, **kwargs) if kwargs or _profiling() else run(*args)
+        return op(*args, **kwargs) if kwargs or is_profiling() else run(*args)
 
     def into(key: Any, buffers: Sequence[Tensor], offered: Sequence[Tensor], *args: Any) -> Any:
-        if _profiling():
+        if is_profiling():
             return op(*args)
         results = run(*args, offered=offered)
         if not key:
@@ -71,7 +69,7 @@ def bypass_dispatcher(op: Any, run: Callable[..., Any], replayer: Replayer | Non
     def replay(key: Any, *addresses: int) -> bool:
         again = replays.get(key)
         try:
-            return again is not None and not _profiling() and again(*addresses)
+            return again is not None and not is_profiling() and again(*addresses)
         except Exception:  # `into` meets it too, and knows what to do
             return False
 

@@ -19,9 +19,11 @@ MAX_ELEMENTS = 16384
 MAX_NODES = 32
 
 
-def constant(flow: Flow, node: fx.Node) -> tuple[Tensor, list[Any]] | None:
+def constant(
+    flow: Flow, node: fx.Node, limit: int = MAX_ELEMENTS
+) -> tuple[Tensor, list[Any]] | None:
     """The value of `node`, and the symbolic sizes for whose traced values it holds."""
-    if (recipe := _recipe(flow, node)) is None:
+    if (recipe := _recipe(flow, node, limit)) is None:
         return None
     known: dict[fx.Node, Any] = {}
     used: list[Any] = []
@@ -39,7 +41,7 @@ def constant(flow: Flow, node: fx.Node) -> tuple[Tensor, list[Any]] | None:
         return known[node].cpu(), used
 
 
-def _recipe(flow: Flow, node: fx.Node) -> set[fx.Node] | None:
+def _recipe(flow: Flow, node: fx.Node, limit: int) -> set[fx.Node] | None:
     found: set[fx.Node] = set()
     pending = [node]
     while pending:
@@ -55,7 +57,7 @@ def _recipe(flow: Flow, node: fx.Node) -> set[fx.Node] | None:
         elif step not in found:
             computed = is_unpacking(step) or (facts.trace and facts.pure)
             blank = facts.trace and any("empty" in op_name(s.op) for s in facts.trace.steps)
-            small = all(math.prod(concrete(x.shape)) <= MAX_ELEMENTS for x in results)
+            small = all(math.prod(concrete(x.shape)) <= limit for x in results)
             written = any(flow.writers.get(storage) for storage in storages(step))
             if not computed or blank or written or not small or len(found) == MAX_NODES:
                 return None

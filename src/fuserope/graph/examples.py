@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.compat.symbols import expression
@@ -20,6 +19,7 @@ from fuserope.compat.tracing import (
     FakeTensorMode,
     HigherOrderOperator,
     enable_python_dispatcher,
+    pytree,
     without_guards,
 )
 

@@ -26,6 +26,8 @@ from fuserope.graph.trace import Mode, Trace, Tracer, is_unpacking, tensor_argum
 
 Storage = int
 
+RUN_ONCE = "wrap", "tag_activation_checkpoint", "autograd_function_apply", "invoke_subgraph"
+"""The names of the higher-order ops that simply call their body begin with these."""
 _KNOWN_PACKAGES = ("torch", "_operator", "builtins", "math", "einops", "fuserope")
 _SWITCHES_INSIDE = {
     "wrap_with_set_grad_enabled": "_set_grad_enabled",

@@ -6,15 +6,15 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
 
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
+from fuserope.compat.tracing import pytree
 from fuserope.graph.examples import example, reads_metadata, tensors_in
 from fuserope.graph.flow import Facts, Flow, Storage, storages
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import Kind, op_name, rule_for
+from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import Slot, Trace, is_unpacking, tensor_arguments
 from fuserope.graph.translate import Translator
 from fuserope.ir.values import Unsupported
@@ -79,12 +79,10 @@ class GraphInfo:
             self._known[key] = self._learn(node, facts.trace)
         about = self._known[key]
         if about.kind & self.excluded:
-            what = (
-                "is an activation"
-                if about.kind & Kind.FUNCTION
-                else "makes or uses a mask or integers"
-            )
-            return NodeInfo(ops=about.ops, problem=f"it {what}")
+            why = "it is an activation" if about.kind & Kind.FUNCTION else "it selects by a mask"
+            if about.kind & Kind.INTEGER:
+                why = f"its result is {facts.trace.tensors[-1].dtype}"
+            return NodeInfo(ops=about.ops, problem=why)
         return about
 
     def supported(self, node: fx.Node) -> bool:
@@ -174,5 +172,7 @@ class GraphInfo:
         slots = [
             leaf for leaf in pytree.tree_leaves([used, trace.results]) if isinstance(leaf, Slot)
         ]
-        problem = "it addresses memory directly" * ("as_strided" in ops)
-        return NodeInfo(kind, ops, problem, frozenset(slot.index for slot in slots))
+        why = "it addresses memory directly" * ("as_strided" in ops)
+        if target_name(node) == "_get_data_attr":
+            why = "autograd does not count the writes through it"
+        return NodeInfo(kind, ops, why, frozenset(slot.index for slot in slots))

@@ -16,8 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
 from fuserope.compat.symbols import SYMBOLIC, hint
@@ -25,7 +23,9 @@ from fuserope.compat.tracing import (
     FakeTensor,
     HigherOrderOperator,
     OpOverload,
+    TorchDispatchMode,
     enable_python_dispatcher,
+    pytree,
     storage_key,
     without_guards,
 )

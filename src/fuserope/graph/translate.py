@@ -15,11 +15,10 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.symbols import SYMBOLIC
-from fuserope.compat.tracing import FakeTensor
+from fuserope.compat.tracing import FakeTensor, pytree
 from fuserope.graph.constants import constant
 from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow, storages

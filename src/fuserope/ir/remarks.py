@@ -39,6 +39,8 @@ class Reason(str, Enum):
     LEFT_OUTSIDE = "left_outside"
     NO_KERNELS = "no_kernels"
     GRADIENT_DIFFERS = "gradient_differs"
+    OTHER_PATH = "other_path"
+    NO_CUDA_GRAPH = "no_cuda_graph"
 
     def __str__(self) -> str:
         return self.value
@@ -46,7 +48,8 @@ class Reason(str, Enum):
 
 ADVISORY = frozenset(
     {Reason.GRAPH_BREAK, Reason.SEPARATE_BUFFERS, Reason.HOST_SYNC, Reason.LEFT_TO_INDUCTOR}
-    | {Reason.LEFT_OUTSIDE, Reason.NO_KERNELS, Reason.GRADIENT_DIFFERS}
+    | {Reason.LEFT_OUTSIDE, Reason.NO_KERNELS, Reason.GRADIENT_DIFFERS, Reason.OTHER_PATH}
+    | {Reason.NO_CUDA_GRAPH}
 )
 """The reasons that are no failure to fuse, which `fuserope.strict` lets pass."""
 

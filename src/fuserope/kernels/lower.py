@@ -13,6 +13,7 @@ from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, Shape, Size, dense_strides, product
 from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.kernels.cache import LruCache
 from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.codegen.cpp import emit_cpp
 from fuserope.kernels.codegen.triton_kernel import emit
@@ -47,8 +48,16 @@ class Lowered:
         return "\n\n".join(program.source for program in self.programs)
 
 
+lowerings: LruCache[Lowered] = LruCache(128)
+
+
 def lower(plan: Plan, sizes: Sequence[int], choices: Choices, target: Target) -> Lowered:
     """Raises `Unsupported`, naming a value of `plan` if it can."""
+    key = plan, tuple(sizes), tuple(choices.items()), target
+    return lowerings.get_or_make(key, lambda: _lower(plan, sizes, choices, target))
+
+
+def _lower(plan: Plan, sizes: Sequence[int], choices: Choices, target: Target) -> Lowered:
     delegated = [value for value in plan.values if choices.get(value) == BY_ATEN]
     tables = tuple(value for value in plan.values if choices.get(value) == BY_TABLE)
     originals: dict[Value, Value] = {}

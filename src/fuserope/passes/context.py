@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from fuserope.ir.inputs import InputMemory
 from fuserope.ir.remarks import Missed, Remark
+from fuserope.ir.schedule import Schedule
+from fuserope.kernels.custom_ops.batch import Batch
 from fuserope.options import Options
 
 
@@ -16,6 +18,11 @@ class Context:
     """Whether Inductor compiles the rest of the graph. Otherwise it runs as eager ops."""
     cut_off: dict[int, list[Missed]] = field(default_factory=dict)
     """Shared by the graphs of one backend; see `Leftovers`."""
+    cuda_graphs: bool = False
+    batch: Batch | None = None
+    """If set, the checks of the kernels wait until all passes have run."""
     remarks: list[Remark] = field(default_factory=list)
     inputs: list[InputMemory] | None = None
     """Set once the graph has been changed."""
+    schedule: Schedule = field(default_factory=Schedule)
+    """Set unless Inductor takes the graph."""

@@ -18,6 +18,7 @@ from fuserope.graph.operands import concrete
 from fuserope.graph.source_lines import location, module_path
 from fuserope.ir.remarks import Reason
 from fuserope.ir.values import Unsupported
+from fuserope.kernels.custom_ops.batch import Batch
 from fuserope.kernels.custom_ops.prepare import Prepared, prepare
 from fuserope.kernels.exact.request import KernelFailure, Request
 from fuserope.kernels.target import runs_kernels, why_no_kernels
@@ -41,14 +42,15 @@ def fuse(flow: Flow, context: Context) -> None:
     info, setting = GraphInfo(flow), Setting(context.options, context.inductor, runs_kernels)
     leftovers = Leftovers(info, context.cut_off)
     for pattern in PATTERNS:
-        _Fuser(pattern(info, setting, context.remarks), leftovers).run()
+        _Fuser(pattern(info, setting, context.remarks), leftovers, context.batch).run()
     context.remarks += leftovers.remarks()
     if context.options.glue:
-        _Fuser(Glue(info, setting, context.remarks), leftovers).run()
+        _Fuser(Glue(info, setting, context.remarks), leftovers, context.batch).run()
 
 
 class _Fuser:
-    def __init__(self, pattern: Pattern, leftovers: Leftovers) -> None:
+    def __init__(self, pattern: Pattern, leftovers: Leftovers, batch: Batch | None) -> None:
+        self.prepare = batch.prepare if batch else prepare
         self.pattern, self.leftovers, self.setting = pattern, leftovers, pattern.setting
         self.info, self.flow = pattern.info, pattern.flow
         self.grouping, self.replacer = Grouping(pattern), Replacer(self.info)
@@ -131,7 +133,7 @@ class _Fuser:
             nodes=found.outline,
         )
         try:
-            return prepare(request, found.run_original)
+            return self.prepare(request, found.original)
         except Unsupported as problem:
             guilty = found.origins.get(problem.value) if problem.value else None
             drop = self._dispensable(found.region, guilty)

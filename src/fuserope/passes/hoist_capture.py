@@ -9,6 +9,7 @@ is traced again with that line left to Dynamo, which breaks the graph there as i
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import logging
 import operator
@@ -16,24 +17,29 @@ import os
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import fx
 
-from fuserope.compat.dynamo_patch import Frame, incompatibility, last_read_back
+from fuserope.compat.dynamo_patch import SKIPS, incompatibility, last_read_back
+from fuserope.compat.foresight import Foresight
+from fuserope.compat.frames import Frame
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.compat.tracing import FakeTensor, HigherOrderOperator
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow
+from fuserope.graph.foresight import foresee
 from fuserope.graph.source_lines import module_path, target_name
 from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.remarks import Location, Missed, Reason, Remark
 from fuserope.options import Options
 from fuserope.passes.context import Context
+from fuserope.passes.eager_path import EagerPath, on_traced_masks
 from fuserope.passes.hoist_segments import hoist_segments
 from fuserope.patterns.read_backs import segments
-from fuserope.patterns.read_backs.grids import known_grid
+from fuserope.patterns.read_backs.grids import is_grid
 from fuserope.patterns.read_backs.handlers import has_handler
 from fuserope.patterns.read_backs.items import (
     CaptureDeclined,
@@ -51,6 +57,7 @@ SWITCH = "FUSEROPE_CAPTURE"
 _REMARKS = "fuserope_remarks"
 _IN_PYTHON = "Python code needs the value"
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+_INLINE = "<listcomp>", "<genexpr>"
 _MAX_ATTEMPTS = 4
 _MAX_GRIDS = 2
 """Each costs a compile. With more of them the graph breaks, and its sizes can be dynamic."""
@@ -86,6 +93,8 @@ def report_captures(flow: Flow, context: Context) -> None:
     """The pass that hands over what was decided before the backend was called."""
     context.remarks += flow.module.meta.pop(_REMARKS, [])
     cause = why_stock(context.options)
+    if cause and context.options.exact:
+        context.remarks += on_traced_masks(flow.graph, cause)
     if cause and (line := last_read_back(flow.module)):
         last = flow.graph.output_node().prev
         site = _site(last, *line)
@@ -109,7 +118,7 @@ class Capture:
         self.options, self.final = options, final
         self.backlog = _backlogs.setdefault(backend, _Backlog())
         self.banned: set[_ReadBack] = set()
-        self.attempts = 1
+        self.attempts, self.paths = 1, EagerPath(options.exact)
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
@@ -122,6 +131,9 @@ class Capture:
         self.splits: dict[fx.Node, fx.Node] = {}
         """For work on stand-in segments, the split that it comes from."""
         self.open_split: fx.Node | None = None
+        self.owner: CodeType | None = None
+        """The function whose source has been checked for the open split."""
+        self.paths.begin_attempt()
 
     @property
     def speculating(self) -> bool:
@@ -129,7 +141,7 @@ class Capture:
 
     def read_back(
         self, method: str, tensor: fx.Node, stack: Sequence[Frame], stock_captures: bool
-    ) -> Literal["scalar", "lengths"] | list[Any] | None:
+    ) -> Literal["scalar", "lengths"] | Foresight | None:
         value = example(tensor)
         if type(value) is not FakeTensor or value.dtype not in _INTEGERS:
             return None
@@ -139,14 +151,17 @@ class Capture:
             return None
         if scalar and stock_captures:
             return None
-        if grid := known_grid(tensor):
+        if is_grid(tensor) and (grid := foresee(tensor)):
             seen = self.backlog.grids.setdefault(site.location, set())
-            seen.add(str(grid))
-            if len(seen) <= _MAX_GRIDS or tensor.op != "placeholder":
+            seen.add(str(grid.value))
+            if len(seen) <= _MAX_GRIDS or not grid.inputs:
+                self.paths.idle += grid.steps
                 return grid
         if not scalar:
-            owner = next((f for f in stack if not f.code.co_name.startswith("<")), stack[0])
-            if value.ndim != 1 or not treats_segments_alike(owner.code, owner.globals):
+            outer = list(itertools.dropwhile(lambda f: f.code.co_name in _INLINE, stack))
+            owner, *callers = outer or stack
+            self.owner = owner.code
+            if value.ndim != 1 or not treats_segments_alike(owner, callers):
                 if not stock_captures:
                     self._note(site, "the list is used for more than `split`, `zip` and `cat`")
                 return None
@@ -185,8 +200,8 @@ class Capture:
             return
         self.origins[node] = self.origins[source]
 
-    def side_effect(self) -> None:
-        split = self.open_split
+    def side_effect(self, appender: CodeType | None) -> None:
+        split = None if appender is self.owner else self.open_split
         if split and split.graph is self.graph and not split.graph.find_nodes(op="output"):
             self._fail(self.origins[split], "the loop over the segments changes a Python object")
 
@@ -194,7 +209,7 @@ class Capture:
         if self.failure:  # Dynamo has turned the exception into a graph break.
             self._fail(*self.failure)
         captured = [x for x in module.graph.nodes if x in self.origins]
-        remarks: list[Remark] = []
+        remarks: list[Remark] = [*self.paths.finish(module.graph)]
         if lists := [x for x in captured if x.target == "clone"]:
             try:
                 flow = Flow(module, Mode.current(), Tracer())
@@ -234,11 +249,19 @@ class Capture:
         for symbol in unused:
             self._fail(sites[symbol], _IN_PYTHON)
 
-    def retry(self, error: Exception) -> bool:
-        cause = getattr(error, "inner_exception", error)
-        if not self.sites or isinstance(cause, self.final):
-            return False
+    def retry(self, error: Exception, may_break: bool) -> bool:
+        cause, paths = getattr(error, "inner_exception", error), self.paths
         summary = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        if isinstance(cause, self.final):
+            return False
+        # A frame that Dynamo skips runs uncompiled, and so has eager's bits.
+        skipped = may_break and self.options.exact and isinstance(error, SKIPS)
+        if paths.failure or (paths.asked and not (self.sites or skipped)):
+            paths.retry(f"eager's does not compile ({summary})")
+            self._begin_attempt()
+            return True
+        if not self.sites:
+            return False
         guess = list(self.sites)[-1], f"the frame does not compile as a whole ({summary})"
         site, detail = self.failure or guess
         traceback = None if self.failure else error

@@ -15,10 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from fuserope.compat.dtensor import even_dims, from_local, shard, to_local
-from fuserope.compat.tracing import without_guards
+from fuserope.compat.tracing import pytree, without_guards
 from fuserope.graph.examples import call, example, reads_metadata, set_example, tensors_in
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo

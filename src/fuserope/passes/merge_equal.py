@@ -58,6 +58,11 @@ def merge(values: EqualValues, groups: Iterable[list[fx.Node]]) -> None:
     erase_idle(values, {node for _, node, _ in moves})
 
 
+def replace_value(flow: Flow, old: fx.Node, new: fx.Node) -> None:
+    for user in sorted(old.replace_all_uses_with(new)):
+        _follow(flow, user)
+
+
 def erase_idle(values: EqualValues, nodes: Iterable[fx.Node]) -> None:
     """Erase those of `nodes` whose results nothing needs, and then their sources likewise."""
     flow, pending = values.flow, sorted(nodes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, fx
@@ -14,14 +15,20 @@ from fuserope.graph.flow import Flow
 from fuserope.graph.source_lines import missed
 from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.inputs import InputMemory
-from fuserope.ir.remarks import Reason
+from fuserope.ir.remarks import Reason, Replacement
+from fuserope.ir.schedule import Schedule
 from fuserope.ir.sizes import byte_length
+from fuserope.kernels.custom_ops.batch import Batch
+from fuserope.kernels.launch.builders import Builders
+from fuserope.passes.attention import cheapen_attention
 from fuserope.passes.context import Context
 from fuserope.passes.fuse import fuse
 from fuserope.passes.hoist_capture import report_captures
+from fuserope.passes.hoist_counters import hoist_counters
 from fuserope.passes.hoist_read_backs import hoist_read_backs
 from fuserope.passes.hoist_tables import hoist_tables
 from fuserope.passes.localise import localise
+from fuserope.passes.schedule import schedule
 from fuserope.passes.snapshot import Snapshot
 
 log = logging.getLogger("fuserope")
@@ -32,6 +39,8 @@ PASSES: list[Callable[[Flow, Context], None]] = [
     localise,
     hoist_read_backs,
     hoist_tables,
+    hoist_counters,
+    cheapen_attention,
     fuse,
 ]
 
@@ -42,16 +51,45 @@ def rewrite(
     """Run every pass on `module` and its nested graphs. If one raises, undo them all."""
     try:
         refresh_examples(module, arguments)
-        root = Flow(module, Mode.current(), Tracer())
-        inputs, before = list(_input_memories(root)), _outline(root)
-        for flow in root.walk():
-            for run in PASSES:
-                run(flow, context)
-            flow.graph.lint()
-            flow.module.recompile()
-        context.inputs = inputs if _outline(root) != before else None
+        meta = dict(module.meta)
+        if not _rewrite_hopefully(module, context):
+            original.restore()
+            refresh_examples(module, arguments)
+            module.meta.update(meta)
+            context.remarks.clear()
+            _run_passes(module, context)
     except Exception as error:
         abandon(module, context, original, error)
+
+
+def _rewrite_hopefully(module: fx.GraphModule, context: Context) -> bool:
+    """Kernels are built meanwhile, and checked at the end. Returns whether all have passed."""
+    with Builders() as builders:
+        context.batch = batch = Batch(builders)
+        try:
+            _run_passes(module, context)
+        finally:
+            context.batch = None
+        settled = batch.settle()
+    by_name = {op.name().partition("::")[2]: made for op, made in (settled or {}).items()}
+    for place, remark in enumerate(context.remarks):
+        if isinstance(remark, Replacement) and (made := by_name.get(remark.op)):
+            context.remarks[place] = replace(remark, exact=made.exact, kernel_source=made.source)
+    return settled is not None
+
+
+def _run_passes(module: fx.GraphModule, context: Context) -> None:
+    root = Flow(module, Mode.current(), Tracer())
+    inputs, before = list(_input_memories(root)), _outline(root)
+    for flow in root.walk():
+        for run in PASSES:
+            run(flow, context)
+        flow.graph.lint()
+        flow.module.recompile()
+    if not context.inductor:
+        context.schedule = schedule(root, context)
+    changed = _outline(root) != before or context.schedule.capturing
+    context.inputs = inputs if changed else None
 
 
 def _outline(root: Flow) -> list[tuple[fx.Node, list[fx.Node]]]:
@@ -73,7 +111,7 @@ def abandon(module: fx.GraphModule, context: Context, original: Snapshot, error:
     """Put the original graphs back, and leave one remark that says why."""
     log.debug("the rewrite failed", exc_info=error)
     original.restore()
-    context.inputs = None
+    context.inputs, context.schedule = None, Schedule()
     nodes = list(module.graph.nodes)
     first = next((node for node in nodes if node.op.startswith("call")), nodes[0])
     detail = f"the graph is unchanged, because of {type(error).__name__}: {error}"

@@ -6,9 +6,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from fuserope.compat.dtensor import even_dims
+from fuserope.compat.tracing import pytree
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow, storages
 from fuserope.graph.rules import op_name, rule_for

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import sympy
 import torch
@@ -12,10 +12,9 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuserope.compat.symbols import has_guards, marked_dynamic
-from fuserope.graph.constants import constant
-from fuserope.graph.examples import call, example
+from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow, storages
-from fuserope.graph.operands import Symbols, concrete
+from fuserope.graph.operands import Symbols
 from fuserope.graph.trace import outline
 from fuserope.graph.translate import Translator
 from fuserope.ir.decode import StepPlan
@@ -23,6 +22,7 @@ from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import symbol
 from fuserope.ir.values import Unsupported, Value
+from fuserope.regions.original import Original
 from fuserope.regions.region import Placement, Refusal, Region
 
 P = TypeVar("P", Plan, StepPlan, covariant=True)
@@ -62,32 +62,16 @@ class Extraction(Generic[P]):
         modes = tuple(flow.facts[node].mode.autocast for node in nodes)
         return outline(nodes, self.inputs), modes
 
-    def run_original(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """What eager gives for the plan's outputs."""
-        flow, known = self.flow, dict(zip(self.inputs, tensors))
-
-        def argument(node: fx.Node) -> Any:
-            while node in self.aliases:
-                node = self.aliases[node]
-            if node not in known and isinstance(fake := example(node), Tensor):
-                if found := constant(flow, node):
-                    return found[0].to(fake.device)
-                shape, strides = concrete((fake.shape, fake.stride()))  # only these are used
-                return torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
-            return known[node] if node in known else concrete(example(node))
-
-        tracked = any(tensor.requires_grad for tensor in tensors)
-        kept = {*self.placement.exports, *self.aliases.values()}
-        last_use = {x: node for node in self.region.nodes for x in node.all_input_nodes}
-        for node in self.region.nodes:
-            with flow.facts[node].mode.without_autograd(), torch.set_grad_enabled(tracked):
-                known[node] = call(node, *fx.map_arg((node.args, node.kwargs), argument))
-            for source in node.all_input_nodes:
-                if last_use[source] is node and source not in kept:
-                    known.pop(source, None)
-        for node in self.by_token:
-            known[node] = known[node].transpose(1, 2).contiguous().transpose(1, 2)
-        return [known[node] for node in self.placement.exports]
+    def original(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """What eager gives for the plan's outputs. It still works once the nodes are gone."""
+        return Original(
+            self.flow,
+            self.region.nodes,
+            self.inputs,
+            self.aliases,
+            self.placement.exports,
+            self.by_token,
+        )
 
 
 def translate(

@@ -171,7 +171,7 @@ class _Growth:
         if node in self.nodes:
             return False
         attends = any(name in op for op in self.info.of(node).ops for name in _ATTENTION)
-        return attends or node in self.barred and bool(self.info.of(node).kind & Kind.COMBINE)
+        return attends or (node in self.barred and bool(self.info.of(node).kind & Kind.COMBINE))
 
     # Upstream
 

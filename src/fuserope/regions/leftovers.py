@@ -19,7 +19,16 @@ from fuserope.ir.remarks import Missed, Reason
 from fuserope.regions.region import Refusal
 
 _NEARBY = 96
-_HEAVY = ("mm", "convolution", "embedding", "attention", "softmax", "_scaled_dot")
+_HEAVY = (
+    "mm",
+    "linear",
+    "matmul",
+    "convolution",
+    "embedding",
+    "attention",
+    "softmax",
+    "_scaled_dot",
+)
 _NORMS = {"native_layer_norm", "_fused_rms_norm", "native_group_norm", "linalg_vector_norm", "std"}
 _STATISTICS = {"mean", "sum", "var", "var_mean", "std_mean", "amax", "max"}
 _SCALING = {"sqrt", "rsqrt", "pow", "div", "reciprocal"}
@@ -116,7 +125,8 @@ class Leftovers:
             yield node
 
     def _is_heavy(self, node: fx.Node) -> bool:
-        return any(name in op for op in self.info.of(node).ops for name in _HEAVY)
+        ops = self.info.of(node).ops or [target_name(node)]  # a call on DTensors has no trace
+        return any(name in op for op in ops for name in _HEAVY)
 
     def _is_custom(self, node: fx.Node) -> bool:
         trace = self.flow.facts[node].trace

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, fx
 
 from fuserope.graph.examples import example, reads_metadata, tensors_in
-from fuserope.graph.flow import Storage, storages
+from fuserope.graph.flow import Flow, Storage, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.operands import concrete
 from fuserope.graph.trace import is_unpacking
@@ -31,11 +31,11 @@ def place(info: GraphInfo, region: Region, *, waiting: bool = True) -> Placement
     raise refusals[0]
 
 
-def has_unknown_effect(info: GraphInfo, node: fx.Node) -> bool:
+def has_unknown_effect(flow: Flow, node: fx.Node) -> bool:
     """Whether no work may be moved past `node`."""
-    facts, name = info.flow.facts[node], getattr(node.target, "__name__", "")
+    facts, name = flow.facts[node], getattr(node.target, "__name__", "")
     known = facts.pure or facts.trace or facts.reads or name.endswith(_MODE_SWITCHES)
-    return node in info.flow.opaque or not known
+    return node in flow.opaque or not known
 
 
 class _Placer:
@@ -106,7 +106,7 @@ class _Placer:
             if node in self.nodes or reads_metadata(node) or self.info.is_view(node):
                 continue
             facts = self.flow.facts[node]
-            if has_unknown_effect(self.info, node):
+            if has_unknown_effect(self.flow, node):
                 why = f"it has an unknown effect, such as a change of stream, amid the {self.noun}"
                 raise Refusal(Reason.UNSUPPORTED_OP, why, node, self._optional(self.anchor, own[0]))
             for write in (w for w in writes if (w < node) != (self.anchor < node)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import logging
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -84,6 +85,15 @@ def publish(
         kernels = {r.op: r.kernel_source for r in remarks if isinstance(r, Replacement)}
         for op, source in kernels.items():
             trace_artifact(f"fuserope_kernel_{op}", source)
+
+
+def publish_late(miss: Missed) -> None:
+    """For what shows only while a compiled graph runs."""
+    warnings.warn(f"fuserope: {miss.detail}", RuntimeWarning, stacklevel=1)
+    with _LOCK:
+        for recorder in _recorders:
+            if recorder.thread in (None, threading.get_ident()):
+                recorder.report.missed.append(miss)
 
 
 def _graph_break(found: LoopBreak) -> Missed:

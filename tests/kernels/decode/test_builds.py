@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from fuserope.ir.decode import StepPlan
+from fuserope.kernels.custom_ops import prepare as preparing
 from fuserope.kernels.decode.emit import Stage, StepPrinter
 from fuserope.kernels.decode.orders import Method, sum_order
 from fuserope.kernels.decode.program import choose_tile, make_kernel
-from fuserope.kernels.decode.step_kernels import StepKernels
 from fuserope.kernels.decode_ops import conv, delta
 from fuserope.kernels.decode_ops.rows import Rows
 from fuserope.kernels.target import Target
@@ -22,12 +23,12 @@ TARGETS = [Target("cuda", 80), Target("cuda", 90), Target("cuda", 120), Target("
 
 def generated(function, args, monkeypatch, target):
     """The kernel that a GPU would get under `fuserope_eager`, for the plan found on the CPU."""
-    calls, run = [], StepKernels.run
-    monkeypatch.setattr(
-        StepKernels, "run", lambda step, x, *_: calls.append((step.plan, x)) or run(step, x)
-    )
+    requests, prepare = [], preparing.prepare
+    monkeypatch.setattr(preparing, "prepare", lambda *x: requests.append(x[0]) or prepare(*x))
+    torch.compiler.reset()
     outputs = torch.compile(function, backend="fuserope_eager")(*args)
-    plan, inputs = calls[-1]
+    plan = next(request.plan for request in requests if isinstance(request.plan, StepPlan))
+    inputs = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype) for x in plan.inputs]
     choices = {}
     for call in plan.calls:
         layout = call.buffers[0].layout

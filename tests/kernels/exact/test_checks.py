@@ -89,8 +89,8 @@ def test_a_probe_tells_orders_apart_in_every_dtype(op, dtype, kernel_device):
     value, device = statistic(op, dtype), torch.empty(0, device=kernel_device).device
     right = aten_order(value, 128)
     upwards = Order(right.threads, right.vector, right.chained, right.folds[::-1])
-    assert not probes._passes(value, 128, upwards, device)
-    assert probes._passes(value, 128, right, device) == (kernel_device == "cuda")
+    assert not probes._probe(value, 128, upwards, device).passes()
+    assert probes._probe(value, 128, right, device).passes() == (kernel_device == "cuda")
 
 
 def test_rows_that_are_not_all_aligned_have_no_known_order():

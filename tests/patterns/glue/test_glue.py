@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fuserope.testing import assert_glue
+
 from support import glue
 
 pytestmark = pytest.mark.filterwarnings("error:fuserope")

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import fuserope
+
 from support.programs import rope
 
 

@@ -2,6 +2,7 @@ import runpy
 
 import pytest
 
+from fuserope.compat.frames import Frame
 from fuserope.patterns.read_backs.segment_source import treats_segments_alike
 
 SOURCE = """
@@ -19,7 +20,7 @@ def verdict(path, source, edited=None):
     path.write_text(source)
     names = runpy.run_path(str(path))
     path.write_text(edited or source)
-    return treats_segments_alike(names["layer"].__code__, names)
+    return treats_segments_alike(Frame(names["layer"].__code__, 0, names, False), [])
 
 
 def test_the_plain_loop_is_accepted(tmp_path):
@@ -55,3 +56,37 @@ def test_code_that_can_see_the_lists_is_refused(tmp_path, old, new):
 def test_a_file_that_no_longer_matches_the_code_is_refused(tmp_path):
     running = SOURCE.replace("dim=1)", "dim=1) / len(sizes)")
     assert not verdict(tmp_path / "model.py", running, edited=SOURCE)
+
+
+LOOP = SOURCE.replace(
+    "    outputs = [attend(a, b) for a, b in zip(*splits)]\n",
+    """    outputs, weights = [], []
+    for a, b in zip(*splits):
+        output, weight = attend(a, b)
+        outputs.append(output)
+        weights.append(weight)
+""",
+)
+
+
+def test_a_loop_that_only_appends_is_accepted(tmp_path):
+    assert verdict(tmp_path / "model.py", LOOP)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("dim=1)", "dim=1), weights"),
+        ("dim=1)", "dim=1) + output"),
+        ("[], []", "[q], []"),
+        ("attend(a, b)", "attend(a, b, len(outputs))"),
+        ("output, weight = attend(a, b)", "output, q = attend(a, q); weight = 0"),
+        ("outputs.append(output)", "outputs.append(output); outputs.append(a)"),
+        ("outputs.append(output)", "outputs.append(output); attend.append(a)"),
+        ("outputs.append(output)", "if weight: outputs.append(output)"),
+        ("weights.append(weight)", "weights.append(weight); break"),
+    ],
+)
+def test_a_loop_that_does_more_is_refused(tmp_path, old, new):
+    assert old in LOOP
+    assert not verdict(tmp_path / "model.py", LOOP.replace(old, new))

@@ -8,6 +8,7 @@ __all__ = [
     "Kind",
     "arithmetic",
     "functions",
+    "indexing",
     "logic",
     "movement",
     "op_name",

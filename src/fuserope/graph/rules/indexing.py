@@ -17,10 +17,9 @@ from fuserope.ir.values import Unsupported, Value, resized, viewed
 def _positions(index: Operand, size: Size) -> Value:
     if index.fake.dtype not in (torch.int32, torch.int64):
         raise Unsupported("its index is a mask")
-    if isinstance(size, int) and (constant := index.read_constant()):
-        if all(0 <= entry < size for entry in viewed(constant).attrs):
-            return constant
-    return index.value
+    constant = index.read_constant() if isinstance(size, int) else None
+    inside = constant and all(0 <= entry < size for entry in viewed(constant).attrs)
+    return constant if constant and inside else index.value
 
 
 def _along(x: Value, dim: int, vector: Value) -> Value:

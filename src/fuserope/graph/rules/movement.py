@@ -110,7 +110,10 @@ def _window(out: Site, self: Operand, **_: Any) -> Value:
     """Serves recognition only: no guard fixes where an input starts in its memory."""
     if self.fake.is_complex() or self.fake.dim() != out.fake.dim():
         raise Unsupported("it addresses memory directly")
-    x, offset = self.value, concrete(out.fake.storage_offset()) - concrete(self.fake.storage_offset())
+    x, offset = (
+        self.value,
+        concrete(out.fake.storage_offset()) - concrete(self.fake.storage_offset()),
+    )
     old, new = concrete((self.fake.stride(), out.fake.stride()))
     for dim in sorted(range(len(old)), key=lambda dim: -old[dim]):
         start, offset = divmod(offset, old[dim] or 1)

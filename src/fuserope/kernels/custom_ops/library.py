@@ -31,5 +31,6 @@ def define(
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fuserope::{name}", fake, lib=LIBRARY)
     op = getattr(torch.ops.fuserope, name).default
+    op.implementation, op.replayer = run, replayer  # for `runtime.sites`
     bypass_dispatcher(op, run, replayer)
     return op

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fuserope.compat.dispatch import real_execution
+from fuserope.compat.foresight import is_capturing
 from fuserope.compat.tracing import storage_key
 from fuserope.ir.decode import StepPlan
 from fuserope.ir.plan import Plan
@@ -32,6 +33,7 @@ from fuserope.kernels.exact import samples
 from fuserope.kernels.exact.attempts import attempts, backward_attempts
 from fuserope.kernels.exact.request import Attempt, KernelFailure, Kernels, Request
 from fuserope.kernels.exact.samples import Run
+from fuserope.kernels.exact.verdicts import Verdict
 from fuserope.kernels.target import runs_kernels
 
 log = logging.getLogger("fuserope.kernels")
@@ -55,16 +57,28 @@ _prepared: LruCache[Prepared] = LruCache(1024)
 failures: LruCache[tuple[Reason, str]] = LruCache(128)
 
 
-def prepare(request: Request, eager: Eager) -> Prepared:
-    """Build and check the op, once for equal requests. Raises `Unsupported` or `KernelFailure`."""
+def key_of(request: Request) -> Hashable:
     traced = repr((request.sizes, request.numbers, request.insists, request.whole))
-    key = _name(request), request.nodes, traced, request.device, runs_kernels(request.device)
+    return op_name(request), request.nodes, traced, request.device, runs_kernels(request.device)
+
+
+def is_settled(key: Hashable) -> bool:
+    return bool(_prepared.get(key) or failures.get(key))
+
+
+def prepare(request: Request, original: Callable[[], Eager]) -> Prepared:
+    """Build and check the op, once for equal requests. Raises `Unsupported` or `KernelFailure`."""
+    key = key_of(request)
+    if is_capturing() and not is_settled(key):
+        raise KernelFailure(
+            Reason.NO_KERNELS, "no kernel can be checked while a CUDA graph is captured"
+        )
     with DEFINING:
         if failure := failures.get(key):
             raise KernelFailure(*failure)
         try:
             with real_execution():
-                return _prepared.get_or_make(key, lambda: _prepare(request, eager))
+                return _prepared.get_or_make(key, lambda: _prepare(request, original()))
         except KernelFailure as error:
             failures.put(key, (error.reason, str(error)))
             if error.reason not in ADVISORY:
@@ -87,12 +101,12 @@ def op_of(plan: AnyPlan) -> Any:
         return None
 
     with DEFINING:
-        op = PlanOp.named(_name(Request(plan, torch.device("meta"), (), ())), plan)
+        op = PlanOp.named(op_name(Request(plan, torch.device("meta"), (), ())), plan)
     op.build = build
     return op.overload
 
 
-def _name(request: Request, *variant: Any) -> str:
+def op_name(request: Request, *variant: Any) -> str:
     """By content, so that it is the same in every process."""
     plan, needs_grad = request.plan, any(request.needs_grad) and request.needs_grad
     traits = digest(plan), needs_grad, request.backward_groups, request.exact, request.inductor
@@ -116,7 +130,7 @@ def _prepare(request: Request, eager: Eager) -> Prepared:
         _warn_of_lost_bits(request.device)
 
     op = PlanOp.named(
-        _name(request, forward.variant, forward.inlined), plan, inlined=forward.inlined
+        op_name(request, forward.variant, forward.inlined), plan, inlined=forward.inlined
     )
     op.use(request.device, forward.kernels)
     if nodes and not forward.inlined:
@@ -139,16 +153,32 @@ def _first_sound(request: Request, candidates: Iterator[Attempt], eager: Eager |
         try:
             if (attempt := next(candidates, None)) is None:
                 break
+            verdict = (
+                verdict_on(request, attempt.source()) if eager and _is_plain(request) else None
+            )
+            if verdict and verdict.stored():
+                return attempt
             if not (problem := _difference(request, attempt, eager)):
+                if verdict:
+                    verdict.store(True)
                 return attempt
             failure = KernelFailure(Reason.MISMATCH, problem)
         except (Unsupported, KernelFailure):
             raise
         except Exception as error:
-            log.debug("%s failed", _name(request), exc_info=True)
+            log.debug("%s failed", op_name(request), exc_info=True)
             failure = KernelFailure(Reason.KERNEL_FAILED, f"{type(error).__name__}: {error}")
-        log.debug("an attempt at %s is given up: %s", _name(request), failure)
+        log.debug("an attempt at %s is given up: %s", op_name(request), failure)
     raise failure
+
+
+def _is_plain(request: Request) -> bool:
+    """A decode step's kernels have no text before they have run."""
+    return isinstance(request.plan, Plan)
+
+
+def verdict_on(request: Request, source: str) -> Verdict:
+    return Verdict(request.device, key_of(replace(request, device=torch.device("meta"))), source)
 
 
 def _difference(request: Request, attempt: Attempt, eager: Eager | None) -> str | None:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuserope.compat.lengths import packed_flash_attention
+from fuserope.compat.foresight import is_capturing
+from fuserope.compat.lengths import attention_settings, packed_flash_attention
+from fuserope.ir.sizes import byte_length
+from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops.library import LIBRARY
 
 # Above this length a segment keeps the GPU busy for as long as its own call takes on the host,
 # and PyTorch may have a faster kernel for it than the packed one.
 LONGEST_PACKED = 1024
+_verdicts: LruCache[bool] = LruCache(1024)
 
 LIBRARY.define(
     "segment_attention(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? offsets, "
@@ -34,21 +41,74 @@ def _run(
     """`cat([sdpa(q_i, k_i, v_i).permute(order) ...])`, where `lengths` is on the host.
 
     Given `offsets`, the running sum of `lengths` on the device, short segments share one launch.
-    Without them, the calls are eager's own.
+    Without them, neighbours of one length share a call where that has eager's bits.
     """
     sizes = lengths.tolist()
     if offsets is not None and _can_pack(q, k, v, sizes, is_causal, enable_gqa):
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
         packed = packed_flash_attention(q, k, v, offsets, max(sizes), is_causal, scale)
         return packed.transpose(0, 1)[None].permute(order).contiguous()
+    attend = partial(
+        F.scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+    batches = _batches(sizes) if q.ndim == 4 and len(q) == 1 else [(1, size) for size in sizes]
+    pieces = (x.split_with_sizes([count * size for count, size in batches], -2) for x in (q, k, v))
     results = [
-        F.scaled_dot_product_attention(
-            q_i, k_i, v_i, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
-        ).permute(order)
-        for q_i, k_i, v_i in zip(*(x.split_with_sizes(sizes, -2) for x in (q, k, v)))
+        result.permute(order)
+        for (count, _), *operands in zip(batches, *pieces)
+        for result in _attend_to_each(attend, operands, count)
     ]
     whole = results[0] if len(results) == 1 else torch.cat(results, order.index(q.ndim - 2))
     return whole.contiguous()
+
+
+def _batches(sizes: list[int]) -> list[tuple[int, int]]:
+    """Each is a number of segments and their length. Powers of two keep the shapes few."""
+    runs = ((len(list(run)), size) for size, run in itertools.groupby(sizes))
+    return [
+        (1 << bit, size)
+        for count, size in runs
+        for bit in reversed(range(count.bit_length()))
+        if count >> bit & 1
+    ]
+
+
+def _attend_to_each(attend: partial[Tensor], operands: list[Tensor], count: int) -> list[Tensor]:
+    if count == 1 or not operands[0].numel():
+        return [attend(*operands)]
+    if _batch_is_exact(attend, operands, count):
+        return [_as_batch(attend, operands, count)]
+    return _one_by_one(attend, operands, count)
+
+
+def _one_by_one(attend: partial[Tensor], operands: list[Tensor], count: int) -> list[Tensor]:
+    return [attend(*segment) for segment in zip(*(x.chunk(count, 2) for x in operands))]
+
+
+def _as_batch(attend: partial[Tensor], operands: list[Tensor], count: int) -> Tensor:
+    result = attend(*(x[0].unflatten(1, (count, -1)).transpose(0, 1) for x in operands))
+    return result.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None]
+
+
+def _batch_is_exact(attend: partial[Tensor], operands: list[Tensor], count: int) -> bool:
+    """Tried once for each layout, on random numbers."""
+    q = operands[0]
+    if is_capturing():
+        return False
+
+    def check() -> bool:
+        generator = torch.Generator(q.device).manual_seed(0)
+        samples = []
+        for x in operands:
+            shift = x.data_ptr() % 16 // x.itemsize
+            noise = x.new_empty(shift + byte_length(x) // x.itemsize).normal_(generator=generator)
+            samples.append(noise.as_strided(x.shape, x.stride(), shift))
+        want = torch.cat(_one_by_one(attend, samples, count), 2)
+        return torch.equal(_as_batch(attend, samples, count), want)
+
+    layouts = ((x.shape, x.stride()[1:], x.data_ptr() % 16) for x in operands)
+    settings = *attend.keywords.values(), attention_settings()
+    return _verdicts.get_or_make((q.device, q.dtype, count, *layouts, *settings), check)
 
 
 def _can_pack(

@@ -13,7 +13,7 @@ from fuserope.ir.sizes import next_power_of_two
 from fuserope.kernels.custom_ops.fallback import Fallback
 from fuserope.kernels.custom_ops.library import define
 from fuserope.kernels.decode_ops.rows import FLOATS, SCHEMA, Rows, apart_from, expect
-from fuserope.kernels.decode_ops.specialise import LaunchRequest, launch
+from fuserope.kernels.launch.specialise import LaunchRequest, launch
 from fuserope.kernels.target import runs_kernels
 
 WIDTHS = range(2, 9)

@@ -14,7 +14,7 @@ from fuserope.kernels.custom_ops.fallback import Fallback
 from fuserope.kernels.custom_ops.library import define
 from fuserope.kernels.decode.tiles import state_tile
 from fuserope.kernels.decode_ops.rows import FLOATS, SCHEMA, Rows, apart_from, expect
-from fuserope.kernels.decode_ops.specialise import LaunchRequest, launch
+from fuserope.kernels.launch.specialise import LaunchRequest, launch
 from fuserope.kernels.target import runs_kernels
 
 _EPSILON = 1e-6

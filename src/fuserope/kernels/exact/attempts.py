@@ -11,11 +11,13 @@ from fuserope.ir.plan import Plan
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.codegen import cpp
+from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.exact import probes, samples
 from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.kernels.exact.request import Attempt, Request
 from fuserope.kernels.exact.samples import Draw
 from fuserope.kernels.launch.executable import Executable
+from fuserope.kernels.lower import Lowered
 from fuserope.kernels.target import Target, runs_kernels
 
 # Where no kernel runs, reports show the one that this target would get.
@@ -40,6 +42,16 @@ def attempts(plan: Plan, request: Request) -> Iterator[Attempt]:
         yield Attempt(None, _draws(plan, request), lambda: shown, inlined=request.inductor)
 
 
+def programs_needed(plan: Plan, request: Request) -> list[Program]:
+    """What the first attempt on a GPU will build if all goes well. Raises `Unsupported`."""
+    hints, device = Hints(request.sizes), request.device
+    hoped = FormulaChoice(request.exact, probes.confirmed(plan, hints, device, hopeful=True))
+    return [
+        *_fitted(plan, request, hoped)[1].programs,
+        *probes.programs_needed(plan, hints, device),
+    ]
+
+
 def backward_attempts(plan: Plan, request: Request) -> Iterator[Attempt]:
     """A gradient is not eager's to the bit, so its products may be contracted."""
     kernels = _executable(plan, FormulaChoice(False, ()), contract=True)
@@ -52,11 +64,16 @@ def _gets_loops(plan: Plan, request: Request) -> bool:
     return possible and cpp.is_worthwhile(plan, Hints(request.sizes))
 
 
-def _with_kernels(plan: Plan, request: Request, proposal: FormulaChoice) -> Attempt:
+def _fitted(plan: Plan, request: Request, proposal: FormulaChoice) -> tuple[FormulaChoice, Lowered]:
     hints = Hints(request.sizes)
     choice, lowered = proposal.fitted(plan, request.sizes, Target.of(request.device))
     if request.whole and plan.device != "cpu" and (steps := choice.delegated(plan, hints)):
         raise Unsupported("no kernel has ATen's bits for it", steps[0])
+    return choice, lowered
+
+
+def _with_kernels(plan: Plan, request: Request, proposal: FormulaChoice) -> Attempt:
+    hints, (choice, lowered) = Hints(request.sizes), _fitted(plan, request, proposal)
     return Attempt(
         _executable(plan, choice),
         _draws(plan, request),

@@ -8,9 +8,11 @@ tried on every input that there is.
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,14 +23,17 @@ from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.plan_text import digest
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, Shape, dense_strides, product
-from fuserope.ir.values import SCALARS, Value
+from fuserope.ir.values import SCALARS, Unsupported, Value
 from fuserope.kernels import reference
 from fuserope.kernels.cache import LruCache
+from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.exact import samples
 from fuserope.kernels.exact.orders import MANY_ROWS, aten_order
+from fuserope.kernels.exact.verdicts import Verdict
 from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.launch.tables import every_pattern, fits_a_table
-from fuserope.kernels.lower import BY_TABLE, lower
+from fuserope.kernels.lower import BY_TABLE, Lowered, lower
+from fuserope.kernels.target import Target
 
 log = logging.getLogger("fuserope.kernels")
 
@@ -56,9 +61,29 @@ def _tried(value: Value, rows: int) -> list[Any]:
     return [*candidates(value, rows), *[BY_TABLE] * fits_a_table(value)]
 
 
-def confirmed(plan: Plan, hints: Hints, device: torch.device) -> set[tuple[Value, Any]]:
-    """Each library op of `plan` with the choices that pass, for every row count it may meet."""
-    found = set()
+class _Probe(NamedTuple):
+    plan: Plan
+    choice: Any
+    device: torch.device
+
+    @property
+    def key(self) -> tuple[Hashable, ...]:
+        return digest(self.plan), self.choice
+
+    def known(self) -> bool | None:
+        held = _verdicts.get((*self.key, self.device))
+        return Verdict(self.device, *self.key).stored() if held is None else held
+
+    def passes(self) -> bool:
+        known = self.known()
+        return _verdicts.put((*self.key, self.device), _agrees(self) if known is None else known)
+
+    def lower(self, plan: Plan, sizes: Sequence[int], target: Target, *_: Any) -> Lowered:
+        return lower(plan, sizes, {self.plan.outputs[0].value: self.choice}, target)
+
+
+def _probes(plan: Plan, hints: Hints, device: torch.device) -> Iterator[tuple[Value, list[_Probe]]]:
+    """Each library op with its choices, for every row count that it may meet."""
     smallest = Hints([min(size, 2) for size in hints.values])
     for value in filter(formulas.is_library, plan.values):
         counts = {row_count(value, hints)}
@@ -66,17 +91,32 @@ def confirmed(plan: Plan, hints: Hints, device: torch.device) -> set[tuple[Value
             fewest = max(row_count(value, smallest), 1)
             counts |= {max(fewest, rows) for rows in (1, 2, 4, 8, MANY_ROWS)}
         for rows in sorted(counts):
-            passing = (c for c in _tried(value, rows) if _passes(value, rows, c, device))
-            if (choice := next(passing, None)) is not None:
-                found.add((value, choice))
+            yield value, [_probe(value, rows, choice, device) for choice in _tried(value, rows)]
+
+
+def _probe(value: Value, rows: int, choice: Any, device: torch.device) -> _Probe:
+    varies = value.op in formulas.REDUCTIONS and choice != aten_order(value, _ROWS)
+    return _Probe(_alone(value, rows if varies else _ROWS, device), choice, device)
+
+
+def confirmed(
+    plan: Plan, hints: Hints, device: torch.device, hopeful: bool = False
+) -> set[tuple[Value, Any]]:
+    """Each library op of `plan` with the choices that pass. If `hopeful`, no probe is run."""
+    found = set()
+    for value, probes in _probes(plan, hints, device):
+        passing = (x for x in probes if (x.known() is not False if hopeful else x.passes()))
+        found |= {(value, probe.choice) for probe in itertools.islice(passing, 1)}
     return found
 
 
-def _passes(value: Value, rows: int, choice: Any, device: torch.device) -> bool:
-    varies = value.op in formulas.REDUCTIONS and choice != aten_order(value, _ROWS)
-    plan = _alone(value, rows if varies else _ROWS, device)
-    key: Hashable = digest(plan), choice, device
-    return _verdicts.get_or_make(key, lambda: _agrees(plan, choice, device))
+def programs_needed(plan: Plan, hints: Hints, device: torch.device) -> Iterator[Program]:
+    """Of the probes that have not run yet."""
+    for _, probes in _probes(plan, hints, device):
+        for probe in itertools.takewhile(lambda x: not x.known(), probes):
+            with suppress(Unsupported):
+                if probe.known() is None and probe.choice != BY_TABLE:
+                    yield from probe.lower(probe.plan, (), Target.of(device)).programs
 
 
 def _alone(value: Value, rows: int, device: torch.device) -> Plan:
@@ -102,17 +142,17 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
     return Plan(device.type, tuple(layouts), 0, 0, (Output(result, layout),))
 
 
-def _agrees(plan: Plan, choice: Any, device: torch.device) -> bool:
-    choices = {plan.outputs[0].value: choice}
-    kernel = Executable(plan, lambda p, sizes, to, _: lower(p, sizes, choices, to), lambda _: None)
+def _agrees(probe: _Probe) -> bool:
+    plan, value = probe.plan, probe.plan.outputs[0].value
     try:
         with autocast_off():
-            problem = _difference(plan, kernel, device)
+            problem = _difference(plan, Executable(plan, probe.lower, lambda _: None), probe.device)
     except Exception:
-        log.debug("the probe of %s failed", plan.outputs[0].value, exc_info=True)
+        log.debug("the probe of %s failed", value, exc_info=True)
         return False
     if problem:
-        log.debug("%s with %s is not ATen's: %s", plan.outputs[0].value, choice, problem)
+        log.debug("%s with %s is not ATen's: %s", value, probe.choice, problem)
+    Verdict(probe.device, *probe.key).store(not problem)
     return not problem
 
 

@@ -6,8 +6,6 @@ specialisation once and keeps the result, so a launch is one call into the drive
 
 from __future__ import annotations
 
-import hashlib
-import linecache
 import struct
 import tempfile
 import threading
@@ -19,6 +17,7 @@ from typing import Any
 import torch
 
 from fuserope.compat.launcher import static_launcher
+from fuserope.kernels.launch import worker
 from fuserope.kernels.target import Target, interpreting
 
 MAX_PROGRAMS = 2**31 - 1
@@ -48,19 +47,8 @@ class Kernel:
 
     def compile(self, target: Target) -> Any:
         """Needs no GPU."""
-        import triton
-        from triton.backends.compiler import GPUTarget
-        from triton.compiler import ASTSource
-
-        names = self.function.arg_names
-        signature = {name: self.signature.get(name, "constexpr") for name in names}
-        hints = {(names.index(name),): [["tt.divisibility", 16]] for name in sorted(self.aligned)}
-        source = ASTSource(self.function, signature, dict(self.constants), hints)
-        options = {"num_warps": self.warps, "enable_fp_fusion": self.contract}
-        options["enable_reflect_ftz"] = False  # or libdevice flushes denormals, which ATen keeps
-        lanes = 64 if str(target.arch).startswith("gfx9") else 32
-        gpu = GPUTarget(target.backend, target.arch, lanes)
-        return triton.compile(source, target=gpu, options=options)
+        settings = self.signature, self.aligned, self.constants, self.warps, self.contract
+        return worker.build(self.function, *settings, target.backend, target.arch)
 
     def load(self, device: torch.device) -> Launch:
         """Make the kernel ready to run. A launch needs `device` current, and takes its stream.
@@ -136,13 +124,5 @@ def _is_truncated(binary: bytes) -> bool:
 
 
 def function_from_source(source: str, name: str) -> Any:
-    """The `@triton.jit` function `name` of generated code, which is never written to disk."""
-    file = f"<fuserope {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    scope: dict[str, Any] = {"__name__": "fuserope.generated"}
     with _TRITON_LOCK:
-        # Triton reads a function's text through `inspect`: on decoration, or when interpreting it.
-        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-        exec(compile(source, file, "exec"), scope)
-        if not interpreting():
-            del linecache.cache[file]
-    return scope[name]
+        return worker.define(source, name, keeps_text=interpreting())

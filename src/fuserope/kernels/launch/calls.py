@@ -121,21 +121,23 @@ def _source(plan: Plan, lowered: Lowered, device: torch.device) -> str:
         constants += _grid(number, program)
         lines.append(_launch(plan, number, program, buffers))
     body = _function("call(args, offered)", [*lines, f"return {outputs}"])
-    if len(lowered.programs) == 1 and len(others) == returned and not interpreting():
-        body += [*_replayer(plan, lowered.programs[0]), "call.replayer = replayer"]
+    if len(lowered.programs) == 1 and not given and len(made) == returned and not interpreting():
+        body += [*_replayer(plan, lowered.programs[0], tables), "call.replayer = replayer"]
     header = f"bind({', '.join(['key', 'lengths', *constants])})"
     return "\n".join(_function(header, [*body, "return call"]))
 
 
-def _replayer(plan: Plan, program: Program) -> list[str]:
+def _replayer(plan: Plan, program: Program, tables: Sequence[str]) -> list[str]:
     """Its caller keeps the device current, and the versions of the tensors that are written."""
     inputs = range(len(plan.inputs))
     addresses = [*(f"p{n}" for n in inputs), *(f"y{n}" for n in range(len(plan.outputs)))]
+    buffers = addresses.copy()
+    buffers[len(inputs) : len(inputs)] = (f"{table}.data_ptr()" for table in tables)
     lines = [
         f"if ({' | '.join(addresses[: len(inputs)])}) & 15: return False",
         *(f"p{n} += offset{n}" for n in inputs),
         f"if {_overlap(plan)}: return False",
-        _launch(plan, 0, program, addresses),
+        _launch(plan, 0, program, buffers),
         "return True",
     ]
     replay = _function(f"replay({', '.join(addresses)})", lines)

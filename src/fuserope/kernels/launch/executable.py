@@ -78,15 +78,22 @@ class Executable:
         return variant.at(key, hints)
 
 
-def kernel_of(
-    program: Program, misaligned: frozenset[int] = frozenset(), contract: bool = False
-) -> Kernel:
+def signature_of(
+    program: Program, misaligned: frozenset[int] = frozenset()
+) -> tuple[dict[str, str], frozenset[str]]:
+    """The types of its arguments, and those that are aligned."""
     signature = {f"buffer{slot}": f"*{TYPE_NAMES[dtype]}" for slot, dtype in program.buffers}
     aligned = frozenset(f"buffer{slot}" for slot, _ in program.buffers if slot not in misaligned)
     signature |= {f"number{slot}": "fp64" for slot in program.numbers}
     signature |= {f"size{i}": "i64" if program.wide else "i32" for i in range(len(program.sizes))}
+    return signature, aligned
+
+
+def kernel_of(
+    program: Program, misaligned: frozenset[int] = frozenset(), contract: bool = False
+) -> Kernel:
     function = function_from_source(program.source, program.name)
-    return Kernel(function, signature, aligned, program.warps, contract=contract)
+    return Kernel(function, *signature_of(program, misaligned), program.warps, contract=contract)
 
 
 def _load(

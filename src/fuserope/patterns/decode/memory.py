@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from fuserope.compat.symbols import SYMBOLIC, expression, hint
-from fuserope.compat.tracing import storage_key
+from fuserope.compat.tracing import pytree, storage_key
 from fuserope.graph.examples import example, reads_metadata
 from fuserope.graph.flow import Flow, storages
 from fuserope.graph.trace import Slot, Step, Trace, is_unpacking, tensor_arguments

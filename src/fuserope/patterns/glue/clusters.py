@@ -73,7 +73,7 @@ class _Sweep:
     def pass_by(self, node: fx.Node) -> None:
         used = (x for x in node.all_input_nodes if self.info.uses_data(node, x))
         reads = {storage for x in used for storage in storages(x)}
-        unknown = has_unknown_effect(self.info, node)
+        unknown = has_unknown_effect(self.flow, node)
         large = node.op.startswith("call") and not costs.is_small(node)
         for cluster in list(self.open):
             if (
@@ -87,7 +87,9 @@ class _Sweep:
         info, writes = self.info, self.flow.facts[node].writes
         reads = info.reads(node) | writes
         joined = [c for c in self.open if not alone and c.holds & reads and self._may_join(c, node)]
-        if not (joined or alone or writes) and costs.is_small(node):  # as the parts of a `chunk`
+        if not (joined or alone) and costs.is_counter(node):  # it rides along with any small work
+            joined = [c for c in self.open if c.small and self._may_join(c, node)][-1:]
+        elif not (joined or alone or writes) and costs.is_small(node):  # as the parts of a `chunk`
             siblings = (c for c in self.open if c.small and reads & c.reads.keys())
             joined = [c for c in siblings if self._may_join(c, node)]
         for cluster in [c for c in self.open if c not in joined]:

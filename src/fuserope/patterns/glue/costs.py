@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor, fx
 
 from fuserope.graph.examples import example, tensors_in
@@ -11,6 +12,7 @@ from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import Kind, op_name, rule_for
 
+FEW = 16
 SMALL = 2**16
 """Up to this many elements, a launch costs more than any work that is repeated in it."""
 LARGE = 2**18
@@ -23,6 +25,17 @@ _NORMS = {"native_layer_norm", "_fused_rms_norm", "var_mean"}
 def is_small(node: fx.Node) -> bool:
     fixed = all(isinstance(x.numel(), int) for x in tensors_in(example(node)))
     return fixed and numel(node) <= SMALL
+
+
+def is_counter(node: fx.Node) -> bool:
+    """A few integers, such as a cache's length or the positions of a decode step."""
+    tensors = tensors_in(example(node))
+    return (
+        bool(tensors)
+        and all(x.dtype == torch.int64 for x in tensors)
+        and is_small(node)
+        and numel(node) <= FEW
+    )
 
 
 def distinct_elements(x: Tensor) -> int:

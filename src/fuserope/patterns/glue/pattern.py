@@ -18,7 +18,7 @@ from torch import Tensor, fx
 
 from fuserope.compat.symbols import marked_dynamic, sizes_start_dynamic
 from fuserope.graph.examples import example, tensors_in
-from fuserope.graph.flow import storages
+from fuserope.graph.flow import RUN_ONCE, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.rules import Kind
@@ -36,14 +36,7 @@ from fuserope.regions.region import Refusal, Region, Seed
 MAX_ARGUMENTS = 64
 """Of any op, in torch's dispatcher."""
 _GATHERS = {"index", "index_select", "gather"}
-_PLAIN_BODIES = (
-    "wrap",
-    "tag_activation_checkpoint",
-    "autograd_function_apply",
-    "invoke_subgraph",
-    "cond",
-    "while_loop",
-)
+_PLAIN_BODIES = *RUN_ONCE, "cond", "while_loop"
 """Other higher-order ops, such as FlexAttention, run their bodies under `vmap` or compile them."""
 
 
@@ -57,6 +50,9 @@ class Glue(Pattern):
         self._channels = _channel_symbols(self.flow.graph)
 
     def seeds(self) -> Iterable[Seed]:
+        inputs = self.flow.graph.find_nodes(op="placeholder")
+        if self.setting.inductor and sum(map(costs.is_counter, inputs)) < 2:
+            return ()
         plain = not self.flow.owner or self.flow.owner.startswith(_PLAIN_BODIES)
         return self._seeds(self.flow.graph.nodes, self.flow.facts) if plain else ()
 
@@ -79,6 +75,8 @@ class Glue(Pattern):
         return self._seed(nodes) if nodes else None
 
     def _is_worthwhile(self, nodes: list[fx.Node]) -> bool:
+        if self.setting.inductor:  # it would give each counter a launch
+            return sum(bool(self.flow.facts[node].writes) for node in nodes) > 1
         work = [node for node in nodes for _ in range(costs.launches(self.info, node))]
         return len(work) > 1 or any(costs.is_slow_alone(self.info, node) for node in work)
 
@@ -92,6 +90,8 @@ class Glue(Pattern):
         device, results = device_of(node), tensors_in(example(node))
         if not self.setting.has_kernels(device) and (self.setting.inductor or device.type != "cpu"):
             return f"fuserope has no kernel for it on {device.type}"
+        if self.setting.inductor and not costs.is_counter(node):
+            return "Inductor compiles it"
         tracked = self.flow.is_tracked(node) or any(x.requires_grad for x in results)
         if tracked or self.flow.facts[node].mode.tangents:
             return "it needs a gradient"

@@ -13,7 +13,7 @@ import linecache
 from collections.abc import Container
 from types import CodeType
 
-from fuserope.compat.dynamo_patch import Frame
+from fuserope.compat.frames import Frame
 from fuserope.graph.source_lines import is_in_torch
 
 

@@ -6,7 +6,8 @@
 
 Each of these lists has one item per segment. If they only ever go to `split`, `zip`, an unfiltered
 comprehension and `cat`, the code cannot tell how long they are or which item it holds. A trace
-with stand-in segments then holds for any number of real ones.
+with stand-in segments then holds for any number of real ones. A `for` loop that only appends counts
+as a comprehension, and a list that is returned must be dropped by the caller.
 """
 
 from __future__ import annotations
@@ -15,12 +16,14 @@ import ast
 import functools
 import linecache
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from types import CodeType
-from typing import Any
 
 import torch
+
+from fuserope.compat.frames import Frame
+from fuserope.patterns.read_backs.append_loops import as_comprehensions
 
 
 class _Role(Enum):
@@ -32,31 +35,64 @@ class _Role(Enum):
     """A fixed number of `PIECES`, such as one each for Q, K and V."""
 
 
-def treats_segments_alike(code: CodeType, names: Mapping[str, Any]) -> bool:
-    """Whether every `tolist` in the function is used as above. `names` are its globals."""
-    if names.get("torch") is not torch or "zip" in names:
+def treats_segments_alike(owner: Frame, callers: Sequence[Frame]) -> bool:
+    """Whether every `tolist` in the function of `owner` is used as above."""
+    if owner.globals.get("torch") is not torch or "zip" in owner.globals:
         return False
-    source = "".join(linecache.getlines(code.co_filename, dict(names)))
-    return _check(code, source)
+    function = _definition(owner)
+    if not function or {"torch", "zip"} & _variables(owner.code):
+        return False
+    dropped = bool(callers) and _drops_second_result(callers[0])
+    return _are_contained(function, dropped)
+
+
+def _variables(code: CodeType) -> set[str]:
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
 @functools.lru_cache(maxsize=256)
-def _check(code: CodeType, source: str) -> bool:
+def _are_contained(function: ast.FunctionDef, second_is_dropped: bool) -> bool:
+    return _Lists(as_comprehensions(function, second_is_dropped)).are_contained()
+
+
+def _drops_second_result(frame: Frame) -> bool:
+    """Whether its current statement is `x, _ = call(...)`, with no use of `_` anywhere."""
+    definition = _definition(frame)
+    nodes = list(ast.walk(definition)) if definition else []
+    read = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Tuple([_, ast.Name(name)])], ast.Call() as call) if (
+                node.lineno <= frame.line <= (node.end_lineno or 0)
+            ):
+                inner = (
+                    x.func for x in ast.walk(call) if isinstance(x, ast.Call) and x is not call
+                )
+                plain = all(hasattr(torch.Tensor, getattr(f, "attr", "")) for f in inner)
+                return plain and not {name, "locals"} & read
+    return False
+
+
+def _definition(frame: Frame) -> ast.FunctionDef | None:
+    lines = linecache.getlines(frame.code.co_filename, dict(frame.globals))
+    return _parsed(frame.code, "".join(lines))
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(code: CodeType, source: str) -> ast.FunctionDef | None:
     try:
         tree = ast.parse(source)
         compiled = compile(tree, code.co_filename, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
-        return False
+        return None
     if code not in _nested(compiled):  # The file has changed since it was imported.
-        return False
-    if {"torch", "zip"} & {*code.co_varnames, *code.co_cellvars, *code.co_freevars}:
-        return False
+        return None
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
             first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             if (node.name, first) == (code.co_name, code.co_firstlineno):
-                return _Lists(node).are_contained()
-    return False
+                return node
+    return None
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -83,12 +119,13 @@ class _Lists:
         names = [node for node in self.nodes if isinstance(node, ast.Name)]
         bindings = Counter(name.id for name in names if not isinstance(name.ctx, ast.Load))
         bindings.update(node.arg for node in self.nodes if isinstance(node, ast.arg))
+        read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
         # The graph shows what happens to the segments in one loop. A second could do anything.
         loops = [x for x in lists if isinstance(x, ast.ListComp) and self._kind(x) is _Role.PIECES]
         return (
             len(loops) == 1
             and all(node in self.accepted for node in lists)
-            and all(bindings[name] == 1 for name in self.variables)
+            and all(bindings[name] == 1 for name in self.variables.keys() & read)
             and not any(name.id in ("locals", "vars", "eval", "exec") for name in names)
             and not any(isinstance(node, ast.Global | ast.Nonlocal) for node in self.nodes)
         )

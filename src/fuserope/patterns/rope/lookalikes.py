@@ -56,7 +56,8 @@ def _real_steps(info: GraphInfo, seed: fx.Node) -> Iterator[set[fx.Node]]:
         if tables and a is not b and x is not y and _shape(a) == _shape(b):
             first, second = _path(info, x), _path(info, y)
             source = max(first & second, default=None)
-            if source and source not in _path(info, a) | _path(info, b):
+            behind = {*_path(info, a), *_path(info, b), *info.sources(a), *info.sources(b)}
+            if source and source not in behind:
                 yield {
                     node for node in first ^ second if node > source and node.op != "placeholder"
                 }

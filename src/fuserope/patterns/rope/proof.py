@@ -21,7 +21,6 @@ from fuserope.ir.values import Unsupported, Value, in_order
 from fuserope.regions.words import short_name
 
 
-
 @dataclass(frozen=True)
 class Proof:
     dim: int

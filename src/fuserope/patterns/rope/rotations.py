@@ -104,8 +104,8 @@ def _upstream(info: GraphInfo, starts: Iterable[fx.Node]) -> dict[fx.Node, bool]
     for node in pending:
         if node not in found:
             about = info.of(node)
-            linear = not about.kind & ~LINEAR or bool(info.flow.facts[node].writes)
-            linear = linear or _adds_zeros(info, node)
+            allowed = LINEAR | Kind.COMBINE if info.flow.facts[node].writes else LINEAR
+            linear = not about.kind & ~allowed or _adds_zeros(info, node)
             readable = not about.problem or _is_window(info, node)
             found[node] = linear and readable and len(found) < MAX_CONE
             pending += info.producers(node) if found[node] else ()

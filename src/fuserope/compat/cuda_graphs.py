@@ -1,0 +1,74 @@
+"""Recording a CUDA graph, and tensors over memory that they do not own."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fuserope.compat.lengths import attention_settings
+
+
+def stays_in_place(node: fx.Node) -> bool:
+    """Whether Dynamo knows this input as a weight, a buffer, or marked as static."""
+    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(marked) or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """What decides ATen's choice of kernels, and is in none of Dynamo's guards."""
+    c = torch._C
+    convolutions = c._get_cudnn_enabled(), c._get_cudnn_benchmark(), c._get_cudnn_deterministic()
+    precision = c._get_fp32_precision_getter("cuda", "conv")
+    return *attention_settings(), *convolutions, precision, c._get_blas_preferred_backend()
+
+
+@contextmanager
+def recording(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
+    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the cache."""
+    with ExitStack() as stack:
+        # The graph must hold no address that is freed later: a cast weight, or cuBLAS's scratch.
+        for clear in (torch.clear_autocast_cache, torch._C._cuda_clearCublasWorkspaces):
+            clear()
+            stack.callback(clear)
+        if gc.isenabled():  # it could destroy another graph, which ends a capture
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.enter_context(torch.cuda.stream(stream))
+        _begin(graph, pool)
+        try:
+            yield
+        finally:
+            _end(graph, pool, stream)
+
+
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    with torch.inference_mode(False):  # the generator's state outlives this call
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+
+
+def _end(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # torch leaves the allocator and the generator in the middle of the failed capture.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+        _begin(spare := torch.cuda.CUDAGraph(), None)
+        torch.zeros(1, device=stream.device)
+        spare.capture_end()
+        raise
+
+
+def unowned(x: Tensor) -> Tensor:
+    """The same memory, which its pool may hand to other graphs once `x` is gone."""
+    memory = x.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        memory.data_ptr(), x.device, memory.nbytes()
+    )
+    with torch.inference_mode(False):
+        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())

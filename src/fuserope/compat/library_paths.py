@@ -1,0 +1,75 @@
+"""Lets transformers take its uncompiled path while one of our backends traces it.
+
+The library asks whether it is being traced, and then builds a mask that hides nothing, or repeats
+K and V. In the modules below, that question gets the answer no. Where the code then branches on a
+tensor, the branch is foreseen and guarded. With other names in the library, nothing happens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import fx
+from torch._dynamo import variables
+
+from fuserope.compat.foresight import Foresight, guard_capturing, guard_value, is_capturing
+from fuserope.compat.frames import Frame, stack_of
+
+MASKS = "transformers.masking_utils", "transformers.modeling_attn_mask_utils"
+KERNELS = "transformers.integrations.sdpa_attention", "transformers.integrations.moe"
+_WATCHED = frozenset((*MASKS, *KERNELS))
+_QUESTIONS = "is_tracing", "is_torchdynamo_compiling"
+_NEEDS_THE_TRUTH = ("_can_use_grouped_mm",)
+"""There, eager's op has no fake implementation."""
+_TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
+
+
+class PathObserver(Protocol):
+    def pretends(self, frame: Frame) -> bool:
+        """Whether to tell this frame that it runs uncompiled."""
+
+    def branch(self, condition: fx.Node, frame: Frame, may_break: bool) -> Foresight | None:
+        """The value of a condition. None leaves it to Dynamo, which breaks the graph."""
+
+
+def stepper(stock: Callable[[Any], bool], observer_of: Callable[[Any], PathObserver | None]) -> Any:
+    """Wraps the method that traces one bytecode instruction."""
+
+    def step(self: Any) -> bool:
+        watched = self.f_globals.get("__name__") in _WATCHED
+        if not watched or self.instruction_pointer is None or not (observer := observer_of(self)):
+            return stock(self)
+        instruction = self.instructions[self.instruction_pointer]
+        if instruction.opname.startswith(_TESTS) and "NONE" not in instruction.opname:
+            _decide(self, observer)
+        going_on = stock(self)
+        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in _QUESTIONS:
+            _answer(self, observer, instruction.argval)
+        return going_on
+
+    return step
+
+
+def _no(tensor: Any = None) -> bool:
+    return False
+
+
+def _answer(tx: Any, observer: PathObserver, question: str) -> None:
+    if tx.f_code.co_name in _NEEDS_THE_TRUTH:
+        return
+    if question == "is_tracing" and is_capturing():  # eager says yes then too
+        guard_capturing()
+    elif observer.pretends(next(stack_of(tx))):
+        place = -2 if type(tx.stack[-1]).__name__ == "NullVariable" else -1
+        tx.stack[place] = variables.UserFunctionVariable(_no)  # type: ignore[arg-type]
+
+
+def _decide(tx: Any, observer: PathObserver) -> None:
+    condition = tx.stack[-1].realize()
+    if not isinstance(condition, variables.TensorVariable):
+        return
+    may_break = not (tx.output.root_tx.one_graph or tx.output.root_tx.error_on_graph_break)
+    if seen := observer.branch(condition.as_proxy().node, next(stack_of(tx)), may_break):
+        guard_value(tx.output.shape_env, seen)
+        tx.stack[-1] = variables.ConstantVariable.create(seen.value)

@@ -1,0 +1,81 @@
+"""Hands out ops before they are checked, so that their kernels can all be built at one time."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+from fuserope.compat.dispatch import real_execution
+from fuserope.compat.foresight import is_capturing
+from fuserope.ir.plan import Plan
+from fuserope.ir.values import Unsupported
+from fuserope.kernels.custom_ops import prepare
+from fuserope.kernels.custom_ops.library import DEFINING
+from fuserope.kernels.custom_ops.plan_op import PlanOp
+from fuserope.kernels.custom_ops.prepare import Eager, Prepared
+from fuserope.kernels.exact.attempts import programs_needed
+from fuserope.kernels.exact.request import KernelFailure, Request
+from fuserope.kernels.launch.builders import Builders
+from fuserope.kernels.target import Target, interpreting, runs_kernels
+
+log = logging.getLogger("fuserope")
+
+QUIET_SECONDS = 5
+
+
+class _Promise(NamedTuple):
+    request: Request
+    eager: Eager
+    builds: list[Future[None]]
+    hoped: Prepared
+
+
+def _builds_take_long(request: Request) -> bool:
+    return runs_kernels(request.device) and not (interpreting() or is_capturing())
+
+
+class Batch:
+    """No op that it has handed out may be used unless `settle` says so."""
+
+    def __init__(self, builders: Builders) -> None:
+        self.builders, self.began = builders, time.monotonic()
+        self._promises: dict[Hashable, _Promise] = {}
+
+    def prepare(self, request: Request, original: Callable[[], Eager]) -> Prepared:
+        key, plan = prepare.key_of(request), request.plan
+        if key in self._promises:
+            return self._promises[key].hoped
+        plain = isinstance(plan, Plan) and not any(request.needs_grad)
+        if not (plain and _builds_take_long(request)) or prepare.is_settled(key):
+            return prepare.prepare(request, original)
+        assert isinstance(plan, Plan)
+        with real_execution():
+            programs = programs_needed(plan, request)
+        if programs and prepare.verdict_on(request, programs[0].source).stored():
+            return prepare.prepare(request, original)
+        builds = [self.builders.start(program, Target.of(request.device)) for program in programs]
+        with DEFINING:
+            op = PlanOp.named(prepare.op_name(request), plan).overload
+        self._promises[key] = _Promise(request, original(), builds, Prepared(op, True, ""))
+        return self._promises[key].hoped
+
+    def settle(self) -> dict[Any, Prepared] | None:
+        """What has become of each op. None if one has failed, or needs another name."""
+        settled, failed, waiting = {}, False, list(self._promises.values())
+        while waiting:
+            promise = min(waiting, key=lambda p: sum(not build.done() for build in p.builds))
+            waiting = [other for other in waiting if other is not promise]
+            wait(promise.builds)
+            try:
+                made = prepare.prepare(promise.request, lambda: promise.eager)  # noqa: B023
+                failed |= made.op is not promise.hoped.op
+                settled[made.op] = made
+            except (Unsupported, KernelFailure):
+                failed = True
+            if (seconds := time.monotonic() - self.began) > QUIET_SECONDS:
+                done, total = len(self._promises) - len(waiting), len(self._promises)
+                log.info("built and checked %d of %d kernels, after %.0f s", done, total, seconds)
+        return None if failed else settled

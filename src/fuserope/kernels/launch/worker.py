@@ -1,0 +1,52 @@
+"""Compiles a Triton kernel. As a script it fills Triton's cache, and starts fast without torch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import linecache
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def define(source: str, name: str, keeps_text: bool = False) -> Any:
+    """The `@triton.jit` function `name` of generated code, which is never written to disk."""
+    file = f"<fuserope {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    scope: dict[str, Any] = {"__name__": "fuserope.generated"}
+    # Triton reads a function's text through `inspect`: on decoration, or when interpreting it.
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), scope)
+    if not keeps_text:
+        del linecache.cache[file]
+    return scope[name]
+
+
+def build(
+    function: Any,
+    signature: Mapping[str, str],
+    aligned: Iterable[str],
+    constants: Mapping[str, Any],
+    warps: int,
+    contract: bool,
+    backend: str,
+    arch: int | str,
+) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    names = function.arg_names
+    types = {name: signature.get(name, "constexpr") for name in names}
+    hints = {(names.index(name),): [["tt.divisibility", 16]] for name in sorted(aligned)}
+    options = {"num_warps": warps, "enable_fp_fusion": contract}
+    options["enable_reflect_ftz"] = False  # or libdevice flushes denormals, which ATen keeps
+    gpu = GPUTarget(backend, arch, 64 if str(arch).startswith("gfx9") else 32)
+    return triton.compile(ASTSource(function, types, dict(constants), hints), gpu, options)
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        text, kernel, *settings = json.loads(line)
+        build(define(text, kernel), *settings)
+        print(flush=True)

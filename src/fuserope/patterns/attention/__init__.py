@@ -1,0 +1,1 @@
+"""Calls of `scaled_dot_product_attention`, and cheaper operands for them."""

@@ -1,0 +1,143 @@
+"""Replays a graph's launches from a CUDA graph, in a way that the caller cannot tell.
+
+A recording holds for one set of sizes and addresses, and is made when a thread meets that set for
+the second time. Results are copied out at once. So no recording's memory outlives its replay, and
+all on a device share one pool.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuserope.compat.cuda_graphs import kernel_settings, recording, unowned
+from fuserope.compat.dispatch import is_watched
+from fuserope.ir.schedule import Capturing
+from fuserope.ir.sizes import byte_length
+from fuserope.runtime.results import Results
+
+Run = Callable[..., Any]
+
+MAX_RECORDINGS = 32
+MAX_SIGHTINGS = 1024
+PATIENCE = 32
+"""Once all places are taken, other sizes or addresses must come this often to get one."""
+ALIGNMENT = 256
+"""cuBLAS and ATen pick their kernels by an address's alignment, up to this."""
+
+
+class _Pool:
+    """Its recordings overwrite each other's memory, so one replay ends before the next begins."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.lock, self.users = threading.RLock(), weakref.WeakSet[Any]()
+        self.handle: Any = None
+        self.recorder = torch.cuda.Stream(device)
+        self.latest = torch.cuda.current_stream(device)
+
+    def take_turn(self) -> None:
+        if (stream := torch.cuda.current_stream()) != self.latest:
+            stream.wait_stream(self.latest)
+            self.latest = stream
+
+
+_pool = functools.cache(_Pool)
+_RECORDING = threading.Lock()
+
+
+class _Recording:
+    def __init__(self, run: Run, args: Sequence[Any], plan: Capturing, pool: _Pool) -> None:
+        others = list(pool.users)  # they keep the pool alive meanwhile
+        pool.handle = pool.handle if others else torch.cuda.graph_pool_handle()
+        self.graph, given = torch.cuda.CUDAGraph(), list(args)
+        with _RECORDING, recording(self.graph, pool.handle, pool.recorder):
+            for place in plan.copied:
+                given[place] = _blank_like(args[place])
+            returned = run(*given)
+        self.buffers = [(place, unowned(given[place])) for place in plan.copied]
+        self.results = Results(given, returned)
+        pool.users.add(self)
+
+    def replay(self, args: Sequence[Any]) -> Any:
+        for place, buffer in self.buffers:
+            buffer.copy_(args[place].detach())
+        self.graph.replay()
+        return self.results(args)
+
+
+def _alignment(x: Tensor) -> int:
+    address = x.data_ptr() | ALIGNMENT if x.is_floating_point() or x.is_complex() else ALIGNMENT
+    return address & -address
+
+
+def _blank_like(x: Tensor) -> Tensor:
+    shift = _alignment(x) % ALIGNMENT // x.itemsize
+    memory = x.new_empty(shift + max(byte_length(x), 0) // x.itemsize)
+    return memory.as_strided(x.shape, x.stride(), shift)
+
+
+class Replays:
+    """`for_recording` makes the function that is recorded. `give_up` is told why that failed."""
+
+    def __init__(
+        self,
+        run: Run,
+        for_recording: Callable[[], Run],
+        plan: Capturing,
+        give_up: Callable[[str], None],
+    ) -> None:
+        self.run, self.for_recording = run, functools.cache(for_recording)
+        self.plan, self.give_up, self.broken = plan, give_up, False
+        self.recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self.sightings: dict[Hashable, int] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        plan = self.plan
+        with torch.cuda.device(plan.device.index):
+            if self.broken or is_watched() or torch.cuda.is_current_stream_capturing():
+                return self.run(*args)
+            key, pool = self._key(args), _pool(plan.device)
+            with pool.lock:
+                if found := self.recordings.get(key) or self._record(key, args, pool):
+                    self.recordings.move_to_end(key)
+                    pool.take_turn()
+                    torch.autograd.graph.increment_version([args[n] for n in plan.written])
+                    return found.replay(args)
+        return self.run(*args)
+
+    def _key(self, args: Sequence[Any]) -> Hashable:
+        plan, pick = self.plan, args.__getitem__
+        return (
+            *map(Tensor.data_ptr, map(pick, plan.bound)),
+            *map(_alignment, map(pick, plan.copied)),
+            *map(repr, map(pick, plan.numbers)),
+            *(repr(args[place].item()) for place in plan.on_host),
+            *kernel_settings(),
+        )
+
+    def _record(self, key: Hashable, args: Sequence[Any], pool: _Pool) -> _Recording | None:
+        """cuBLAS and cuDNN set themselves up for each thread, which a capture does not allow."""
+        if len(self.sightings) >= MAX_SIGHTINGS:
+            self.sightings.clear()
+        mine, full = (hash(key), threading.get_ident()), len(self.recordings) >= MAX_RECORDINGS
+        self.sightings[mine] = self.sightings.get(mine, 0) + 1
+        if self.sightings[mine] <= (PATIENCE if full else 1):
+            return None
+        del self.sightings[mine]
+        try:
+            made = _Recording(self.for_recording(), args, self.plan, pool)
+        except Exception as error:
+            self.broken = True
+            self.give_up(str(error.__context__ or error).partition("\n")[0])
+            return None
+        self.recordings[key] = made
+        if full:
+            self.recordings.popitem(last=False)
+        return made

@@ -1,0 +1,189 @@
+"""Under a mode, `fuserope_eager` replays CUDA graphs, and a caller cannot tell but by the time."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fuserope
+from fuserope.runtime import cuda_graphs
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fuserope")]
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch):
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: seen.append(id(g)) or replay(g))
+    with torch.no_grad():
+        yield seen
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(256, 256) for _ in range(3))
+        self.norm = nn.RMSNorm(256)
+
+    def forward(self, x):
+        h = self.norm(x)
+        return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+def block():
+    return Block().to("cuda", torch.bfloat16).requires_grad_(False)
+
+
+def rand(rows=4):
+    return torch.randn(rows, 256, device="cuda", dtype=torch.bfloat16)
+
+
+def graphed(function, **settings):
+    return torch.compile(function, backend="fuserope_eager", mode="reduce-overhead", **settings)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_result_survives_later_calls_and_other_models(mode, replays):
+    models = block(), block()
+    compiled, inputs = list(map(graphed, models)), [rand() for _ in range(4)]
+    with mode():
+        got = [run(x) for x in inputs for run in compiled]
+    assert all(map(torch.equal, got, [model(x) for x in inputs for model in models]))
+    assert len(replays) == 6
+
+
+def test_writes_and_views_of_arguments(replays):
+    def step(x, cache, at):
+        cache.index_copy_(0, at, x * 2 + 1)
+        at += 1
+        y = x.exp()
+        return cache, cache[1:], x[:, 3:], y[:, :5], y, y, at.shape[0]
+
+    compiled = graphed(step)
+    ours, theirs = ([rand(8) * 0, torch.tensor([0], device="cuda")] for _ in range(2))
+    for x in (rand(1) for _ in range(5)):
+        version, got = ours[0]._version, compiled(x, *ours)
+        torch.testing.assert_close(got, step(x, *theirs), rtol=0, atol=0)
+        assert got[0] is ours[0] and got[4] is got[5] and ours[0]._version > version
+        assert got[2].data_ptr() == x[:, 3:].data_ptr() and got[3].data_ptr() == got[4].data_ptr()
+    assert len(replays) == 4
+
+
+def test_random_numbers_are_eagers(replays):
+    def noisy(x):
+        return F.dropout(x, 0.5) + torch.randn_like(x)
+
+    x, results = rand(), []
+    for run in (graphed(noisy), noisy):
+        torch.manual_seed(3)
+        results.append([run(x) for _ in range(4)] + [torch.rand(3, device="cuda")])
+    assert all(map(torch.equal, *results)) and replays
+
+
+def test_weights_that_are_changed_swapped_or_moved(replays):
+    model, x, kept = block(), rand(), []
+    compiled = graphed(model)
+    changes = [
+        lambda: model.up.weight.mul_(2),
+        lambda: kept.append(model.up.weight.data) or setattr(model.up.weight, "data", rand(256)),
+        lambda: setattr(model.down, "weight", nn.Parameter(rand(256), False)),
+        lambda: model.cpu().cuda(),
+    ]
+    for change in changes:
+        assert all(torch.equal(compiled(x), model(x)) for _ in range(3))
+        change()
+    assert all(torch.equal(compiled(x), model(x)) for _ in range(3)) and len(replays) >= 10
+
+
+def test_autocast_follows_the_weights(replays):
+    model, x = Block().cuda(), rand().float()
+    compiled = graphed(model)
+    for _ in range(4):
+        with torch.autocast("cuda", torch.bfloat16):
+            assert torch.equal(compiled(x), model(x))
+        model.up.weight.mul_(1.5)
+    assert replays
+
+
+def test_threads_with_their_own_streams(replays):
+    model, inputs = block(), [rand() for _ in range(40)]
+    compiled, want = graphed(model), list(map(model, inputs))
+    compiled(inputs[0])
+    torch.cuda.synchronize()
+
+    def work(x):
+        with torch.no_grad(), torch.cuda.stream(stream := torch.cuda.Stream()):
+            result = compiled(x)
+            stream.synchronize()
+        return result
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(map(torch.equal, threads.map(work, inputs), want))
+    assert len(replays) > 30
+
+
+def test_changing_shapes_keep_few_graphs_and_flat_memory(replays, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MAX_RECORDINGS", 4)
+    monkeypatch.setattr(cuda_graphs, "PATIENCE", 3)
+    model, used = block(), []
+    compiled = graphed(model, dynamic=True)
+    for _ in range(6):
+        for x in map(rand, [*range(2, 12)] * 4):
+            assert torch.equal(compiled(x), model(x))
+        gc.collect()
+        used.append(torch.cuda.memory_reserved())
+    assert used[-1] == used[2] and replays
+    recordings = (x for x in gc.get_objects() if type(x) is cuda_graphs.Replays)
+    assert max(len(x.recordings) for x in recordings) <= 4
+
+
+@torch.library.custom_op("tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+counted.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(
+    ("cause", "function"),
+    [
+        ("works on cpu", lambda x: x[:, [1, 5]] * 2),
+        ("works on cpu", lambda x: x.cpu() + 1),
+        ("reads a value back", lambda x: x[x > 0]),
+        ("tests::counted", counted),
+    ],
+)
+def test_the_report_says_what_cannot_be_captured(cause, function, replays):
+    with fuserope.record() as report:
+        compiled = graphed(lambda x: function(x), fullgraph=True)
+        assert all(torch.equal(compiled(x), function(x)) for x in (rand(), rand(), rand()))
+    (miss,) = report.missed
+    assert miss.reason == "no_cuda_graph" and cause in miss.detail and not replays
+
+
+def test_a_failed_recording_leaves_the_device_usable(replays):
+    def invert(x):
+        return torch.linalg.inv(x) * 2
+
+    x, compiled = torch.randn(5, 5, device="cuda"), graphed(invert)
+    with fuserope.record() as report, pytest.warns(RuntimeWarning, match="recording it failed"):
+        assert all(torch.equal(compiled(x), invert(x)) for _ in range(3))
+    assert [miss.reason for miss in report.missed] == ["no_cuda_graph"]
+    model, x = block(), rand()
+    compiled = graphed(model)
+    assert all(torch.equal(compiled(x), model(x)) for _ in range(3)) and len(replays) == 2
+
+
+def test_it_can_be_inside_the_users_own_graph():
+    model, x = block(), rand()
+    compiled = graphed(model)
+    compiled(x), compiled(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = compiled(x)
+    x.mul_(2)
+    graph.replay()
+    assert torch.equal(result, model(x))
