@@ -91,9 +91,13 @@ def launches(call):
     return [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
 
 
+def _bits(x):
+    return x.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
+
+
 def accuracy(got, want):
-    """The share of elements that differ from eager's, and the relative norm of the difference."""
+    """The share of elements whose bits are not eager's, and the relative norm of the difference."""
     pairs = list(zip(got, want, strict=True))
-    differ = sum(int((a != b).sum()) for a, b in pairs) / sum(b.numel() for b in want)
+    differ = sum(int((_bits(a) != _bits(b)).sum()) for a, b in pairs) / sum(b.numel() for b in want)
     errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]
     return {"differ": differ, "error": float(max(errors))}

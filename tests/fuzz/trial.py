@@ -11,12 +11,14 @@ import torch
 import fuserope
 
 from fuzz.decode import decode
+from fuzz.glue import glue
 from fuzz.hoist import hoist
 from fuzz.observe import difference, observe
 from fuzz.program import Program
 from fuzz.rope import rope
 
-KINDS = {"rope": rope, "hoist": hoist, "decode": decode}
+KINDS = {"rope": rope, "hoist": hoist, "decode": decode, "glue": glue}
+MIX = "rope", "hoist", "glue", "decode", "rope", "glue", "rope", "glue"
 
 
 class Outcome(NamedTuple):
@@ -25,8 +27,7 @@ class Outcome(NamedTuple):
 
 
 def program_of(seed, kind, device):
-    """The kind "all" gives half of the seeds to RoPE, and a quarter each to the other two."""
-    kind = ["rope", "hoist", "rope", "decode"][seed % 4] if kind == "all" else kind
+    kind = MIX[seed % len(MIX)] if kind == "all" else kind
     return Program(seed, KINDS[kind], device)
 
 
@@ -45,6 +46,7 @@ def trial(program, backend):
         found = _compare(program, backend, wanted)
     has_gradients = isinstance(wanted[0].gradients, list) and wanted[0].gradients
     tags = {"programs": True, "fused": report.fused, "hoisted": report.hoisted}
+    tags["glue"] = report.glue
     tags["fused with gradients"] = report.fused and has_gradients
     tags["mismatch"] = any(miss.reason == "mismatch" for miss in report.missed)
     if found and _compare(program, "eager" if "eager" in backend else "inductor", wanted):

@@ -151,7 +151,7 @@ counted.register_fake(torch.empty_like)
 @pytest.mark.parametrize(
     ("cause", "function"),
     [
-        ("works on cpu", lambda x: x[:, [1, 5]] * 2),
+        ("from the CPU", lambda x: x[:, [1, 5]] * 2),
         ("works on cpu", lambda x: x.cpu() + 1),
         ("reads a value back", lambda x: x[x > 0]),
         ("tests::counted", counted),

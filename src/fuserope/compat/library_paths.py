@@ -19,7 +19,8 @@ from fuserope.compat.frames import Frame, stack_of
 MASKS = "transformers.masking_utils", "transformers.modeling_attn_mask_utils"
 KERNELS = "transformers.integrations.sdpa_attention", "transformers.integrations.moe"
 _WATCHED = frozenset((*MASKS, *KERNELS))
-_QUESTIONS = "is_tracing", "is_torchdynamo_compiling"
+_QUESTIONS = "is_tracing", "is_torchdynamo_compiling", "is_torchdynamo_exporting", "is_exporting"
+"""Before torch 2.14, every trace passes for an export."""
 _NEEDS_THE_TRUTH = ("_can_use_grouped_mm",)
 """There, eager's op has no fake implementation."""
 _TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")

@@ -28,6 +28,7 @@ from fuserope.passes.hoist_counters import hoist_counters
 from fuserope.passes.hoist_read_backs import hoist_read_backs
 from fuserope.passes.hoist_tables import hoist_tables
 from fuserope.passes.localise import localise
+from fuserope.passes.overwrite import overwrite_inputs
 from fuserope.passes.schedule import schedule
 from fuserope.passes.snapshot import Snapshot
 
@@ -42,6 +43,7 @@ PASSES: list[Callable[[Flow, Context], None]] = [
     hoist_counters,
     cheapen_attention,
     fuse,
+    overwrite_inputs,
 ]
 
 

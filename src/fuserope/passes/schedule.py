@@ -124,7 +124,8 @@ def _obstacle(flow: Flow, node: fx.Node, device: torch.device) -> str | None:
         return f"{name} works on {other}"
     if any(x.device != device for x in tensors) and not _is_host_scalar(flow, node):
         return f"{name} works on {tensors[0].device}"
-    if scalars and any(op_name(step.op) in ("_to_copy", "copy") for step in steps):
+    copies = {"lift_fresh", *(("_to_copy", "copy") if scalars else ())}
+    if any(op_name(step.op) in copies for step in steps):
         return f"{name} copies from the CPU"
     for op in (step.op for step in steps):
         if (

@@ -2,14 +2,17 @@
 
 import os
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
+from fuserope.kernels.custom_ops import prepare
+from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import HAS_TRITON, Target
 
-from support import spellings
+from support import glue, spellings
 from support.plans import cuda_plan, machine_code, programs
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -90,3 +93,13 @@ def test_bfloat16_arithmetic_is_packed_where_the_gpu_has_it():
     plan = plan_of(spellings.rotate_half)
     assert "mul.rn.bf16x2" in assembly(plan, HOPPER)
     assert "mul.rn.bf16x2" not in assembly(plan, Target("cuda", 80))
+
+
+@pytest.mark.parametrize("name", ["l2", "modulated", "two norms"])
+def test_a_wide_row_builds_with_whole_vectors(name, monkeypatch):
+    requests, stock, target = [], prepare.prepare, Target("cuda", 90)
+    monkeypatch.setattr(prepare, "prepare", lambda *x: requests.append(x[0]) or stock(*x))
+    torch.compile(glue.NORMS[name], backend="fuserope_eager")(*glue.inputs(3, 1152, torch.bfloat16))
+    plan = replace(requests[0].plan, device="cuda")
+    (program,) = FormulaChoice(False, ()).lower(plan, (), target).programs
+    assert "st.global.v2" in kernel_of(program).compile(target).asm["ptx"]

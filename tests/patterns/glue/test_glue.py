@@ -51,3 +51,12 @@ def test_sizes_may_change(name, device):
 @pytest.mark.parametrize("name", ["rms", "library rms", "layer norm", "var_mean", "l2"])
 def test_a_norm_of_any_width_has_atens_bits(name, rows, width, dtype):
     assert_glue(glue.NORMS[name], *glue.inputs(rows, width, dtype, "cuda"), count=1, outside=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_rest_fuses_around_a_function_that_no_formula_matches(dtype, device):
+    """Triton's `pow` is not that of every CUDA version. A 16-bit one can be read from a table."""
+    x, y, *_ = glue.inputs(9, 72, dtype, device)
+    report = assert_glue(lambda x, y: ((x * y).abs() ** 1.7 + 1.3**x) * y, x, y)
+    assert all("pow" in record.op for record in report.outside)
+    assert dtype == torch.float32 or not report.outside

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fuserope.ir.sizes import next_power_of_two
 from fuserope.ir.values import Value
 from fuserope.kernels.schedule.lanes import MAX_RUN
 
+MAX_RUNS = 16
+ONE_WARP = 1280
+"""Up to this width, a row needs no barrier if one warp holds it."""
 FEW_ROWS = 512
 """Up to here a GPU has idle multiprocessors, so only the time that one row takes counts."""
 
@@ -31,6 +35,10 @@ def row_shape(statistic: Value, rows: int) -> RowShape | None:
     order, width = statistic.attrs[1], statistic.args[0].shape[-1]
     if order is None:
         return None
+    # Triton's time to compile grows with the cube of the number of loads.
+    run = max(next_power_of_two(width) // MAX_RUNS, MAX_RUN)
     if rows <= FEW_ROWS:
-        return RowShape(512, 4, streams=False)
-    return RowShape(128, 1) if width <= (1280 if order.chained else 4096) else RowShape(512, 4)
+        return RowShape(run, 4, streams=False)
+    if width <= ONE_WARP:
+        return RowShape(128, 1)
+    return RowShape(run, 4) if order.chained else RowShape(max(run, 1024), 4)
