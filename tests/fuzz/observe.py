@@ -82,6 +82,10 @@ def _gradients(results, leaves, given, r):
     return [x if x is None else _plain(x) for x in found]
 
 
+def _same(a, b):
+    return ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())
+
+
 def difference(want, got, exact):
     """Unless `exact`, values need only be close, and layouts and gradients are Inductor's own."""
     for key, value in want.facts.items():
@@ -89,18 +93,18 @@ def difference(want, got, exact):
             return f"{key}: {value} but {got.facts[key]}"
     coarse = 0.1 if any(x.dtype.itemsize == 2 for x in want.tensors) else 0.03
     for i, (a, b) in enumerate(zip(want.tensors, got.tensors, strict=True)):
-        same = ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())
+        same = _same(a, b)
         if not exact:
             close = torch.isclose(a.double(), b.double(), coarse, coarse)
             same |= close | ~a.isfinite() | ~b.isfinite()
         if not same.all():
             example = f"{a[~same][0].item()!r} but {b[~same][0].item()!r}"
             return f"values {i}: {int((~same).sum())} of {a.numel()}, such as {example}"
-    return _gradient_difference(want.gradients, got.gradients, coarse)
+    return _gradient_difference(want.gradients, got.gradients, 0 if exact else coarse)
 
 
 def _gradient_difference(want, got, tolerance):
-    """The backward pass keeps none of eager's roundings, so its values need only be close."""
+    """Without a `tolerance`, as bits."""
     if isinstance(want, Exception):
         return None
     if isinstance(got, Exception):
@@ -108,6 +112,8 @@ def _gradient_difference(want, got, tolerance):
     for i, (a, b) in enumerate(zip(want, got, strict=True)):
         if (a is None) != (b is None):
             return f"gradient {i}: {'None' if a is None else 'a tensor'} in eager only"
+        if a is not None and not tolerance and not _same(a, b).all():
+            return f"gradient {i}: {int((~_same(a, b)).sum())} of {a.numel()} have other bits"
         if a is not None and a.isfinite().all() and b.isfinite().all():
             a, b = a.double(), b.double()
             if (a - b).norm() > tolerance * (a.norm() + a.numel() ** 0.5):

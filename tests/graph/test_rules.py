@@ -71,6 +71,8 @@ MOVES = {
     "unbind": lambda x: torch.stack(x.unbind(1)[::-1], -1),
     "slice_scatter": lambda x: x.slice_scatter(x[..., :2], -1, 1, 5, 2),
     "select_scatter": lambda x: x.select_scatter(x[:, 0], 1, -2),
+    "slice_backward": lambda x: aten.slice_backward(x, [2, 4, 15], -1, 2, 14, 2),
+    "select_backward": lambda x: aten.select_backward(x, [2, 3, 4, 6], 1, -2),
     "convert": lambda x: torch.ops.prims.convert_element_type(x, torch.float64),
     "flip": lambda x: x.flip(0, -1),
     "roll": lambda x: x.roll((1, -2), (1, 2)),

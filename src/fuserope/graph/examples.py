@@ -120,3 +120,7 @@ def refresh_examples(root: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
 def _types(value: Any) -> list[Any]:
     return [(x.dtype, *map(expression, x.shape)) for x in tensors_in(value)]
+
+
+def substitute(user: fx.Node, old: fx.Node, new: Any) -> None:
+    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: new if n is old else n)

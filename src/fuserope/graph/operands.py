@@ -25,13 +25,13 @@ _ANY_SCALAR = 3
 def concrete(value: Any) -> Any:
     """`value` with each symbolic number replaced by the one that it had while tracing."""
     if isinstance(value, torch.SymInt) and value.node.hint is None:
-        return int(value.node.expr.xreplace({s: _guess(s, value) for s in free_symbols(value)}))
+        return int(value.node.expr.xreplace({s: guessed(s, value) for s in free_symbols(value)}))
     if isinstance(value, SYMBOLIC):
         return _ANY_SCALAR if value.node.hint is None else value.node.hint
     return type(value)(map(concrete, value)) if isinstance(value, (tuple, list)) else value
 
 
-def _guess(symbol: sympy.Symbol, size: torch.SymInt) -> sympy.Integer:
+def guessed(symbol: sympy.Symbol, size: torch.SymInt) -> sympy.Integer:
     value = traced_value(symbol, size)
     return sympy.Integer(_ANY_SCALAR if value is None else value)
 
@@ -65,9 +65,9 @@ class Symbols:
         for symbol in sorted(expr.free_symbols - self._names.keys(), key=str):
             if self.pinned is not None and symbol not in self.pinned:
                 self._names[symbol] = sizes.symbol(len(self.free))
-                self.free[symbol] = int(_guess(symbol, size))
+                self.free[symbol] = int(guessed(symbol, size))
             elif self.pinned is None or traced_value(symbol, size) is not None:
-                self._names[symbol], self.fixed[symbol] = _guess(symbol, size), size
+                self._names[symbol], self.fixed[symbol] = guessed(symbol, size), size
             else:
                 raise Unsupported("its number of channels depends on data")
         return sizes.normal(expr.xreplace(self._names))

@@ -7,26 +7,32 @@ After:   y = torch.ops.fuserope.<kind>_<digest>(x, cos, sin)
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import partial
 
 from torch import fx
 
-from fuserope.graph.examples import example
+from fuserope.graph.examples import example, refresh_examples
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
 from fuserope.graph.source_lines import location, module_path
+from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.remarks import Reason
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.custom_ops.batch import Batch
 from fuserope.kernels.custom_ops.prepare import Prepared, prepare
 from fuserope.kernels.exact.request import KernelFailure, Request
 from fuserope.kernels.target import runs_kernels, why_no_kernels
+from fuserope.options import Options
 from fuserope.passes.context import Context
+from fuserope.passes.differentiate import differentiated
 from fuserope.passes.replace import Replacer
+from fuserope.passes.snapshot import Snapshot
 from fuserope.patterns.decode.pattern import CausalConv, GatedDelta
 from fuserope.patterns.glue.pattern import Glue
 from fuserope.patterns.rope.pattern import Rope
+from fuserope.regions.accumulation import Accumulation
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.gradients import GradientRules
 from fuserope.regions.grouping import Grouping
@@ -46,6 +52,16 @@ def fuse(flow: Flow, context: Context) -> None:
     context.remarks += leftovers.remarks()
     if context.options.glue:
         _Fuser(Glue(info, setting, context.remarks), leftovers, context.batch).run()
+
+
+def _fused_copy(options: Options, module: fx.GraphModule) -> fx.GraphModule:
+    """Of a region's backward pass, which is all glue."""
+    copy = Snapshot(module).as_module()
+    refresh_examples(copy, ())
+    info = GraphInfo(Flow(copy, Mode(False, False, ()), Tracer()))
+    _Fuser(Glue(info, Setting(options, False, runs_kernels), []), Leftovers(info, {}), None).run()
+    copy.recompile()
+    return copy
 
 
 class _Fuser:
@@ -93,7 +109,13 @@ class _Fuser:
         self.gradients.check(found)
         if not (found := self.pattern.adjust(found)):
             return
+        if exact_gradients := any(found.needs_grad) and not self.setting.inductor:
+            Accumulation(self.info, found).check(self.gradients.backward_groups(found))
         prepared = self._prepare(found)
+        op = prepared.op.name().partition("::")[2]
+        if exact_gradients:
+            fuse_backward = partial(_fused_copy, self.setting.options)
+            prepared = differentiated(prepared, found, self.gradients, fuse_backward)
         region, words = found.region, self.pattern.describe(found)
         place, names = (
             (location(region.first), module_path(region.first)),
@@ -105,7 +127,6 @@ class _Fuser:
         call = self.replacer.replace(found, prepared.op, copied)
         self.leftovers.watch(call, size, dropped)
         gone = tuple(name for name, n in zip(names, region.nodes) if n not in self.flow.facts)
-        op = prepared.op.name().partition("::")[2]
         self.pattern.remarks.append(
             self.pattern.remark(
                 *place, op, *words, prepared.exact, prepared.source, gone, call.name
@@ -128,10 +149,11 @@ class _Fuser:
             inductor=self.setting.inductor,
             insists=options.strict,
             whole=self.pattern.whole,
-            needs_grad=found.needs_grad,
-            backward_groups=self.gradients.backward_groups(found),
             nodes=found.outline,
         )
+        if self.setting.inductor:  # AOTAutograd traces the op's own backward pass
+            groups = self.gradients.backward_groups(found)
+            request = replace(request, needs_grad=found.needs_grad, backward_groups=groups)
         try:
             return self.prepare(request, found.original)
         except Unsupported as problem:

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from fuserope.compat.symbols import expression
 from fuserope.compat.tracing import size_node
-from fuserope.graph.examples import call, example, set_example
+from fuserope.graph.examples import call, example, set_example, substitute
 from fuserope.graph.flow import Flow
 
 aten = torch.ops.aten
@@ -82,7 +82,3 @@ def between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
     while (first := first.next) is not last:
         found.append(first)
     return found
-
-
-def substitute(user: fx.Node, old: fx.Node, new: Any) -> None:
-    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: new if n is old else n)

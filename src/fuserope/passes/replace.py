@@ -14,11 +14,11 @@ from torch import fx
 
 from fuserope.compat.symbols import specialise
 from fuserope.compat.tracing import without_guards
-from fuserope.graph.examples import example, reads_metadata, set_example
+from fuserope.graph.examples import example, reads_metadata, set_example, substitute
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.trace import tensor_arguments
-from fuserope.passes.insert import Inserter, between, substitute
+from fuserope.passes.insert import Inserter, between
 from fuserope.regions.extraction import Extraction
 
 aten = torch.ops.aten

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -62,16 +62,11 @@ class Extraction(Generic[P]):
         modes = tuple(flow.facts[node].mode.autocast for node in nodes)
         return outline(nodes, self.inputs), modes
 
-    def original(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    def original(self) -> Original:
         """What eager gives for the plan's outputs. It still works once the nodes are gone."""
-        return Original(
-            self.flow,
-            self.region.nodes,
-            self.inputs,
-            self.aliases,
-            self.placement.exports,
-            self.by_token,
-        )
+        given, symbols = [*self.inputs, *self.numbers], list(self.symbols.free)
+        nodes, exports = self.region.nodes, self.placement.exports
+        return Original(self.flow, nodes, given, symbols, self.aliases, exports, self.by_token)
 
 
 def translate(

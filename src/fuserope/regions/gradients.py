@@ -21,7 +21,7 @@ from fuserope.regions.extraction import Extraction
 from fuserope.regions.region import Refusal
 
 
-def _needs_gradient(node: fx.Node) -> bool:
+def needs_gradient(node: fx.Node) -> bool:
     return any(tensor.requires_grad for tensor in tensors_in(example(node)))
 
 
@@ -38,7 +38,7 @@ class GradientRules:
         noun = found.region.noun
         for node in found.region.nodes if any(found.needs_grad) else ():
             if not self.flow.facts[node].mode.grad and any(
-                map(_needs_gradient, node.all_input_nodes)
+                map(needs_gradient, node.all_input_nodes)
             ):
                 why = f"it is a view taken without gradients, inside a {noun} that has them"
                 raise Refusal(Reason.GRADIENT_DIFFERS, why, node)
@@ -47,7 +47,7 @@ class GradientRules:
                 follows = any(node >= seed.ends[0] for seed in found.region.seeds)
                 raise Refusal(Reason.GRADIENT_DIFFERS, why, node, user if follows else node)
         for export, live in zip(found.placement.exports, self._live(found)):
-            if live != _needs_gradient(export) and not self._is_written_later(export, found):
+            if live != needs_gradient(export) and not self._is_written_later(export, found):
                 why = "whether its result needs a gradient does not follow from its values"
                 raise Refusal(Reason.GRADIENT_DIFFERS, why, export)
 
@@ -83,6 +83,16 @@ class GradientRules:
                 copied.add(given)
         return copied
 
+    def saveable(self, found: Extraction) -> list[int]:
+        """The outputs that keep the value that they were made with."""
+        returned = self.flow.facts[self.flow.graph.output_node()].reads
+        memories = map(storages, found.placement.exports)
+        return [
+            number
+            for number, memory in enumerate(memories)
+            if not (memory & returned or any(self.flow.writers.get(s) for s in memory))
+        ]
+
     def _is_written_later(self, node: fx.Node, found: Extraction) -> bool:
         end = self.flow.graph.output_node()
         return any(self.flow.writes_between(s, found.placement.anchor, end) for s in storages(node))
@@ -96,7 +106,7 @@ class GradientRules:
         """Whether the very tensor, and not just a view of it, leaves the graph or gets a hook."""
         same = reached([node], lambda n: (u for u in n.users if example(u) is example(node)))
         users = (user for alias in same for user in alias.users)
-        return _needs_gradient(node) and any(
+        return needs_gradient(node) and any(
             user.op == "output" or user in self.flow.opaque or "hook" in target_name(user)
             for user in users
         )
@@ -117,7 +127,7 @@ class GradientRules:
         by_storage: dict[Storage, int] = defaultdict(int)
 
         def receive(node: fx.Node, ends: int) -> None:
-            if _needs_gradient(node):
+            if needs_gradient(node):
                 by_node[node] |= ends
                 for storage in storages(node):
                     by_storage[storage] |= ends

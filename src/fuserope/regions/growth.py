@@ -267,7 +267,8 @@ class _Growth:
         """The gradient of a slice of packed QKV would be written out at the packed size."""
         tensors = tensors_in(example(view))
         needed = self.mode.grad and any(tensor.requires_grad for tensor in tensors)
-        return needed and numel(view) < numel(self.info.sources(view)[0])
+        source = self.info.sources(view)[0]
+        return needed and numel(view) < numel(source) and not self._is_norm(source)
 
 
 def _gathers(ops: frozenset[str]) -> bool:

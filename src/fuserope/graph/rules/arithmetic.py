@@ -191,6 +191,8 @@ def _sin(out: Site, self: Operand) -> Value:
 def _pow(out: Site, self: Any, exponent: Any) -> Value:
     """ATen has a kernel of its own for each of the common exponents."""
     if isinstance(self, Operand) and isinstance(exponent, (int, float)):
+        if exponent == 1 and self.fake.dtype == out.fake.dtype:
+            return self.value
         if exponent == 2:
             return _apply(out, "mul", self, self)
         _check_floats(out)

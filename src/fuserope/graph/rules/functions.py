@@ -37,3 +37,14 @@ def _leaky_relu(out: Site, self: Operand, negative_slope: Any) -> Value:
 @rule(Kind.FUNCTION, "relu", "hardtanh")
 def _relu(out: Site, self: Operand, min_val: Any = 0, max_val: Any = None) -> Value:
     return clamp(out, self, min_val, max_val)
+
+
+@rule(Kind.FUNCTION, "silu_backward")
+def _silu_backward(out: Site, grad_output: Operand, self: Operand) -> Value:
+    return by_library(out, "silu_slope", grad_output, self)
+
+
+@rule(Kind.FUNCTION, "gelu_backward")
+def _gelu_backward(out: Site, grad_output: Operand, self: Operand, approximate: str) -> Value:
+    op = "gelu_by_tanh_slope" if approximate == "tanh" else "gelu_slope"
+    return by_library(out, op, grad_output, self)

@@ -159,6 +159,15 @@ def _select_scatter(out: Site, self: Operand, src: Operand, **where: Any) -> Val
     return values.written(_select(part, self, **where), self.value, converted(src, out.fake))
 
 
+@rule(Kind.JOIN, "slice_backward", "select_backward")
+def _among_zeros(out: Site, grad_output: Operand, input_sizes: Any, **where: Any) -> Value:
+    zeros = values.full(0.0, out.shape, out.dtype)
+    whole = Operand(out.fake, out.symbols, lambda: zeros, lambda: None)
+    return (_select_scatter if "index" in where else _slice_scatter)(
+        out, whole, grad_output, **where
+    )
+
+
 @rule(Kind.COPY, "copy")
 def _copy(out: Site, src: Operand, **_: Any) -> Value:
     return values.expand(converted(src, out.fake), out.shape)

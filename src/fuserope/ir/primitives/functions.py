@@ -68,6 +68,34 @@ def _mish(x: Value) -> Value:
     return times(x, pointwise("hyperbolic_tangent", _log_one_plus_exp(x)))
 
 
+def _silu_slope(gradient: Value, x: Value) -> Value:
+    logistic = _over_logistic(1, x)
+    return times(gradient, logistic, pointwise("fma", x, pointwise("sub", 1, logistic), 1))
+
+
+def _sum_of_products(variant: int, a: Value, b: Value | float, c: Value, d: Value) -> Value:
+    """The compiler may have contracted either."""
+    return pointwise("fma", a, b, times(c, d)) if variant else pointwise("fma", c, d, times(a, b))
+
+
+def _gelu_slope(variant: int | None, gradient: Value, x: Value) -> Value:
+    version, contraction = divmod(variant or 0, 2)
+    below = _one_plus(_ERROR_FUNCTIONS[version], times(x, math.sqrt(0.5)))
+    density = times(pointwise("exponential", times(x, -0.5, x)), 1 / math.sqrt(2 * math.pi))
+    return times(gradient, _sum_of_products(contraction, below, 0.5, x, density))
+
+
+def _gelu_by_tanh_slope(variant: int | None, gradient: Value, x: Value) -> Value:
+    square, scale = times(x, x), math.sqrt(2 / math.pi)
+    inner = times(pointwise("fma", times(square, x), 0.044715, x), scale)
+    tanh = pointwise("hyperbolic_tangent", inner)
+    outer = times(x, 0.5, pointwise("fma", pointwise("neg", tanh), tanh, 1))
+    tripled = 3 * values.converted_number(0.044715, x.dtype)
+    steepness = times(pointwise("fma", square, tripled, 1), scale)
+    slope = _sum_of_products(variant or 0, pointwise("add", tanh, 1), 0.5, outer, steepness)
+    return times(gradient, slope)
+
+
 def _between(x: Value, low: Value, high: Value) -> Value:
     return pointwise("smaller", pointwise("larger", x, low), high)
 
@@ -95,6 +123,13 @@ ENTRIES = {
     "silu": _function(lambda x: _over_logistic(x, x), F.silu),
     "gelu": Library(_gelu, lambda _, x: F.gelu(x), 2),
     "gelu_by_tanh": _function(_gelu_by_tanh, partial(F.gelu, approximate="tanh")),
+    "silu_slope": _function(_silu_slope, torch.ops.aten.silu_backward),
+    "gelu_slope": Library(_gelu_slope, lambda _, g, x: torch.ops.aten.gelu_backward(g, x), 4),
+    "gelu_by_tanh_slope": Library(
+        _gelu_by_tanh_slope,
+        lambda _, g, x: torch.ops.aten.gelu_backward(g, x, approximate="tanh"),
+        2,
+    ),
     "softplus": _function(_softplus, F.softplus),
     "leaky_relu": _function(_leaky_relu, F.leaky_relu),
     "mish": _function(_mish, F.mish),

@@ -1,4 +1,4 @@
-"""What autograd records of a fused call."""
+"""The backward pass as one plan, which is fast and does not keep eager's roundings."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from fuserope.ir.gradient import backward_plan
 from fuserope.ir.plan import Plan
 from fuserope.ir.sizes import Hints
 from fuserope.kernels import reference
+from fuserope.kernels.custom_ops.history import Gradients, History
 
 
 @dataclass(frozen=True)
@@ -39,62 +40,25 @@ class Backward:
         derived, operands = backward_plan(part, wanted, hints).without_unread_inputs()
         return cls(tuple(outputs), tuple(sources), derived, tuple(operands))
 
-    @property
-    def targets(self) -> list[int]:
-        """The inputs that get a gradient, in the order of the results of `plan`."""
-        return sorted(frozenset[int]().union(*self.sources))
+    def as_node(self, forward: Plan, run: Callable[..., Sequence[Tensor]]) -> History:
+        """`run` is the op of `plan`."""
+        count, targets = len(forward.inputs), sorted(frozenset[int]().union(*self.sources))
+        saved = [slot for slot in self.operands if slot < count]
 
-
-def recorder(
-    plan: Plan, nodes: Sequence[tuple[Backward, Callable[..., Sequence[Tensor]]]]
-) -> Callable[[Sequence[Tensor], Sequence[Any]], list[Tensor]]:
-    """Gives the results of a call their history. Each node comes with the op that runs its plan."""
-    functions = [(node, _function(plan, node, run)) for node, run in nodes]
-
-    def record(results: Sequence[Tensor], args: Sequence[Any]) -> list[Tensor]:
-        recorded = list(results)
-        for node, function in functions:
-            # Inside a tuple, autograd does not take a tensor for an input of the node.
-            made = tuple(results[number] for number in node.outputs)
-            tracked = function.apply((made, args), *(args[slot] for slot in node.targets))
-            for number, result in zip(node.outputs, tracked):
-                recorded[number] = result
-        return recorded
-
-    return record
-
-
-def _function(plan: Plan, node: Backward, run: Callable[..., Sequence[Tensor]]) -> Any:
-    count, targets = len(plan.inputs), node.targets
-    saved = [slot for slot in node.operands if slot < count]
-
-    class FusedRegion(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, call: Any, *_: Tensor) -> Any:
-            results, args = call
-            ctx.save_for_backward(*(args[slot] for slot in saved))
-            ctx.scalars = args[count:]
-            ctx.set_materialize_grads(False)
-            return results
-
-        @staticmethod
-        def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-            present = [gradient for gradient in incoming if gradient is not None]
-            if not present:
-                return (None,) * (1 + len(targets))
-            tensors = dict(zip(saved, ctx.saved_tensors))
-            for slot, (number, gradient) in enumerate(zip(node.outputs, incoming), count):
+        def pull(kept: Sequence[Tensor], incoming: Gradients, scalars: Sequence[Any]) -> Gradients:
+            tensors, like = dict(zip(saved, kept)), next(g for g in incoming if g is not None)
+            for slot, (number, gradient) in enumerate(zip(self.outputs, incoming), count):
                 if gradient is None:
-                    sizes = Hints(ctx.scalars[plan.numbers :])
-                    shape, _, dtype = plan.outputs[number].layout.resolved(sizes)
-                    gradient = present[0].new_zeros(shape, dtype=dtype)
+                    sizes = Hints(scalars[forward.numbers :])
+                    shape, _, dtype = forward.outputs[number].layout.resolved(sizes)
+                    gradient = like.new_zeros(shape, dtype=dtype)
                 tensors[slot] = gradient
-            args = *(tensors[slot] for slot in node.operands), *ctx.scalars
+            args = *(tensors[slot] for slot in self.operands), *scalars
             # With gradients on, this pass is to be differentiated too.
             again = torch.is_grad_enabled()
-            found = reference.run(node.plan, args, traced=True) if again else run(*args)
+            found = reference.run(self.plan, args, traced=True) if again else run(*args)
             # An optimiser leaves a weight alone only if its gradient is None.
-            due = {s for slots, g in zip(node.sources, incoming) if g is not None for s in slots}
-            return None, *(g if slot in due else None for slot, g in zip(targets, found))
+            due = {s for slots, g in zip(self.sources, incoming) if g is not None for s in slots}
+            return [g if slot in due else None for slot, g in zip(targets, found)]
 
-    return FusedRegion
+        return History(self.outputs, targets, saved, pull)

@@ -14,8 +14,9 @@ from fuserope.compat.wrapper import Replay
 from fuserope.ir.plan import Plan
 from fuserope.ir.plan_text import AnyPlan
 from fuserope.kernels import reference
-from fuserope.kernels.custom_ops.backward import Backward, recorder
+from fuserope.kernels.custom_ops.backward import Backward
 from fuserope.kernels.custom_ops.fallback import Fallback
+from fuserope.kernels.custom_ops.history import History, recorder
 from fuserope.kernels.custom_ops.library import LIBRARY, define
 from fuserope.kernels.decode.reference import run_step
 from fuserope.kernels.exact.request import Kernels
@@ -39,6 +40,10 @@ class PlanOp:
             cls._defined[name] = cls(name, plan, inlined)
         return cls._defined[name]
 
+    @classmethod
+    def of(cls, op: Any) -> PlanOp:
+        return cls._defined[op.name().partition("::")[2]]
+
     def __init__(self, name: str, plan: AnyPlan, inlined: bool) -> None:
         self.name, self.plan, self._reference = name, plan, by_pytorch(plan)
         self.build: Callable[[Sequence[Any]], Kernels | None] = lambda args: None
@@ -60,15 +65,22 @@ class PlanOp:
 
     def differentiate(self, nodes: Sequence[tuple[Backward, PlanOp]]) -> None:
         """Each node comes with the op that runs its plan."""
-        if self._differentiable:
-            return
-        self._differentiable = True
-        assert isinstance(self.plan, Plan)
-        record = recorder(self.plan, [(node, op._call) for node, op in nodes])
+        if not self._differentiable:
+            plan = self.plan
+            assert isinstance(plan, Plan)
+            self._differentiable = True
+            self._record(self.overload, [node.as_node(plan, op._call) for node, op in nodes])
+
+    def with_history(self, suffix: str, nodes: Sequence[History]) -> Any:
+        """Another op with the same kernels. Equal plans can have come from other nodes."""
+        op = define(f"{self.name}_{suffix}", _schema(self.plan), self._run, self._fake)
+        self._record(op, nodes)
+        return op
+
+    def _record(self, op: Any, nodes: Sequence[History]) -> None:
+        record = recorder(len(self.plan.inputs), nodes)
         register_history(
-            LIBRARY,
-            self.overload,
-            lambda result, args: self._packed(record(unpacked(result), args)),
+            LIBRARY, op, lambda result, args: self._packed(record(unpacked(result), args))
         )
 
     def _call(self, *args: Any) -> Sequence[Tensor]:

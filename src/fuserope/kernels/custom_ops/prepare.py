@@ -38,8 +38,8 @@ from fuserope.kernels.target import runs_kernels
 
 log = logging.getLogger("fuserope.kernels")
 
-Eager = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-"""Runs the original nodes on the plan's tensors, and returns the plan's outputs."""
+Eager = Callable[[Sequence[Any]], Sequence[Tensor]]
+"""Runs the original nodes on the op's arguments, and returns the plan's outputs."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,8 @@ def _prepare(request: Request, eager: Eager) -> Prepared:
             gradient.use(request.device, kernels)
         op.differentiate(list(zip(nodes, gradients)))
     saved = {slot for node in nodes for slot in node.operands if slot < len(plan.inputs)}
-    extra = saved and saved - _saved_by_eager(forward.draws[0](0), request.needs_grad, eager)
+    args = [*forward.draws[0](0), *request.numbers, *request.sizes] if saved else []
+    extra = saved and saved - saved_by_eager(eager, args, request.needs_grad)
     return Prepared(
         op.overload, forward.exact, forward.source(), frozenset(saved), frozenset(extra)
     )
@@ -196,7 +197,7 @@ def _difference(request: Request, attempt: Attempt, eager: Eager | None) -> str 
 
     ours, narrows = with_writes(run, *scalars), samples.narrows(plan)
     for number, draw in enumerate(attempt.draws):  # the nodes hold for the traced sizes only
-        theirs = with_writes(eager) if eager and not number else with_writes(reference, *scalars)
+        theirs = with_writes(eager if eager and not number else reference, *scalars)
         if problem := samples.compare(ours, theirs, draw, narrows, attempt.tolerance):
             return problem
     return None
@@ -214,10 +215,12 @@ def _checked_backward(forward: Request, plan: Plan) -> Kernels | None:
         raise KernelFailure(error.reason, f"in the backward pass, {error}") from None
 
 
-def _saved_by_eager(tensors: list[Tensor], needs_grad: Sequence[bool], eager: Eager) -> set[int]:
+def saved_by_eager(eager: Eager, args: Sequence[Any], needs_grad: Sequence[bool]) -> set[int]:
+    """The inputs that autograd keeps for the original nodes."""
     saved: set[int] = set()
+    tensors = [x.detach().requires_grad_(needed) for x, needed in zip(args, needs_grad)]
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(storage_key(x)), lambda x: x):
-        eager([x.requires_grad_(needed) for x, needed in zip(tensors, needs_grad)])
+        eager([*tensors, *args[len(tensors) :]])
     return {slot for slot, x in enumerate(tensors) if storage_key(x) in saved}
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fuserope.compat.foresight import is_capturing
 from fuserope.compat.lengths import attention_settings, packed_flash_attention
-from fuserope.ir.sizes import byte_length
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops.library import LIBRARY
+from fuserope.kernels.exact.samples import noise_like
 
 # Above this length a segment keeps the GPU busy for as long as its own call takes on the host,
 # and PyTorch may have a faster kernel for it than the packed one.
@@ -98,11 +98,7 @@ def _batch_is_exact(attend: partial[Tensor], operands: list[Tensor], count: int)
 
     def check() -> bool:
         generator = torch.Generator(q.device).manual_seed(0)
-        samples = []
-        for x in operands:
-            shift = x.data_ptr() % 16 // x.itemsize
-            noise = x.new_empty(shift + byte_length(x) // x.itemsize).normal_(generator=generator)
-            samples.append(noise.as_strided(x.shape, x.stride(), shift))
+        samples = [noise_like(x, generator) for x in operands]
         want = torch.cat(_one_by_one(attend, samples, count), 2)
         return torch.equal(_as_batch(attend, samples, count), want)
 

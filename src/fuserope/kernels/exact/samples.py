@@ -61,6 +61,15 @@ def random_numbers(count: int, dtype: torch.dtype, generator: torch.Generator, s
     return data
 
 
+def noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
+    """With the strides and the alignment of `x`. Integers and masks stay as they are."""
+    if not (x.is_floating_point() or x.is_complex()):
+        return x
+    shift = x.data_ptr() % 16 // x.itemsize
+    data = random_numbers(shift + max(span(x.shape, x.stride()), 0), x.dtype, generator, 0)
+    return data.as_strided(x.shape, x.stride(), shift)
+
+
 def random_inputs(plan: Plan, hints: Hints, device: torch.device, seed: int = 0) -> list[Tensor]:
     generator = torch.Generator(device).manual_seed(seed)
     limits = {

@@ -93,7 +93,8 @@ class Glue(Pattern):
         if self.setting.inductor and not costs.is_counter(node):
             return "Inductor compiles it"
         tracked = self.flow.is_tracked(node) or any(x.requires_grad for x in results)
-        if tracked or self.flow.facts[node].mode.tangents:
+        writes = any(map(self.flow.is_foreign, self.flow.facts[node].writes))
+        if (tracked and writes) or self.flow.facts[node].mode.tangents:
             return "it needs a gradient"
         if about.ops & _GATHERS:
             return "a kernel could not report an index that is out of range"

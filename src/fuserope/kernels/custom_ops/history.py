@@ -1,0 +1,60 @@
+"""What autograd records of a fused call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Gradients = Sequence[Tensor | None]
+
+
+class History(NamedTuple):
+    """One autograd node. Slots count the call's tensors, and then its outputs."""
+
+    outputs: Sequence[int]
+    targets: Sequence[int]
+    """The input that each gradient goes to. Autograd adds those of one input in this order."""
+    saved: Sequence[int]
+    pull: Callable[[Sequence[Tensor], Gradients, Sequence[Any]], Gradients]
+    """From the saved tensors, the gradients of `outputs` and the call's scalars."""
+
+
+def recorder(
+    inputs: int, nodes: Sequence[History]
+) -> Callable[[Sequence[Tensor], Sequence[Any]], list[Tensor]]:
+    """Gives the results of a call that takes so many tensors their history."""
+    functions = [(node, _function(inputs, node)) for node in nodes]
+
+    def record(results: Sequence[Tensor], args: Sequence[Any]) -> list[Tensor]:
+        recorded = list(results)
+        for node, function in functions:
+            # Inside a tuple, autograd does not take a tensor for an input of the node.
+            tracked = function.apply((results, args), *(args[slot] for slot in node.targets))
+            for number, result in zip(node.outputs, tracked):
+                recorded[number] = result
+        return recorded
+
+    return record
+
+
+def _function(inputs: int, node: History) -> Any:
+    class FusedRegion(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, call: Any, *_: Tensor) -> Any:
+            results, args = call
+            tensors = *args[:inputs], *results
+            ctx.save_for_backward(*(tensors[slot] for slot in node.saved))
+            ctx.scalars = args[inputs:]
+            ctx.set_materialize_grads(False)
+            return tuple(results[number] for number in node.outputs)
+
+        @staticmethod
+        def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+            if all(gradient is None for gradient in incoming):
+                return (None,) * (1 + len(node.targets))
+            return None, *node.pull(ctx.saved_tensors, incoming, ctx.scalars)
+
+    return FusedRegion
