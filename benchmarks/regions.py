@@ -6,6 +6,7 @@ import torch
 
 from benchmarks import peers, timing
 from benchmarks.cases import REGIONS, Contender
+from fuserope.check.timing import copy_floor_us, device_us, input_sets
 
 TUNED = {"combo_kernels": True, "coordinate_descent_tuning": True}
 EXACT = {"fuserope.exact": True}
@@ -54,9 +55,9 @@ def measure(region, names=("eager", "inductor", "inductor tuned", "fuserope"), d
     del want
     yield
     if device == "cuda":
-        sets, floor = timing.input_sets(make, moved), timing.copy_floor_us(moved)
+        sets, floor = input_sets(make, moved), copy_floor_us(moved)
         for name, (function, adapt) in rivals.items():
-            us = timing.device_us(function, [adapt(*args) for args in sets])
+            us = device_us(function, [adapt(*args) for args in sets])
             records[name] |= {"us": us, "times_floor": us / floor}
         del sets
     else:

@@ -17,43 +17,6 @@ def compiled(function, backend, **settings):
     return torch.compile(copy, backend=backend, **{"dynamic": False, **settings})
 
 
-def input_sets(make, moved_bytes):
-    """Enough independent inputs that a replay over all of them cannot be served from L2."""
-    return [make() for _ in range(min(32, max(4, int(4e8 // moved_bytes))))]
-
-
-def device_us(function, sets):
-    """Median device time of one call, from replays of a CUDA graph that calls it on every set."""
-    function(*sets[0])
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = [function(*args) for args in sets]  # kept alive, so that none is reused from L2
-    times = []
-    for _ in range(15):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()  # keeps the GPU busy while the timed replay is queued
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(outputs))
-    return statistics.median(times)
-
-
-def copy_floor_us(moved_bytes):
-    """Device time of one elementwise kernel that reads and writes `moved_bytes` in all.
-
-    Call it before timing anything else. After a pause, the first three graphs of a process run each
-    kernel 0.16 us faster than later ones, so they are spent here.
-    """
-
-    def make():
-        return (torch.randn(moved_bytes // 4, device="cuda", dtype=torch.bfloat16),)
-
-    sets = input_sets(make, moved_bytes)
-    return [device_us(torch.neg, sets) for _ in range(5)][-1]
-
-
 def wall_us(calls, repeats, rounds=7):
     """For each named call, the median over `rounds` of its mean wall time, with queued GPU work.
 

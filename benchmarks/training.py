@@ -7,6 +7,7 @@ import torch
 from benchmarks import timing
 from benchmarks.cases import REGIONS
 from benchmarks.regions import contenders, make_inputs, moved_bytes
+from fuserope.check.timing import copy_floor_us, device_us, input_sets
 
 
 def _step(function, gradients, *args):
@@ -40,10 +41,10 @@ def measure(region):
     moved = 2 * moved_bytes(region, args, gradients) + sum(x.nbytes for x in gradients)
     del want, gradients, args
     yield
-    sets, floor = timing.input_sets(make, moved), timing.copy_floor_us(moved)
+    sets, floor = input_sets(make, moved), copy_floor_us(moved)
     for name, record in records.items():
         steps = [(ready(name, *inputs),) for inputs in sets]
-        record["us"] = timing.device_us(lambda step: step(), steps)
+        record["us"] = device_us(lambda step: step(), steps)
         record |= {"times_floor": record["us"] / floor, "peak_mb": timing.peak_mb(steps[0][0])}
     del sets, steps
     yield list(records.values())

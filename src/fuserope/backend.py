@@ -7,24 +7,22 @@ from typing import Any
 
 from torch import fx
 
+from fuserope.artifact import Artifact, Parts
 from fuserope.compat import accelerate_patch, dynamo_patch
+from fuserope.compat.artifacts import is_packaging, offer_to_precompile
 from fuserope.compat.backends import DYNAMO_SIGNALS, Inductor, register_backend, reset_cuda_graphs
 from fuserope.compat.caches import source_digest
+from fuserope.compat.exporting import warn_on_export
 from fuserope.compat.versions import warn_if_untested
-from fuserope.graph.source_lines import missed
-from fuserope.ir.remarks import Missed, Reason
-from fuserope.ir.schedule import Schedule
+from fuserope.ir.remarks import Missed
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
 from fuserope.passes.hoist_capture import Capture, forget, why_stock
 from fuserope.passes.pipeline import abandon, rewrite
 from fuserope.passes.snapshot import Snapshot
 from fuserope.report.graphs import listing
-from fuserope.report.recording import publish, publish_late, wants_graphs
+from fuserope.report.recording import publish, wants_graphs
 from fuserope.report.strict import MissedFusionError, enforce, violations
-from fuserope.runtime.cuda_graphs import Replays
-from fuserope.runtime.guard import guarded
-from fuserope.runtime.program import program
 
 
 class Backend:
@@ -69,11 +67,12 @@ class Backend:
         publish(module, context.remarks, before, after)
         if ours.strict:
             enforce(context.remarks)
-        compiled = compiled or _runner(module, context.schedule)
-        if context.inputs is None:
-            return compiled
         original.drop_metadata()
-        return guarded(compiled, original.as_module, context.inputs)
+        parts = Parts(compiled, module, context.schedule, original.as_module, context.inputs)
+        if not is_packaging():
+            return parts.assemble()
+        offer_to_precompile(module, artifact := Artifact(parts))
+        return artifact
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
@@ -81,20 +80,6 @@ class Backend:
         self._cut_off.clear()
         if self.inductor:
             reset_cuda_graphs()
-
-
-def _runner(module: fx.GraphModule, schedule: Schedule) -> Callable[..., Any]:
-    run = program(module, schedule)
-    if not schedule.capturing:
-        return run
-    last = module.graph.output_node().prev
-
-    def give_up(cause: str) -> None:
-        detail = f"this graph runs without a CUDA graph, because recording it failed: {cause}"
-        advice = "Look for an op that waits for the device, and move it out."
-        publish_late(missed(last, Reason.NO_CUDA_GRAPH, detail, advice))
-
-    return Replays(run, lambda: program(module, schedule, True), schedule.capturing, give_up)
 
 
 fuserope = Backend("fuserope", inductor=True)
@@ -118,4 +103,5 @@ def register() -> None:
     for backend in (fuserope, fuserope_eager):
         register_backend(backend.__name__, backend)
     dynamo_patch.install(_observe)
+    warn_on_export(lambda backend: isinstance(backend, Backend))
     accelerate_patch.install([fuserope.__name__, fuserope_eager.__name__])

@@ -3,23 +3,25 @@
 import copy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import fuserope
-from fuserope.ir.plan_text import dumps, loads
+from fuserope.ir.plan_text import StoredOp, dumps, loads
 from fuserope.kernels.custom_ops.plan_op import PlanOp
+from fuserope.kernels.custom_ops.prepare import op_of
 
 from support import decode_steps, spellings
 from support.programs import rms, rope
 
 SCRIPT = """
 import sys, torch
-from fuserope.ir.plan_text import loads
+from fuserope.ir.plan_text import StoredOp
 from fuserope.kernels.custom_ops.prepare import op_of
 text, name, args, want, after = torch.load(sys.argv[1])
-op = op_of(loads(text))
+op = op_of(StoredOp.loads(text)).overload
 assert op.name() == f"fuserope::{name}"
 got = op(*args)
 torch.testing.assert_close([got, args], [want, after], rtol=0, atol=0)
@@ -67,7 +69,7 @@ def test_a_plan_reads_back_equal(name, dynamic, monkeypatch):
 def test_another_process_defines_the_op_from_the_text(name, monkeypatch, tmp_path):
     op, args = first_call(name, True, monkeypatch)
     after = copy.deepcopy(args)
-    torch.save((dumps(op.plan), op.name, args, op.overload(*after), after), tmp_path / "call.pt")
+    torch.save((op.stored.dumps(), op.name, args, op.overload(*after), after), tmp_path / "call.pt")
     subprocess.run([sys.executable, "-c", SCRIPT, tmp_path / "call.pt"], check=True)
 
 
@@ -77,3 +79,30 @@ def test_another_process_defines_the_op_from_the_text(name, monkeypatch, tmp_pat
 def test_a_damaged_text_is_an_error(text):
     with pytest.raises(ValueError):
         loads(text)
+
+
+STORED = (Path(__file__).parent / "stored_op_1.json").read_text(encoding="utf-8")
+
+
+def test_a_plan_of_version_1_runs():
+    function, x, cos, sin, cache, position = cases()["cache"]
+    theirs = cache.clone()
+    got = op_of(StoredOp.loads(STORED)).overload(x, cos, sin, cache, position)
+    assert torch.equal(got, function(x, cos, sin, theirs, position)) and torch.equal(cache, theirs)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (STORED[:-40], "truncated"),
+        (STORED.replace('"version":1', '"version":2'), "version 2"),
+        (STORED.replace('"rsqrt"', '"cbrt"'), "unknown primitive 'cbrt'"),
+        (STORED.replace('"rope"', '"rope():print(1)#"'), "no name or number"),
+        (STORED.replace('"float32"', '"save"'), "no constant"),
+        (STORED.replace('"name":"rope', '"name":"a b'), "no name of an op"),
+    ],
+    ids=range(6),
+)
+def test_a_stored_plan_is_validated(text, words):
+    with pytest.raises(ValueError, match=words):
+        StoredOp.loads(text)

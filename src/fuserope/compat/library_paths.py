@@ -71,6 +71,7 @@ def _decide(tx: Any, observer: PathObserver) -> None:
     if not isinstance(condition, variables.TensorVariable):
         return
     may_break = not (tx.output.root_tx.one_graph or tx.output.root_tx.error_on_graph_break)
-    if seen := observer.branch(condition.as_proxy().node, next(stack_of(tx)), may_break):
+    node, frame = condition.as_proxy().node, next(stack_of(tx))
+    if seen := observer.branch(node, frame, may_break):
         guard_value(tx.output.shape_env, seen)
         tx.stack[-1] = variables.ConstantVariable.create(seen.value)

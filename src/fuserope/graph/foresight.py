@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fuserope.compat.artifacts import is_packaging
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.foresight import Foresight
 from fuserope.compat.lengths import unknown_symbols
@@ -31,6 +32,8 @@ def foresee(node: fx.Node) -> Foresight | None:
     except _Unknowable:
         return None
     inputs = [n for n in nodes if n.op == "placeholder" or _gives_sizes(n)]
+    if inputs and is_packaging():  # a guard that runs Python cannot be saved
+        return None
     steps = [n for n in nodes if n not in inputs]
     graph = fx.Graph()
     copies = {n: graph.placeholder(f"x{number}") for number, n in enumerate(inputs)}

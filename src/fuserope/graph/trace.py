@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
+from fuserope.compat.dispatch import decomposing
 from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
 from fuserope.compat.symbols import SYMBOLIC, hint
 from fuserope.compat.tracing import (
@@ -32,6 +33,9 @@ from fuserope.compat.tracing import (
 from fuserope.graph.examples import call, example, tensors_in
 
 log = logging.getLogger("fuserope.trace")
+
+Definition = Callable[[OpOverload, Any, Any], Callable[..., Any] | None]
+"""Given an op and its arguments, the plain PyTorch to trace in its place, if any."""
 
 
 @dataclass(frozen=True)
@@ -147,8 +151,9 @@ def outline(nodes: Sequence[fx.Node], given: Sequence[fx.Node]) -> Hashable:
 
 
 class _OpRecorder(TorchDispatchMode):
-    def __init__(self, inputs: list[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], definition: Definition) -> None:
         super().__init__()
+        self.definition = definition
         self.tensors = list(inputs)
         self.slots = {id(tensor): Slot(index) for index, tensor in enumerate(inputs)}
         self.owners = {storage_key(tensor): index for index, tensor in enumerate(inputs)}
@@ -165,6 +170,9 @@ class _OpRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(is_dtensor, tensors_in([*args, *(kwargs or {}).values()]))):
             return NotImplemented  # DTensor goes first, and its ops on the shards come back here
+        if function := self.definition(op, args, kwargs or {}):
+            with self, decomposing():
+                return function(*args, **(kwargs or {}))
         result = op(*args, **(kwargs or {}))
         parameters = op._schema.arguments
         named = {p.name: p.default_value for p in parameters}
@@ -188,7 +196,8 @@ class _OpRecorder(TorchDispatchMode):
 class Tracer:
     """Traces nodes, each distinct call once: 64 equal layers cost as much as one."""
 
-    def __init__(self) -> None:
+    def __init__(self, definition: Definition = lambda *_: None) -> None:
+        self.definition = definition
         self._traces: dict[Hashable, Trace | None] = {}
 
     def trace(self, node: fx.Node, mode: Mode, *, shards: bool = False) -> Trace | None:
@@ -213,7 +222,7 @@ class Tracer:
         except TypeError:  # an argument that cannot be hashed
             return None
         if not known:
-            self._traces[key] = _record(node, arguments, inputs, fakes[0], mode)
+            self._traces[key] = _record(node, arguments, inputs, fakes[0], mode, self.definition)
         return self._traces[key]
 
 
@@ -241,7 +250,14 @@ def _is_tensor_call(node: fx.Node) -> bool:
     return module.split(".")[0] in ("torch", "_operator", "builtins", "einops")
 
 
-def _record(node: fx.Node, arguments: Any, inputs: list[Tensor], fake: Any, mode: Mode) -> Any:
+def _record(
+    node: fx.Node,
+    arguments: Any,
+    inputs: list[Tensor],
+    fake: Any,
+    mode: Mode,
+    definition: Definition,
+) -> Any:
     # Eager's C++ composites are the truth, but several take only static sizes.
     sizes = [n for x in inputs for n in (*x.shape, *x.stride())] + pytree.tree_leaves(arguments)
     symbolic = any(isinstance(n, SYMBOLIC) for n in sizes)
@@ -252,7 +268,7 @@ def _record(node: fx.Node, arguments: Any, inputs: list[Tensor], fake: Any, mode
             args, kwargs = map_aggregate(
                 arguments, lambda x: copies[x.index] if isinstance(x, Slot) else x
             )
-            with _OpRecorder(list(map(shard, copies))) as recorder:
+            with _OpRecorder(list(map(shard, copies)), definition) as recorder:
                 result = call(node, args, kwargs)
     except Exception:
         log.debug("cannot trace %s", node.format_node(), exc_info=True)

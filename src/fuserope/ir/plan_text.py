@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
-from functools import partial
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import sympy
@@ -19,14 +19,21 @@ import torch
 from fuserope.ir import decode, plan, values
 from fuserope.ir.decode import StepPlan
 from fuserope.ir.plan import Plan
+from fuserope.ir.primitives import PRIMITIVES
 from fuserope.ir.sizes import size_of, size_parts
 from fuserope.ir.values import Value
 
 AnyPlan = Plan | StepPlan
 _MODULES = (plan, values, decode)
 _RECORDS = {
-    name: kind for m in _MODULES for name, kind in vars(m).items() if isinstance(kind, type)
+    name: kind
+    for module in _MODULES
+    for name, kind in vars(module).items()
+    if isinstance(kind, type) and kind.__module__ == module.__name__
 }
+_WORD = re.compile(r"[\w .+-]*", re.ASCII)
+"""Some strings of a plan become part of a kernel's text, where none of these can call anything."""
+VERSION = 1
 _CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
 
 
@@ -64,22 +71,73 @@ def loads(text: str) -> AnyPlan:
     def decoded(x: Any) -> Any:
         if isinstance(x, list):
             return tuple(map(decoded, x))
+        if isinstance(x, str) and not _WORD.fullmatch(x):
+            raise ValueError(f"the text of a plan holds {x!r}, which is no name or number")
         return made[x["row"]] if isinstance(x, dict) else x
 
-    makers: dict[str, Any] = {
-        **_RECORDS,
-        "Value": values.make,
-        "size": size_of,
-        "torch": partial(getattr, torch),
-    }
+    makers: dict[str, Any] = {**_RECORDS, "Value": _value, "size": _size, "torch": _constant}
     try:
         for kind, *parts in json.loads(text):
             made.append(makers[kind](*map(decoded, parts)))
         if isinstance(made[-1], AnyPlan):
             return made[-1]
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise ValueError(f"the text of a plan is damaged: {error!r}") from error
     raise ValueError(f"the text holds {made[-1]!r}, not a plan")
+
+
+def _value(op: str, *rest: Any) -> Value:
+    if op not in PRIMITIVES:
+        raise ValueError(f"the plan has the unknown primitive {op!r}; a newer fuserope may know it")
+    return values.make(op, *rest)
+
+
+def _size(name: str, *args: Any) -> Any:
+    if not all(
+        isinstance(arg, (int, sympy.Basic)) for arg in args
+    ):  # sympy would evaluate a string
+        raise TypeError(f"a size is made of {args}")
+    return size_of(name, *args)
+
+
+def _constant(name: str) -> Any:
+    if not isinstance(constant := getattr(torch, name), _CONSTANTS):
+        raise TypeError(f"torch.{name} is no constant")
+    return constant
+
+
+@dataclass(frozen=True)
+class StoredOp:
+    """All that another process needs to define an op."""
+
+    name: str
+    plan: AnyPlan
+    exact: bool
+    inductor: bool
+
+    def dumps(self) -> str:
+        head = {
+            "version": VERSION,
+            "name": self.name,
+            "exact": self.exact,
+            "inductor": self.inductor,
+        }
+        return json.dumps({**head, "plan": json.loads(dumps(self.plan))}, separators=(",", ":"))
+
+    @classmethod
+    def loads(cls, text: str) -> StoredOp:
+        """Raises `ValueError`."""
+        try:
+            data = json.loads(text)
+            if data["version"] != VERSION:
+                found = f"a stored plan has version {data['version']!r}"
+                raise ValueError(f"{found}, and this fuserope reads version {VERSION}")
+            if not re.fullmatch(r"[a-z]\w*", data["name"], re.ASCII):
+                raise TypeError(f"{data['name']!r} is no name of an op")
+            found_plan = loads(json.dumps(data["plan"]))
+            return cls(data["name"], found_plan, bool(data["exact"]), bool(data["inductor"]))
+        except (LookupError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"a stored plan is truncated or damaged: {error}") from error
 
 
 def digest(given: AnyPlan) -> str:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fuserope.ir.remarks import Missed
+
 
 @dataclass(frozen=True)
 class Capturing:
@@ -22,14 +24,26 @@ class Capturing:
     on_host: tuple[int, ...]
     """CPU scalars, which count as numbers."""
     written: tuple[int, ...]
+    failure: Missed
+    """What to report if the graph cannot be recorded."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A fused call that needs no gradient."""
+
+    views: tuple[str, ...]
+    """Those between it and the tensors whose memory it uses."""
+    given: Mapping[str, str]
+    """The nodes that it and the views take, each a "number", a "tensor", or one that is "fixed"."""
+    device: torch.device
 
 
 @dataclass(frozen=True)
 class Schedule:
     """Nodes go by their names."""
 
-    sites: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each fused call that needs no gradient, the views that only such calls read."""
+    sites: Mapping[str, Site] = field(default_factory=dict)
     branches: tuple[tuple[str, ...], ...] = ()
     """Products of one tensor with several weights, which can all run in the first one's place."""
     capturing: Capturing | None = None

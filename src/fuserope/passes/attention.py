@@ -35,6 +35,7 @@ from fuserope.patterns.attention import masks
 from fuserope.patterns.attention.calls import arguments_of, attention_calls, hidden_score, kernel_of
 from fuserope.patterns.attention.heads import unrepeated
 
+aten = torch.ops.aten
 _OPERANDS = "query", "key", "value"
 
 
@@ -132,10 +133,10 @@ def _convert_masks_once(flow: Flow) -> list[Hoisted]:
             continue
         options = {"dtype": dtype, "device": example(mask).device}
         scores = [
-            insert(flow, first, "call_function", torch.scalar_tensor, (x,), options)
+            insert(flow, first, "call_function", aten.scalar_tensor.default, (x,), options)
             for x in (0.0, score)
         ]
-        bias = insert(flow, first, "call_function", torch.where, (mask, *scores))
+        bias = insert(flow, first, "call_function", aten.where.self, (mask, *scores))
         for call in (first, *later):
             kernel = kernel_of(flow.facts[call].trace)
             if (

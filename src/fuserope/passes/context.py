@@ -19,6 +19,8 @@ class Context:
     cut_off: dict[int, list[Missed]] = field(default_factory=dict)
     """Shared by the graphs of one backend; see `Leftovers`."""
     cuda_graphs: bool = False
+    portable: bool = False
+    """Whether the graph is to be saved, or handed back to a compiler."""
     batch: Batch | None = None
     """If set, the checks of the kernels wait until all passes have run."""
     remarks: list[Remark] = field(default_factory=list)

@@ -32,8 +32,8 @@ def differentiated(
     fuse: Callable[[fx.GraphModule], fx.GraphModule],
 ) -> Prepared:
     """Raises `Refusal`."""
-    groups, apart = rules.backward_groups(found), Accumulation(rules.info, found).apart()
-    saveable = rules.saveable(found)
+    groups, saveable = rules.backward_groups(found), rules.saveable(found)
+    apart = Accumulation(rules.info, found).apart(groups)
     traits = found.needs_grad, groups, tuple(sorted(apart)), tuple(saveable), found.device
     key = prepared.op, found.outline, *traits
     with DEFINING:
@@ -52,7 +52,9 @@ def differentiated(
                 why = f"its backward pass cannot be traced: {error}"
                 raise Refusal(Reason.GRADIENT_DIFFERS, why, found.region.first) from error
             suffix = "grad" + hashlib.sha256(repr(key).encode()).hexdigest()[:8]
-            op = PlanOp.of(prepared.op).with_history(suffix, [node.history for node in nodes])
+            op = PlanOp.family(prepared.op)[0].with_history(
+                suffix, [node.history for node in nodes]
+            )
             count = len(found.inputs)
             saved = frozenset(slot for node in nodes for slot in node.saved if slot < count)
             _OPS[key] = op, saved, saved - nodes[0].saved_by_eager

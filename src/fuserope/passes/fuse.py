@@ -10,6 +10,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import fx
 
 from fuserope.graph.examples import example, refresh_examples
@@ -20,7 +21,7 @@ from fuserope.graph.source_lines import location, module_path
 from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.remarks import Reason
 from fuserope.ir.values import Unsupported
-from fuserope.kernels.custom_ops.batch import Batch
+from fuserope.kernels.custom_ops.portable import MAX_RESULTS
 from fuserope.kernels.custom_ops.prepare import Prepared, prepare
 from fuserope.kernels.exact.request import KernelFailure, Request
 from fuserope.kernels.target import runs_kernels, why_no_kernels
@@ -48,10 +49,10 @@ def fuse(flow: Flow, context: Context) -> None:
     info, setting = GraphInfo(flow), Setting(context.options, context.inductor, runs_kernels)
     leftovers = Leftovers(info, context.cut_off)
     for pattern in PATTERNS:
-        _Fuser(pattern(info, setting, context.remarks), leftovers, context.batch).run()
+        _Fuser(pattern(info, setting, context.remarks), leftovers, context).run()
     context.remarks += leftovers.remarks()
     if context.options.glue:
-        _Fuser(Glue(info, setting, context.remarks), leftovers, context.batch).run()
+        _Fuser(Glue(info, setting, context.remarks), leftovers, context).run()
 
 
 def _fused_copy(options: Options, module: fx.GraphModule) -> fx.GraphModule:
@@ -59,14 +60,24 @@ def _fused_copy(options: Options, module: fx.GraphModule) -> fx.GraphModule:
     copy = Snapshot(module).as_module()
     refresh_examples(copy, ())
     info = GraphInfo(Flow(copy, Mode(False, False, ()), Tracer()))
-    _Fuser(Glue(info, Setting(options, False, runs_kernels), []), Leftovers(info, {}), None).run()
+    glue = Glue(info, Setting(options, False, runs_kernels), [])
+    _Fuser(glue, Leftovers(info, {}), Context(options, False)).run()
     copy.recompile()
     return copy
 
 
+def _why_not_portable(found: Extraction) -> str | None:
+    if not all(isinstance(example(x), torch.SymInt) for x in found.numbers):
+        return "an op that is to be saved cannot take a float that varies"
+    if found.plan.written and len(found.plan.outputs) > MAX_RESULTS:
+        return f"an op that is to be saved cannot write, and have over {MAX_RESULTS} results too"
+    return None
+
+
 class _Fuser:
-    def __init__(self, pattern: Pattern, leftovers: Leftovers, batch: Batch | None) -> None:
-        self.prepare = batch.prepare if batch else prepare
+    def __init__(self, pattern: Pattern, leftovers: Leftovers, context: Context) -> None:
+        self.prepare = context.batch.prepare if context.batch else prepare
+        self.portable = context.portable
         self.pattern, self.leftovers, self.setting = pattern, leftovers, pattern.setting
         self.info, self.flow = pattern.info, pattern.flow
         self.grouping, self.replacer = Grouping(pattern), Replacer(self.info)
@@ -140,6 +151,10 @@ class _Fuser:
         if not found.symbols.free.keys() <= self.replacer.insert.symbols.keys():
             why = "one of its dynamic sizes is not an argument of the graph"
             raise Refusal(Reason.UNSUPPORTED_TENSOR, why, first)
+        if self.portable and (cause := _why_not_portable(found)):
+            raise Refusal(
+                Reason.UNSUPPORTED_TENSOR, cause, first, self._dispensable(found.region, None)
+            )
         request = Request(
             found.plan,
             found.device,

@@ -91,10 +91,11 @@ def forget(backend: Any) -> None:
 
 def report_captures(flow: Flow, context: Context) -> None:
     """The pass that hands over what was decided before the backend was called."""
+    observed = _REMARKS in flow.module.meta or flow.owner
     context.remarks += flow.module.meta.pop(_REMARKS, [])
     cause = why_stock(context.options)
-    if cause and context.options.exact:
-        context.remarks += on_traced_masks(flow.graph, cause)
+    if context.options.exact and not observed:
+        context.remarks += on_traced_masks(flow.graph, cause or "it was traced ahead of time")
     if cause and (line := last_read_back(flow.module)):
         last = flow.graph.output_node().prev
         site = _site(last, *line)
@@ -223,8 +224,7 @@ class Capture:
         remarks += self.backlog.waiting.values()
         self.backlog.reported |= self.backlog.waiting.keys()
         self.backlog.waiting.clear()
-        if remarks:
-            module.meta[_REMARKS] = remarks
+        module.meta[_REMARKS] = remarks
 
     def _check_scalars(self, module: fx.GraphModule, items: list[fx.Node]) -> None:
         """Each scalar must reach an op, and no shape or assertion may depend on it."""

@@ -21,7 +21,9 @@ _ACTIVATIONS = "gelu", "silu", "relu", "sigmoid", "tanh", "mish"
 
 
 def overwrite_inputs(flow: Flow, context: Context) -> None:
-    if context.inductor or not context.options.glue or flow.owner or not can_reorder(flow):
+    if context.inductor or context.portable or flow.owner:
+        return
+    if not (context.options.glue and can_reorder(flow)):
         return
     info = GraphInfo(flow)
     for node in list(flow.graph.nodes):

@@ -22,6 +22,7 @@ from fuserope.kernels.custom_ops.batch import Batch
 from fuserope.kernels.launch.builders import Builders
 from fuserope.passes.attention import cheapen_attention
 from fuserope.passes.context import Context
+from fuserope.passes.definitions import Definitions
 from fuserope.passes.fuse import fuse
 from fuserope.passes.hoist_capture import report_captures
 from fuserope.passes.hoist_counters import hoist_counters
@@ -81,14 +82,16 @@ def _rewrite_hopefully(module: fx.GraphModule, context: Context) -> bool:
 
 
 def _run_passes(module: fx.GraphModule, context: Context) -> None:
-    root = Flow(module, Mode.current(), Tracer())
+    definitions = Definitions()
+    root = Flow(module, Mode.current(), Tracer(definitions))
+    context.remarks += definitions.remarks(root)
     inputs, before = list(_input_memories(root)), _outline(root)
     for flow in root.walk():
         for run in PASSES:
             run(flow, context)
         flow.graph.lint()
         flow.module.recompile()
-    if not context.inductor:
+    if not (context.inductor or context.portable):
         context.schedule = schedule(root, context)
     changed = _outline(root) != before or context.schedule.capturing
     context.inputs = inputs if changed else None

@@ -98,7 +98,7 @@ class Replacer:
             return
         trace, data = self.flow.facts[user].trace, self.info.sources(user)
         if trace and not trace.steps and len(data) == 1:  # a cast to the dtype that it already has
-            user.op, user.target, user.kwargs = "call_method", "to", {}
+            user.op, user.target, user.kwargs = "call_function", aten.to.dtype, {}
             user.args = data[0], example(user).dtype
         else:
             blank = self.insert.before(user, lambda: self._stand_in(example(source)))

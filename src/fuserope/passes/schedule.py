@@ -14,13 +14,13 @@ from fuserope.compat.lengths import unknown_symbols
 from fuserope.compat.tracing import FakeTensor
 from fuserope.graph.examples import example, is_item, tensors_in
 from fuserope.graph.flow import RUN_ONCE, Flow, storages
-from fuserope.graph.operands import concrete
+from fuserope.graph.operands import concrete, free_symbols
 from fuserope.graph.rules import op_name
 from fuserope.graph.source_lines import missed, target_name
 from fuserope.graph.trace import is_unpacking
 from fuserope.graph.walk import reached
 from fuserope.ir.remarks import Reason
-from fuserope.ir.schedule import Capturing, Schedule
+from fuserope.ir.schedule import Capturing, Schedule, Site
 from fuserope.kernels.target import runs_kernels
 from fuserope.passes.context import Context
 from fuserope.passes.merge_equal import can_reorder
@@ -30,7 +30,7 @@ MAX_BRANCHES = 3
 
 
 def schedule(flow: Flow, context: Context) -> Schedule:
-    sites = {call.name: _private_views(flow, call) for call in flow.facts if _is_site(flow, call)}
+    sites = {call.name: _site(flow, call) for call in flow.facts if _is_site(flow, call)}
     if not (context.cuda_graphs and (device := _graphed_device(flow))):
         return Schedule(sites)
     if obstacle := next(obstacles(flow, device), None):
@@ -53,7 +53,7 @@ def _is_site(flow: Flow, node: fx.Node) -> bool:
     return runs_kernels(example(node.all_input_nodes[0]).device)
 
 
-def _private_views(flow: Flow, call: fx.Node) -> tuple[str, ...]:
+def _site(flow: Flow, call: fx.Node) -> Site:
     def is_view(node: fx.Node) -> bool:
         facts = flow.facts[node]
         if is_unpacking(node):
@@ -62,8 +62,16 @@ def _private_views(flow: Flow, call: fx.Node) -> tuple[str, ...]:
         one = sum(bool(tensors_in(example(x))) for x in node.all_input_nodes) == 1
         return bool(facts.trace and facts.pure and alias and one and not facts.mode.autocast)
 
-    views = reached([call], lambda node: filter(is_view, node.all_input_nodes))
-    return tuple(node.name for node in sorted(views) if node is not call)
+    def kind(node: fx.Node) -> str:
+        if not isinstance(x := example(node), Tensor):
+            return "number"
+        guarded = node.op == "placeholder" and not free_symbols(*x.shape, *x.stride())
+        return "fixed" if guarded else "tensor"
+
+    nodes = sorted(reached([call], lambda node: filter(is_view, node.all_input_nodes)))
+    given = {x.name: kind(x) for node in nodes for x in node.all_input_nodes if x not in nodes}
+    device = example(call.all_input_nodes[0]).device
+    return Site(tuple(node.name for node in nodes[:-1]), given, device)
 
 
 def branches(flow: Flow) -> Iterator[tuple[str, ...]]:
@@ -166,7 +174,10 @@ def capturing(flow: Flow, device: torch.device) -> Capturing:
             role = "bound" if changes or odd or stays_in_place(node) else "copied"
         places[role].append(position)
     roles = {role: tuple(positions) for role, positions in places.items()}
-    return Capturing(device, written=tuple(written), **roles)
+    detail = "this graph runs without a CUDA graph, because recording it failed"
+    advice = "Look for an op that waits for the device, and move it out."
+    failure = missed(flow.graph.output_node().prev, Reason.NO_CUDA_GRAPH, detail, advice)
+    return Capturing(device, written=tuple(written), failure=failure, **roles)
 
 
 def _may_repeat(x: Tensor) -> bool:

@@ -6,6 +6,8 @@ import operator
 
 from torch import fx
 
+from fuserope.compat.exporting import copy_calling_convention
+
 
 class Snapshot:
     """The graphs of a module and of its nested modules, as they are now."""
@@ -35,13 +37,14 @@ class Snapshot:
                 nested = isinstance(value, fx.GraphModule)
                 attributes[node.target] = self.as_module(value) if nested else value
         copy = fx.GraphModule(attributes, _copy(graph))
-        copy.meta = module.meta
+        copy.meta = dict(module.meta)
         return copy
 
 
 def _copy(graph: fx.Graph) -> fx.Graph:
     """Unlike `deepcopy`, this shares the fake values and keeps what Dynamo hangs on the nodes."""
     copy = fx.Graph()
+    copy_calling_convention(graph, copy)
     copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         copies[node] = copy.node_copy(node, copies.__getitem__)

@@ -28,11 +28,12 @@ class Accumulation:
         self.info, self.flow, self.found = info, info.flow, found
         self.inside, self.anchor = set(found.region.nodes), found.placement.anchor
 
-    def apart(self) -> frozenset[int]:
+    def apart(self, groups: Sequence[Sequence[int]]) -> frozenset[int]:
         """The inputs that may have got a share before the region's."""
 
         def is_shared(node: fx.Node) -> bool:
             given = any(_comes_from_outside(self.flow, x) for x in self._same(node))
+            given |= sum(node in behind for behind in self._behind(groups)) > 1
             return given or any(user > self.anchor for user in self._users(node, inside=False))
 
         tracked = zip(self.found.inputs, self.found.needs_grad)
@@ -65,16 +66,26 @@ class Accumulation:
         for node in self.found.placement.delayed:
             if sum(map(needs_gradient, node.all_input_nodes)) > 1:
                 yield node, self.anchor
-        behind = [self._behind([exports[number] for number in group]) for group in groups]
-        for first, second in itertools.combinations(behind, 2):
-            if shared := first & second:
-                yield max(shared), max(second - first or second), max(first - second or first)
+        for first, second in itertools.combinations(self._behind(groups), 2):
+            for node in sorted(first & second, reverse=True):
+                users = self._users(node, inside=True)
+                late = [
+                    a for a in users if a in first and any(b < a and b in second for b in users)
+                ]
+                if node in self.inside:
+                    yield node, node, self.anchor
+                elif late:  # the later group's autograd node runs first
+                    yield late[0], late[0], self.anchor
 
-    def _behind(self, ends: list[fx.Node]) -> set[fx.Node]:
+    def _behind(self, groups: Sequence[Sequence[int]]) -> list[set[fx.Node]]:
+        """For each group of results, the nodes that its gradients pass."""
+
         def sources(node: fx.Node) -> list[fx.Node]:
             return self.info.producers(node) if node in self.inside else []
 
-        return set(filter(needs_gradient, reached(ends, sources)))
+        exports = self.found.placement.exports
+        ends = ([exports[number] for number in group] for group in groups)
+        return [set(filter(needs_gradient, reached(nodes, sources))) for nodes in ends]
 
     def _same(self, node: fx.Node) -> set[fx.Node]:
         """The nodes that return the very tensor, as a cast with nothing to do does."""

@@ -110,9 +110,9 @@ def _cut(graph: fx.Graph, saved: int) -> None:
             if isinstance(size, fx.Node):
                 size.meta["val"] = example(node)
     last = inputs[-1]
-    for result in results[:saved]:
+    for number, result in enumerate(results[:saved]):
         with graph.inserting_after(last):
-            last = graph.placeholder("saved")
+            last = graph.placeholder(f"saved{number}")
         last.meta = dict(result.meta)
         result.replace_all_uses_with(last)
     graph.eliminate_dead_code()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from fuserope.compat.dispatch import is_profiling, is_watched
 from fuserope.compat.tracing import compiled_forward
-from fuserope.ir.schedule import Schedule
+from fuserope.ir.schedule import Schedule, Site
 from fuserope.runtime.sites import site
 
 Run = Callable[..., Any]
@@ -30,8 +30,9 @@ def program(module: fx.GraphModule, schedule: Schedule, branching: bool = False)
     copies: dict[fx.Node, fx.Node] = {}
     for node in nodes.values():
         if node.name in schedule.sites:
-            function, given = _site(node, [nodes[name] for name in schedule.sites[node.name]])
-            copies[node] = graph.call_function(function, tuple(copies[x] for x in given))
+            about = schedule.sites[node.name]
+            given = tuple(copies[nodes[name]] for name in about.given)
+            copies[node] = graph.call_function(_site(node, about, nodes), given)
         elif node.name in groups:
             products = [nodes[name] for name in groups[node.name]]
             operands = fx.map_arg(tuple(x.args for x in products), copies.__getitem__)
@@ -41,7 +42,7 @@ def program(module: fx.GraphModule, schedule: Schedule, branching: bool = False)
         elif node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].meta, copies[node].type = {}, None
-    views = {nodes[name] for names in schedule.sites.values() for name in names}
+    views = {nodes[name] for about in schedule.sites.values() for name in about.views}
     for view in sorted(views, reverse=True):
         for part in (user for user in view.users if user.target is operator.getitem):
             _erase_if_unused(graph, copies, part)
@@ -58,33 +59,28 @@ def _erase_if_unused(graph: fx.Graph, copies: dict[fx.Node, fx.Node], node: fx.N
         graph.erase_node(copies.pop(node))
 
 
-def _site(call: fx.Node, views: Sequence[fx.Node]) -> tuple[Run, list[fx.Node]]:
-    """The function that stands for `call` and its `views`, and the nodes that it takes."""
-    needed = (x for node in (*views, call) for x in node.all_input_nodes if x not in views)
-    given = list(dict.fromkeys(needed))
-    values: dict[fx.Node, Any] = {n: n.meta.get("example_value", n.meta.get("val")) for n in given}
-    tensors = [node for node in given if isinstance(values[node], Tensor)]
-    owners = {node: place for place, node in enumerate(given) if node in tensors}
-    graph = fx.Graph()
+def _site(call: fx.Node, about: Site, nodes: dict[str, fx.Node]) -> Run:
+    given, graph = [nodes[name] for name in about.given], fx.Graph()
+    owners = {x: place for place, x in enumerate(given) if about.given[x.name] != "number"}
     copies = {node: graph.placeholder(f"x{place}") for place, node in enumerate(given)}
-    for view in views:
+    for view in map(nodes.__getitem__, about.views):
         copies[view] = graph.node_copy(view, copies.__getitem__)
         copies[view].meta = {}
         owners[view] = next(owners[x] for x in view.all_input_nodes if x in owners)
     graph.output(fx.map_arg(call.args, copies.__getitem__))
-
-    def kind(node: fx.Node) -> str:
-        if node not in tensors:
-            return "number"
-        fixed = all(type(n) is int for n in (*values[node].shape, *values[node].stride()))
-        return "fixed" if fixed and node.op == "placeholder" else "tensor"
-
-    printed = functools.cache(lambda: compiled_forward(fx.GraphModule({}, graph)))
     places = [owners[x] for x in call.args if isinstance(x, fx.Node) and x in owners]
-    device = values[tensors[0]].device
     return site(
-        call.target, lambda *x: printed()(*x), list(map(kind, given)), places, device
-    ), given
+        call.target,
+        functools.partial(_interpret, graph),
+        list(about.given.values()),
+        places,
+        about.device,
+    )
+
+
+def _interpret(graph: fx.Graph, *args: Any) -> Any:
+    """The views are built once for each layout, which is not worth printing them."""
+    return fx.Interpreter(torch.nn.Module(), graph=graph).run(*args, enable_io_processing=False)
 
 
 @functools.cache

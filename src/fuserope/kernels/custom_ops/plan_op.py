@@ -12,7 +12,7 @@ from torch import Tensor
 from fuserope.compat.autograd import register_history
 from fuserope.compat.wrapper import Replay
 from fuserope.ir.plan import Plan
-from fuserope.ir.plan_text import AnyPlan
+from fuserope.ir.plan_text import AnyPlan, StoredOp
 from fuserope.kernels import reference
 from fuserope.kernels.custom_ops.backward import Backward
 from fuserope.kernels.custom_ops.fallback import Fallback
@@ -41,13 +41,17 @@ class PlanOp:
         return cls._defined[name]
 
     @classmethod
-    def of(cls, op: Any) -> PlanOp:
-        return cls._defined[op.name().partition("::")[2]]
+    def family(cls, op: Any) -> list[PlanOp]:
+        """That behind a node's target, and those of its backward pass. Empty for other targets."""
+        name = op.name().partition("::")[2] if getattr(op, "namespace", "") == "fuserope" else ""
+        later = [x for key, x in list(cls._defined.items()) if key.startswith(f"{name}_backward")]
+        return [cls._defined[name], *later] if name in cls._defined else []
 
     def __init__(self, name: str, plan: AnyPlan, inlined: bool) -> None:
         self.name, self.plan, self._reference = name, plan, by_pytorch(plan)
         self.build: Callable[[Sequence[Any]], Kernels | None] = lambda args: None
         """Gives the kernels for a device that the op is first called on."""
+        self.stored: StoredOp | None = None
         self._devices: dict[int, tuple[Kernels | None, Fallback]] = {}
         self._differentiable = False
         self._count = len(plan.outputs)
@@ -57,7 +61,7 @@ class PlanOp:
             self.overload = getattr(torch.ops.fuserope, name).default
         else:
             replayer = self._replayer if isinstance(plan, Plan) else None
-            self.overload = define(name, _schema(plan), self._run, self._fake, replayer)
+            self.overload = define(name, _schema(plan), self.run, self.fake, replayer)
 
     def use(self, device: torch.device, kernels: Kernels | None) -> None:
         """Without kernels for a device, the plan runs there as PyTorch ops."""
@@ -73,8 +77,9 @@ class PlanOp:
 
     def with_history(self, suffix: str, nodes: Sequence[History]) -> Any:
         """Another op with the same kernels. Equal plans can have come from other nodes."""
-        op = define(f"{self.name}_{suffix}", _schema(self.plan), self._run, self._fake)
+        op = define(f"{self.name}_{suffix}", _schema(self.plan), self.run, self.fake)
         self._record(op, nodes)
+        op.has_history = True
         return op
 
     def _record(self, op: Any, nodes: Sequence[History]) -> None:
@@ -89,7 +94,7 @@ class PlanOp:
     def _packed(self, outputs: list[Tensor]) -> Any:
         return outputs[0] if self._count == 1 else tuple(outputs) or None
 
-    def _run(self, *args: Any, offered: Sequence[Tensor] = ()) -> Any:
+    def run(self, *args: Any, offered: Sequence[Tensor] = ()) -> Any:
         if (index := args[0].get_device()) not in self._devices:
             self._devices[index] = self.build(args), Fallback()
         kernels, fallback = self._devices[index]
@@ -110,7 +115,7 @@ class PlanOp:
     def _inline(self, *args: Any) -> Any:
         return self._packed(self._reference(args, traced=True))
 
-    def _fake(self, *args: Any) -> Any:
+    def fake(self, *args: Any) -> Any:
         layouts = self.plan.returned(args)
         return self._packed([args[0].new_empty_strided(n, s, dtype=t) for n, s, t in layouts])
 

@@ -20,7 +20,7 @@ from fuserope.compat.foresight import is_capturing
 from fuserope.compat.tracing import storage_key
 from fuserope.ir.decode import StepPlan
 from fuserope.ir.plan import Plan
-from fuserope.ir.plan_text import AnyPlan, digest
+from fuserope.ir.plan_text import StoredOp, digest
 from fuserope.ir.remarks import ADVISORY, Reason
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported
@@ -87,23 +87,28 @@ def prepare(request: Request, original: Callable[[], Eager]) -> Prepared:
             raise
 
 
-def op_of(plan: AnyPlan) -> Any:
-    """The exact op of a plan that comes without its nodes, as from `plan_text.loads`.
+def op_of(stored: StoredOp) -> PlanOp:
+    """The op of a plan that comes without its nodes.
 
-    Its first call on a device builds the kernels, and checks them against the plan's reference.
+    Its first call on a device probes the formulas, builds the kernels, and checks them against the
+    plan's reference.
     """
+    plan = stored.plan
 
     def build(args: Sequence[Any]) -> Kernels | None:
         scalars = tuple(args[len(plan.inputs) :])
-        request = Request(plan, args[0].device, scalars[plan.numbers :], scalars[: plan.numbers])
+        sizes, numbers = scalars[plan.numbers :], scalars[: plan.numbers]
+        request = Request(plan, args[0].device, sizes, numbers, stored.exact, stored.inductor)
         with real_execution(), suppress(KernelFailure, Unsupported):
             return _first_sound(request, _attempts(request), None).kernels
         return None
 
     with DEFINING:
-        op = PlanOp.named(op_name(Request(plan, torch.device("meta"), (), ())), plan)
-    op.build = build
-    return op.overload
+        op = PlanOp.named(stored.name, plan)
+    if op.plan != plan:
+        raise ValueError(f"a stored plan is damaged: it is not the one of {stored.name}")
+    op.build, op.stored = build, stored
+    return op
 
 
 def op_name(request: Request, *variant: Any) -> str:
@@ -133,11 +138,13 @@ def _prepare(request: Request, eager: Eager) -> Prepared:
         op_name(request, forward.variant, forward.inlined), plan, inlined=forward.inlined
     )
     op.use(request.device, forward.kernels)
+    op.stored = StoredOp(op.name, plan, request.exact, request.inductor)
     if nodes and not forward.inlined:
         names = (f"{op.name}_backward{number or ''}" for number in range(len(nodes)))
         gradients = [PlanOp.named(name, node.plan) for name, node in zip(names, nodes)]
         for gradient, kernels in zip(gradients, backward_kernels):
             gradient.use(request.device, kernels)
+            gradient.stored = StoredOp(gradient.name, gradient.plan, False, request.inductor)
         op.differentiate(list(zip(nodes, gradients)))
     saved = {slot for node in nodes for slot in node.operands if slot < len(plan.inputs)}
     args = [*forward.draws[0](0), *request.numbers, *request.sizes] if saved else []
@@ -154,14 +161,13 @@ def _first_sound(request: Request, candidates: Iterator[Attempt], eager: Eager |
         try:
             if (attempt := next(candidates, None)) is None:
                 break
-            verdict = (
-                verdict_on(request, attempt.source()) if eager and _is_plain(request) else None
-            )
+            verdict = verdict_on(request, attempt.source()) if _is_plain(request) else None
             if verdict and verdict.stored():
                 return attempt
             if not (problem := _difference(request, attempt, eager)):
                 if verdict:
                     verdict.store(True)
+                    verdict_on(replace(request, nodes=None), attempt.source()).store(True)
                 return attempt
             failure = KernelFailure(Reason.MISMATCH, problem)
         except (Unsupported, KernelFailure):
@@ -174,12 +180,13 @@ def _first_sound(request: Request, candidates: Iterator[Attempt], eager: Eager |
 
 
 def _is_plain(request: Request) -> bool:
-    """A decode step's kernels have no text before they have run."""
-    return isinstance(request.plan, Plan)
+    """The text of a decode step's kernels, or of a backward pass's, is not known beforehand."""
+    return isinstance(request.plan, Plan) and not any(request.needs_grad)
 
 
 def verdict_on(request: Request, source: str) -> Verdict:
-    return Verdict(request.device, key_of(replace(request, device=torch.device("meta"))), source)
+    subject = op_name(request), request.nodes, request.sizes, request.numbers
+    return Verdict(request.device, *subject, source)
 
 
 def _difference(request: Request, attempt: Attempt, eager: Eager | None) -> str | None:

@@ -62,6 +62,7 @@ class Executable:
     def _bind(self, key: tuple[Any, ...], args: Sequence[Any]) -> Call:
         tensors, device = args[: len(self.plan.inputs)], args[0].device
         sizes = list(args[len(tensors) + self.plan.numbers :])
+        _check_arguments(self.plan, tensors, Hints(sizes))
         inputs = tuple(_actual(layout, x, sizes) for layout, x in zip(self.plan.inputs, tensors))
         misaligned = frozenset(slot for slot, x in enumerate(tensors) if x.data_ptr() % 16)
         hints = Hints(sizes)
@@ -104,6 +105,15 @@ def _load(
     pointers, numbers, sizes = map(len, (program.buffers, program.numbers, program.sizes))
     function = build(program.source, program.name, pointers=pointers, numbers=numbers, sizes=sizes)
     return lambda _, *args: function(torch.get_num_threads(), *args)
+
+
+def _check_arguments(plan: Plan, tensors: Sequence[Tensor], sizes: Hints) -> None:
+    """A stored plan has no guards before it."""
+    for slot, (layout, x) in enumerate(zip(plan.inputs, tensors)):
+        shape, _, dtype = layout.resolved(sizes)
+        if (x.shape, x.dtype) != (shape, dtype):
+            found = f"{x.dtype}{list(x.shape)}"
+            raise ValueError(f"argument {slot} must be {dtype}{list(shape)}, and is {found}")
 
 
 def _actual(planned: Layout, tensor: Tensor, sizes: list[int]) -> Layout:

@@ -1,0 +1,1 @@
+"""`python -m fuserope check`: whether the promise holds on this machine."""

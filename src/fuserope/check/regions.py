@@ -1,0 +1,87 @@
+"""One small model for each kind of region. Each maker takes the number of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+HEADS, CHANNELS, WIDTH = 16, 128, 3072
+
+
+class Sample(NamedTuple):
+    function: Callable[..., tuple[Tensor, ...]]
+    shapes: Callable[[int], list[tuple[int, ...]]]
+    written: int = 0
+    """How many of the last arguments it reads and writes in place, in float32."""
+
+
+def _rms(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def _rope(q: Tensor, k: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def turn(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, -1)
+        return x * cos + torch.cat([-high, low], -1) * sin
+
+    return turn(_rms(q, weight)), turn(_rms(k, weight))
+
+
+def _complex_rope(x: Tensor, table: Tensor) -> tuple[Tensor]:
+    pairs, turns = (torch.view_as_complex(t.float().unflatten(-1, (-1, 2))) for t in (x, table))
+    return (torch.view_as_real(pairs * turns).flatten(-2).type_as(x),)
+
+
+def _add_rms(x: Tensor, delta: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    return (x := x + delta), _rms(x, weight)
+
+
+def _modulated(x: Tensor, delta: Tensor, embedding: Tensor) -> tuple[Tensor, ...]:
+    gate, scale, shift = embedding.chunk(3)
+    return (x := x + gate * delta), F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift
+
+
+def _delta(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, state: Tensor) -> tuple[Tensor]:
+    q, k = q.float()[..., None], k.float()[..., None]
+    decayed = state * gate.float().exp()[..., None, None]
+    new = decayed + k * (v.float() - (decayed * k).sum(-2))[..., None, :]
+    state.copy_(new)
+    return ((new * q).sum(-2).to(v.dtype),)
+
+
+def _convolution(x: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor]:
+    window = torch.cat([state, x.float()], -1)
+    state.copy_(window[..., 1:])
+    return (F.silu(F.conv1d(window, weight.float(), groups=len(weight))).to(x.dtype),)
+
+
+def _heads(tokens: int) -> Any:
+    return tokens, HEADS, CHANNELS
+
+
+SAMPLES = {
+    "norm and RoPE": Sample(
+        _rope, lambda n: [_heads(n), _heads(n), (CHANNELS,), (n, 1, CHANNELS), (n, 1, CHANNELS)]
+    ),
+    "complex RoPE": Sample(_complex_rope, lambda n: [_heads(n), (n, 1, CHANNELS)]),
+    "add and RMSNorm": Sample(_add_rms, lambda n: [(n, WIDTH), (n, WIDTH), (WIDTH,)]),
+    "modulated LayerNorm": Sample(_modulated, lambda n: [(n, WIDTH), (n, WIDTH), (3 * WIDTH,)]),
+    "SwiGLU": Sample(lambda gate, up: (F.silu(gate) * up,), lambda n: [(n, WIDTH)] * 2),
+    "GELU into cat": Sample(
+        lambda a, x: (torch.cat([a, F.gelu(x, approximate="tanh")], -1),),
+        lambda n: [(n, WIDTH)] * 2,
+    ),
+    "gated delta step": Sample(
+        _delta,
+        lambda n: [*[_heads(n // 64)] * 3, (n // 64, HEADS), (*_heads(n // 64), CHANNELS)],
+        1,
+    ),
+    "convolution step": Sample(
+        _convolution, lambda n: [(n // 16, WIDTH, 1), (WIDTH, 1, 4), (n // 16, WIDTH, 3)], 1
+    ),
+}

@@ -1,0 +1,64 @@
+"""What `aot_compile` and `TORCH_CACHING_PRECOMPILE` need from a backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.aot_compile_types import (
+    BundledAOTAutogradSerializableCallable,
+    SerializableCallable,
+)
+from torch._dynamo.precompile_context import BackendCacheArtifact, PrecompileContext
+
+from fuserope.compat.tracing import FakeTensorMode
+
+__all__ = ["SerializableCallable"]
+
+
+def is_packaging() -> bool:
+    """Whether what is being compiled may be saved."""
+    return torch._dynamo.config.caching_precompile or torch._functorch.config.bundled_autograd_cache
+
+
+def dump_compiled(compiled: Any) -> bytes:
+    kind = BundledAOTAutogradSerializableCallable
+    return kind.serialize_compile_artifacts(kind(compiled))
+
+
+def load_compiled(data: bytes) -> Any:
+    return BundledAOTAutogradSerializableCallable.deserialize_compile_artifacts(data)
+
+
+def dump_graph(module: fx.GraphModule) -> bytes:
+    """Drops the metadata of `module`."""
+    from torch.fx._graph_pickler import GraphPickler, Options
+
+    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+        part.meta = {}
+        for node in part.graph.nodes:
+            node.meta, node.type = {}, None
+    return GraphPickler.dumps(module, Options(ops_filter=None))
+
+
+def load_graph(data: bytes) -> fx.GraphModule:
+    from torch.fx._graph_pickler import GraphPickler
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    module: Any = GraphPickler.loads(data, FakeTensorMode(shape_env=ShapeEnv()))
+    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+        part.recompile()
+    return module  # type: ignore[no-any-return]
+
+
+class _Precompiled(BackendCacheArtifact[Any]):
+    def after_deserialization(self) -> Any:
+        kind, data = self.content
+        return kind.deserialize_compile_artifacts(data)
+
+
+def offer_to_precompile(module: fx.GraphModule, compiled: SerializableCallable) -> None:
+    if torch._dynamo.config.caching_precompile and (name := module.meta.get("backend_id")):
+        content = type(compiled), compiled.serialize_compile_artifacts(compiled)
+        PrecompileContext.record_artifact(_Precompiled(name, content))

@@ -1,0 +1,61 @@
+"""Exported programs, and the warning for a compiled model that is being exported."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch import fx, nn
+from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
+from torch.export import ExportedProgram
+
+from fuserope.compat.imports import when_imported
+
+
+def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
+    """`module` has the same inputs, and results that may have other names."""
+    signature = copy.deepcopy(program.graph_signature)
+    results: Any = module.graph.output_node().args[0]
+    for spec, result in zip(signature.output_specs, results):
+        if isinstance(result, fx.Node):
+            spec.arg.name = result.name
+    state, constants = dict(program.state_dict), dict(program.constants)
+    updated = program._update(module, signature, state_dict=state, constants=constants)
+    updated.example_inputs = program.example_inputs
+    return updated
+
+
+def warn_on_export(is_ours: Callable[[Any], bool]) -> None:
+    """Export looks through `torch.compile`, and never calls the backend."""
+
+    def is_compiled(module: nn.Module) -> bool:
+        if not isinstance(module, OptimizedModule):
+            return False
+        callback: Any = module.dynamo_ctx.callback
+        return is_ours(callback and getattr(innermost_backend(callback), "compiler_fn", None))
+
+    def patch(tracing: ModuleType) -> None:
+        if not (stock := getattr(tracing, "_export", None)):
+            return
+
+        @functools.wraps(stock)
+        def export(*args: Any, **kwargs: Any) -> Any:
+            model = args[0] if args else kwargs.get("mod")
+            if isinstance(model, nn.Module) and any(map(is_compiled, model.modules())):
+                message = "fuserope: export ignores the backend of a compiled model. "
+                message += "Export the plain model, and pass the result to `fuserope.rewrite`."
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+            return stock(*args, **kwargs)
+
+        vars(tracing)["_export"] = export
+
+    when_imported("torch.export._trace", patch)
+
+
+def copy_calling_convention(source: fx.Graph, target: fx.Graph) -> None:
+    """Such as arguments by keyword, and results in a dictionary."""
+    target.set_codegen(copy.copy(source._codegen))
