@@ -8,9 +8,8 @@ from unittest import mock
 import torch
 
 from benchmarks import peers, timing
-from benchmarks.models import decode_step, prefilled
-
-MATRIX_PRODUCTS = ("gemm", "gemv", "nvjet", "splitk", "cutlass", "cublas")
+from benchmarks.models import PRODUCTS, forward
+from benchmarks.networks import decode_inputs
 
 
 def hybrid_model():
@@ -41,11 +40,11 @@ def recurrence(fla):
 def whole_step(batch, contender):
     model, (backend, _, fla) = hybrid_model(), contender.partition(" + ")
     with recurrence(fla=False):
-        want = model(**prefilled(model, batch)).last_hidden_state
+        want = forward(model, decode_inputs(model, batch), "eager")()
     with recurrence(bool(fla)):
-        step = decode_step(model, batch, backend, mode="reduce-overhead")
+        step = forward(model, decode_inputs(model, batch), backend)
         record = {"case": f"qwen3.5 decode, batch {batch}", "contender": contender}
-        record |= timing.accuracy([step()], [want])
+        record |= timing.accuracy(step(), want)
         timing.wall_us({contender: step}, repeats=4, rounds=1)
         yield
         record["us"] = timing.wall_us({contender: step}, repeats=50)[contender]
@@ -60,13 +59,13 @@ def mixer(batch):
     x = torch.randn(batch, 1, model.config.hidden_size).to(timing.DEVICE, torch.bfloat16)
     compiled = torch.compile(model.layers[0].linear_attn, backend="fuserope", dynamic=False)
     with recurrence(fla=False):
-        call = partial(compiled, x, prefilled(model, batch)["past_key_values"])
+        call = partial(compiled, x, decode_inputs(model, batch)()["past_key_values"])
         call()
         yield
         record = {"case": f"qwen3.5 mixer, batch {batch}", "contender": "fuserope"}
         yield [record]
         names = [name.lower() for name in timing.launches(call)]
-    record["launches"] = sum(not any(word in name for word in MATRIX_PRODUCTS) for name in names)
+    record["launches"] = sum(not PRODUCTS.search(name) for name in names)
 
 
 def jobs():

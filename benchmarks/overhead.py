@@ -10,7 +10,8 @@ from functools import partial
 import torch
 
 from benchmarks import cases, timing
-from benchmarks.models import RIVALS, language_model
+from benchmarks.models import RIVALS
+from benchmarks.networks import language_model
 from benchmarks.timing import DEVICE
 
 LAYERS = 32

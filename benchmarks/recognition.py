@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import fuserope
-from benchmarks.models import language_model
+from benchmarks.networks import language_model
 from benchmarks.timing import DEVICE
 from fuserope import backend
 

@@ -44,14 +44,18 @@ def peak_mb(call):
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def launches(call):
-    """The names of the kernels and copies that one call puts on the GPU."""
+def kernel_times(call):
+    """The name and the microseconds of each kernel and copy that one call puts on the GPU."""
     if DEVICE != "cuda":
         return []
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         call()
         torch.cuda.synchronize()
-    return [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
+    return [(e.name, e.device_time) for e in profiler.events() if e.device_type.name == "CUDA"]
+
+
+def launches(call):
+    return [name for name, _ in kernel_times(call)]
 
 
 def _bits(x):

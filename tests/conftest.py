@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -13,6 +14,7 @@ from fuserope.kernels.target import interpreting
 
 # Where these are installed, transformers calls them in eager instead of its own PyTorch code.
 sys.modules.update(fla=None, causal_conv1d=None)
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
 
 
 def pytest_collection_modifyitems(items):
@@ -58,3 +60,11 @@ def fresh_verdicts(monkeypatch):
     for op in PlanOp._defined.values():
         for _, fallback in op._devices.values():
             fallback.broken = False
+
+
+@pytest.fixture
+def deterministic():
+    """So that eager repeats its own gradients on a GPU."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

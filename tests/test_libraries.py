@@ -119,6 +119,7 @@ def generate(model, prompt, **compile_kwargs):
         return_dict_in_generate=True,
         output_logits=True,
         compile_config=config,
+        disable_compile=not compile_kwargs,
     )
     return torch.stack(output.logits)
 
@@ -126,8 +127,7 @@ def generate(model, prompt, **compile_kwargs):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_generate_with_a_static_cache(backend, device):
     model, prompt = causal_lm(device)
-    # transformers builds another mask while it is being compiled, whatever the backend.
-    want = generate(model, prompt, backend="eager", mode=None)
+    want = generate(model, prompt)
     with fuserope.record() as report:
         got = generate(model, prompt, backend=backend, fullgraph=True)
     assert_fused(report, 2)
@@ -220,8 +220,6 @@ def test_lora(device):
     model = get_peft_model(model, config)
     trained = [p for p in model.parameters() if p.requires_grad]
     compiled = torch.compile(model, backend="fuserope_eager")
-    # transformers builds another mask while it is being compiled, whatever the backend.
-    reference = torch.compile(model, backend="eager")
 
     def step(model):
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
@@ -230,13 +228,13 @@ def test_lora(device):
     with fuserope.record() as report:
         loss, gradients = step(compiled)
     assert_fused(report, 2)
-    want, want_gradients = step(reference)
+    want, want_gradients = step(model)
     assert torch.equal(loss, want)
-    torch.testing.assert_close(gradients, want_gradients, rtol=1e-4, atol=1e-6)
+    assert all(map(torch.equal, gradients, want_gradients))
     with torch.no_grad(), model.disable_adapter():
         bare = compiled(input_ids=ids, labels=ids, use_cache=False).loss
         assert bare != loss
-        assert bare == reference(input_ids=ids, labels=ids, use_cache=False).loss
+        assert bare == model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
 # ------------------------------------------------------------------------------------- diffusers

@@ -5,12 +5,13 @@ import torch
 
 import fuserope
 
-from support.training import assert_follows, assert_fused, loss_curve, task
+from support.training import STEPS, assert_follows, assert_fused, causal_lm, loss_curve, task
+from support.zoo import CASES
 
 
 @pytest.mark.parametrize("name", ["qwen3", "flux"])
 @pytest.mark.parametrize("backend", ["fuserope_eager", "fuserope"])
-def test_the_loss_curve_is_eagers(backend, name, device):
+def test_the_loss_curve_is_eagers(backend, name, device, deterministic):
     if (backend, name, device) == ("fuserope", "flux", "cpu"):
         pytest.skip("Inductor takes minutes to build it for the CPU")
     model, _, loss = task(name, device)
@@ -20,10 +21,11 @@ def test_the_loss_curve_is_eagers(backend, name, device):
         curve = loss_curve(torch.compile(model, backend=backend), loss)
     assert_fused(report, 2)
     assert_follows(curve, eager)
+    assert backend == "fuserope" or torch.equal(curve, eager)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_in_transformers(reentrant, device):
+def test_gradient_checkpointing_in_transformers(reentrant, device, deterministic):
     def gradients(backend):
         model, blocks, loss = task("qwen3", device)
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -35,4 +37,55 @@ def test_gradient_checkpointing_in_transformers(reentrant, device):
     with fuserope.record() as report:
         got = gradients("fuserope_eager")
     assert report.fused and not report.missed, str(report)
-    torch.testing.assert_close(got, gradients(None), rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(got, gradients(None), rtol=0, atol=0)
+
+
+def test_trainer_ends_with_eagers_weights(device, deterministic, tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    def train(**compiling):
+        model, prompt = causal_lm(device, torch.bfloat16)
+        rows = [{"input_ids": ids, "labels": ids} for ids in prompt.cpu().repeat(4, 1)]
+        settings = TrainingArguments(
+            tmp_path, max_steps=STEPS, per_device_train_batch_size=4, logging_steps=1,
+            learning_rate=1e-3, save_strategy="no", use_cpu=device == "cpu", disable_tqdm=True,
+            **compiling,
+        )  # fmt: skip
+        trainer = Trainer(model, settings, train_dataset=rows)
+        trainer.train()
+        return [step["loss"] for step in trainer.state.log_history[:-1]], list(model.parameters())
+
+    with fuserope.record() as report:
+        losses, weights = train(torch_compile_backend="fuserope_eager")
+    want_losses, want_weights = train()
+    assert report.fused and report.glue and losses == want_losses and losses[-1] < losses[0]
+    assert all(map(torch.equal, weights, want_weights))
+
+
+def test_a_lora_on_flux_ends_with_eagers_weights(device, deterministic):
+    from peft import LoraConfig
+
+    def train(wrap):
+        model, _, loss = task("flux", device)
+        torch.manual_seed(0)
+        model.add_adapter(LoraConfig(r=4, target_modules=["to_q", "to_k", "to_v", "proj_mlp"]))
+        return [loss_curve(wrap(model), loss), *model.parameters()]
+
+    with fuserope.record() as report:
+        got = train(lambda model: torch.compile(model, backend="fuserope_eager"))
+    assert report.fused and all(map(torch.equal, got, train(lambda model: model)))
+
+
+@pytest.mark.parametrize(("name", "dynamic"), [("llama", True), ("gpt2", False), ("wan", False)])
+def test_every_gradient_has_eagers_bits(name, dynamic, device, deterministic, caplog):
+    model, kwargs = CASES[name].build(torch.bfloat16, device)
+    weights = list(model.requires_grad_(True).parameters())
+
+    def gradients(run):
+        loss = run(**kwargs)[0].float().square().sum()
+        return torch.autograd.grad(loss, weights, materialize_grads=True)
+
+    with fuserope.record() as report, caplog.at_level("INFO", "fuserope"):
+        got = gradients(torch.compile(model, backend="fuserope_eager", dynamic=dynamic))
+    assert report.glue and not report.missed and "runs unfused" not in caplog.text
+    assert all(map(torch.equal, got, gradients(model)))

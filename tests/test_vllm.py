@@ -18,7 +18,8 @@ def test_the_pass_runs_in_vllms_pass_manager(device):
     from vllm.model_executor.layers.layernorm import RMSNorm
     from vllm.model_executor.layers.rotary_embedding import get_rope
 
-    fuserope.define(torch.ops.vllm_ir.rms_norm, ir.ops.rms_norm.impls["native"].impl_fn)
+    for op in (ir.ops.rms_norm, ir.ops.rotary_embedding):
+        fuserope.define(op.torch_op, op.impls["native"].impl_fn)
     ours, key = fuserope.InductorPass(), "post_grad_custom_post_pass"
     compilation = config.CompilationConfig(
         custom_ops=["none"], inductor_compile_config={key: CallableInductorPass(ours, ours.uuid())}
@@ -37,6 +38,8 @@ def test_the_pass_runs_in_vllms_pass_manager(device):
 
         manager = PostGradPassManager()
         manager.configure(settings)
+        if not hasattr(torch.ops._C, "rotary_embedding"):  # vLLM's kernels load only with a GPU
+            manager.fix_functionalization = lambda graph: None
         manager.add(settings.compilation_config.inductor_compile_config[key])
         args = torch.randn(7, 512, device=device), torch.arange(7, device=device)
         torch._dynamo.mark_dynamic(args[0], 0), torch._dynamo.mark_dynamic(args[1], 0)

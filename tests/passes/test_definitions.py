@@ -63,6 +63,24 @@ def test_a_wrong_definition_leaves_the_op(function):
     assert any("differs from its definition" in miss.detail for miss in report.missed)
 
 
+@torch.library.custom_op("tests::own_rope", mutates_args=())
+def own_rope(
+    q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return rope(q, cos, sin), rope(k, cos, sin)
+
+
+own_rope.register_fake(lambda q, k, *_: (torch.empty_like(q), torch.empty_like(k)))
+
+
+def test_a_rotation_inside_an_op_is_found(device):
+    def attention(x, weight, cos, sin):
+        return own_rope(norm(x, weight, 1e-6), x + 1, cos, sin)
+
+    fuserope.define(own_rope, lambda q, k, *tables: (rope(q, *tables), rope(k, *tables)))
+    assert assert_fuses(attention, *arguments(device), count=1).fused[0].norm
+
+
 def test_an_op_that_writes(device):
     def function(x, *_):
         scale_into(out := torch.empty_like(x), x + 1)

@@ -103,12 +103,12 @@ def test_the_remark_names_the_kind_and_the_cause(cause):
 def test_a_norm_that_gradients_keep_outside():
     def function(x, c, s):
         x = F.rms_norm(x, (8,))
-        return torch.cat([turn(x[:, :3], c[:3], s[:3]), x[:, 3:]], 1)
+        x.register_hook(torch.neg)
+        return turn(x, c, s)
 
     x, c, s = arguments()
-    assert not explain(function, x, c, s).missed
     (miss,) = explain(function, x.requires_grad_(), c, s).missed
-    assert "rms_norm" in miss.location.code and "gradients" in miss.detail
+    assert "rms_norm" in miss.location.code and miss.reason == "left_outside"
 
 
 def test_the_write_back_of_a_decode_step():

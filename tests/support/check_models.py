@@ -143,12 +143,7 @@ def faults(case: Case, options: Options) -> Iterator[str]:
         if options.decode and not (fused.calls("gated_delta") and not fused.names["aten::conv1d"]):
             yield "gated delta: the recurrence or the convolution is not fused"
     elif not fused.equals(eager):
-        # Before torch 2.14, transformers passes attention a mask only while it is being traced.
-        # On a GPU that selects another attention kernel, whatever the backend.
-        if not fused.equals(Run(torch.compile(model, backend="eager"), inputs())):
-            yield f"equal: error {error(fused.outputs, eager.outputs):.1e}"
-        elif options.device == "cpu" or case.library != "transformers":
-            yield "equal: tracing alone changes the result"
+        yield f"equal: error {error(fused.outputs, eager.outputs):.1e}"
     kwargs = inputs()
     with RotationSpy() as spy:
         model(**kwargs)

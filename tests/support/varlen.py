@@ -58,7 +58,7 @@ def device_read_backs(function, *args, **kwargs):
 def compile_and_compare(function, *calls, backend="fuserope_eager", **settings):
     """Checks each call against eager, on copies of its tensors. Returns (compiled, report)."""
     options = {"fuserope.glue": False} | settings.pop("options", {})  # so that ops can be counted
-    settings |= {} if "mode" in settings else {"options": options}
+    settings |= {"options": options} if isinstance(backend, str) and "mode" not in settings else {}
     compiled = torch.compile(function, backend=backend, **settings)
     exact = {"rtol": 0, "atol": 0} if backend == "fuserope_eager" else {}
     with fuserope.record() as report:

@@ -59,9 +59,7 @@ def judge(model, inputs, rotation):
         return WRONG, repr(error)
     fused = Run(compiled, inputs)
     if not fused.equals(eager):
-        torch.compiler.reset()
-        if not fused.equals(Run(torch.compile(model, backend="eager"), inputs)):
-            return WRONG, str(report)
+        return WRONG, str(report)
     return LEFT if rotation - (eager.multiplies - fused.multiplies) else FUSED, str(report)
 
 

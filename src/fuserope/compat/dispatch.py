@@ -56,9 +56,3 @@ def is_watched() -> bool:
 
 
 is_profiling = torch._C._autograd._profiler_enabled
-
-
-def decomposing() -> AbstractContextManager[Any]:
-    """Inside a dispatch mode's handler, calls go through the layer that splits composite ops."""
-    autograd = torch._C.DispatchKey.AutogradFunctionality
-    return torch._C._SetExcludeDispatchKeyGuard(autograd, False)  # type: ignore[return-value]

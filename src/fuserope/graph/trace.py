@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
-from fuserope.compat.dispatch import decomposing
 from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
 from fuserope.compat.symbols import SYMBOLIC, hint
 from fuserope.compat.tracing import (
@@ -33,9 +32,6 @@ from fuserope.compat.tracing import (
 from fuserope.graph.examples import call, example, tensors_in
 
 log = logging.getLogger("fuserope.trace")
-
-Definition = Callable[[OpOverload, Any, Any], Callable[..., Any] | None]
-"""Given an op and its arguments, the plain PyTorch to trace in its place, if any."""
 
 
 @dataclass(frozen=True)
@@ -151,9 +147,8 @@ def outline(nodes: Sequence[fx.Node], given: Sequence[fx.Node]) -> Hashable:
 
 
 class _OpRecorder(TorchDispatchMode):
-    def __init__(self, inputs: list[Tensor], definition: Definition) -> None:
+    def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
-        self.definition = definition
         self.tensors = list(inputs)
         self.slots = {id(tensor): Slot(index) for index, tensor in enumerate(inputs)}
         self.owners = {storage_key(tensor): index for index, tensor in enumerate(inputs)}
@@ -170,9 +165,6 @@ class _OpRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(is_dtensor, tensors_in([*args, *(kwargs or {}).values()]))):
             return NotImplemented  # DTensor goes first, and its ops on the shards come back here
-        if function := self.definition(op, args, kwargs or {}):
-            with self, decomposing():
-                return function(*args, **(kwargs or {}))
         result = op(*args, **(kwargs or {}))
         parameters = op._schema.arguments
         named = {p.name: p.default_value for p in parameters}
@@ -196,14 +188,16 @@ class _OpRecorder(TorchDispatchMode):
 class Tracer:
     """Traces nodes, each distinct call once: 64 equal layers cost as much as one."""
 
-    def __init__(self, definition: Definition = lambda *_: None) -> None:
-        self.definition = definition
+    def __init__(self) -> None:
         self._traces: dict[Hashable, Trace | None] = {}
 
-    def trace(self, node: fx.Node, mode: Mode, *, shards: bool = False) -> Trace | None:
+    def trace(
+        self, node: fx.Node, mode: Mode, *, shards: bool = False, instead: Any = None
+    ) -> Trace | None:
         """None if the node cannot be run on plain fake tensors, or if running it might matter.
 
         With `shards`, DTensors are taken too, and the slots stand for their local tensors.
+        The function `instead` gets the node's arguments in the place of its target.
         """
         sources = tensor_arguments(node)
         inputs = [example(source) for source in sources]
@@ -216,13 +210,19 @@ class Tracer:
             return None
         given: Any = node.args, node.kwargs
         arguments = fx.map_arg(given, lambda n: slots.get(n) or example(n))
-        key = node.target, fingerprint(arguments), fingerprint(fakes), mode.autocast
+        key = (
+            instead or node.target,
+            fingerprint(arguments),
+            fingerprint([inputs, fakes]),
+            mode.autocast,
+        )
         try:
             known = key in self._traces
         except TypeError:  # an argument that cannot be hashed
             return None
         if not known:
-            self._traces[key] = _record(node, arguments, inputs, fakes[0], mode, self.definition)
+            run = instead or (lambda *args, **kwargs: call(node, args, kwargs))
+            self._traces[key] = _record(node, run, arguments, inputs, fakes[0], mode)
         return self._traces[key]
 
 
@@ -251,12 +251,7 @@ def _is_tensor_call(node: fx.Node) -> bool:
 
 
 def _record(
-    node: fx.Node,
-    arguments: Any,
-    inputs: list[Tensor],
-    fake: Any,
-    mode: Mode,
-    definition: Definition,
+    node: fx.Node, run: Any, arguments: Any, inputs: list[Tensor], fake: Any, mode: Mode
 ) -> Any:
     # Eager's C++ composites are the truth, but several take only static sizes.
     sizes = [n for x in inputs for n in (*x.shape, *x.stride())] + pytree.tree_leaves(arguments)
@@ -268,8 +263,8 @@ def _record(
             args, kwargs = map_aggregate(
                 arguments, lambda x: copies[x.index] if isinstance(x, Slot) else x
             )
-            with _OpRecorder(list(map(shard, copies)), definition) as recorder:
-                result = call(node, args, kwargs)
+            with _OpRecorder(list(map(shard, copies))) as recorder:
+                result = run(*args, **kwargs)
     except Exception:
         log.debug("cannot trace %s", node.format_node(), exc_info=True)
         return None

@@ -109,7 +109,7 @@ def _compute(
     if not isinstance(entry, Library):
         return entry.reference(call, value, *args)
     for i, strides in enumerate(() if traced else value.attrs):
-        args[i] = _laid_out(args[i], call.sizes.of_all(strides))
+        args[i] = laid_out(args[i], call.sizes.of_all(strides))
     return entry.reference(value.dtype, *args)
 
 
@@ -130,7 +130,7 @@ def _fills_its_memory(x: Tensor) -> bool:
     return x.untyped_storage().nbytes() == x.nbytes
 
 
-def _laid_out(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+def laid_out(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x` with the strides that eager's operand had."""
     if _has_strides(x, strides):
         return x

@@ -1,22 +1,28 @@
-"""What users have said their own ops compute, and whether that is so."""
+"""Puts what a user has said that an op computes in its place, if that is true.
+
+Before:  y = torch.ops.my.double(x)          After:  y = aten.mul(x, 2)
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from fuserope.compat.dispatch import autocast_off, real_execution
+from fuserope.compat.dispatch import real_execution
 from fuserope.compat.tracing import OpOverload, OpOverloadPacket, pytree
-from fuserope.graph.examples import tensors_in
+from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow
 from fuserope.graph.operands import concrete
 from fuserope.graph.source_lines import missed
-from fuserope.graph.trace import fingerprint
-from fuserope.ir.remarks import Missed, Reason
+from fuserope.graph.trace import Mode, fingerprint
+from fuserope.ir.remarks import Reason
 from fuserope.kernels.exact import samples
+from fuserope.passes.context import Context
+from fuserope.passes.inline import inline
 
 _FUNCTIONS: dict[OpOverload, Callable[..., Any]] = {}
 _ADVICE = "Make the function round and add as the op does, or remove the call of `fuserope.define`."
@@ -45,36 +51,42 @@ def definitions_digest() -> list[Any]:
     )
 
 
-class Definitions:
-    """Serves the tracer of one graph."""
-
-    def __init__(self) -> None:
-        self._verdicts: dict[Hashable, str | None] = {}
-        self._problems: dict[OpOverload, str] = {}
-
-    def __call__(self, op: OpOverload, args: Any, kwargs: Any) -> Callable[..., Any] | None:
-        """The function to trace in the place of this call on fake tensors, if any."""
-        if not (function := _FUNCTIONS.get(op)):
-            return None
-        if (key := (op, fingerprint((args, kwargs)))) not in self._verdicts:
+def inline_definitions(flow: Flow, context: Context) -> None:
+    """An op that needs a gradient stays, because its backward pass is its own."""
+    verdicts: dict[Hashable, str | None] = {}
+    for node in list(flow.graph.nodes) if _FUNCTIONS else ():
+        facts = flow.facts.get(node)
+        steps = facts.trace.steps if facts and facts.trace else ()
+        if not (facts and len(steps) == 1 and steps[0].op in _FUNCTIONS) or flow.is_tracked(node):
+            continue
+        op, given = steps[0].op, fx.map_arg((node.args, node.kwargs), example)
+        function = _with_defaults(op, _FUNCTIONS[op])
+        if (key := (op, fingerprint(given), facts.mode)) not in verdicts:
             try:
-                self._verdicts[key] = _difference(op, function, (args, kwargs))
+                verdicts[key] = _difference(op, function, given, facts.mode)
             except Exception as error:
-                self._verdicts[key] = f"one of them raises {error!r}"
-        if problem := self._verdicts[key]:
-            self._problems[op] = problem
-        return None if problem else function
-
-    def remarks(self, root: Flow) -> Iterator[Missed]:
-        for flow in root.walk() if self._problems else ():
-            for node, facts in flow.facts.items():
-                for op in {step.op for step in (facts.trace.steps if facts.trace else ())}:
-                    if problem := self._problems.get(op):
-                        detail = f"`{op.name()}` stays, because it differs from its definition"
-                        yield missed(node, Reason.MISMATCH, f"{detail}: {problem}", _ADVICE)
+                verdicts[key] = f"one of them raises {error!r}"
+        trace = None if verdicts[key] else flow.tracer.trace(node, facts.mode, instead=function)
+        if not (trace and inline(flow, node, trace)):
+            problem = verdicts[key] or "the definition is not made of plain ops on its arguments"
+            detail = f"`{op.name()}` stays, because it differs from its definition: {problem}"
+            context.remarks.append(missed(node, Reason.MISMATCH, detail, _ADVICE))
 
 
-def _difference(op: OpOverload, function: Callable[..., Any], given: Any) -> str | None:
+@functools.cache
+def _with_defaults(op: OpOverload, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function gets every argument of the op, by position if it can be passed so."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        parameters = op._schema.arguments[len(args) :]
+        rest = {p.name: kwargs.get(p.name, p.default_value) for p in parameters}
+        positional = [rest.pop(p.name) for p in parameters if not p.kwarg_only]
+        return function(*args, *positional, **rest)
+
+    return call
+
+
+def _difference(op: OpOverload, function: Callable[..., Any], given: Any, mode: Mode) -> str | None:
     leaves, structure = pytree.tree_flatten(given)
     layouts: list[Any] = [
         (*concrete((x.shape, x.stride())), x.dtype, x.device) for x in tensors_in(leaves)
@@ -97,5 +109,5 @@ def _difference(op: OpOverload, function: Callable[..., Any], given: Any) -> str
 
         return call
 
-    with real_execution(), autocast_off():
+    with real_execution(), mode.without_autograd():
         return samples.compare(with_writes(function), with_writes(op), draw, narrows=True)

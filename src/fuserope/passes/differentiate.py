@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from typing import Any
 
 from torch import fx
 
@@ -13,7 +13,6 @@ from fuserope.graph.operands import concrete
 from fuserope.ir.remarks import Reason
 from fuserope.kernels.custom_ops.library import DEFINING
 from fuserope.kernels.custom_ops.plan_op import PlanOp
-from fuserope.kernels.custom_ops.prepare import Prepared
 from fuserope.passes.exact_backward import ExactBackward
 from fuserope.regions.accumulation import Accumulation
 from fuserope.regions.derivative import Derivative
@@ -21,42 +20,41 @@ from fuserope.regions.extraction import Extraction
 from fuserope.regions.gradients import GradientRules
 from fuserope.regions.region import Refusal
 
-_OPS: dict[Hashable, tuple[object, frozenset[int], frozenset[int]]] = {}
+_NODES: dict[Hashable, list[ExactBackward]] = {}
+_OPS: dict[Hashable, Any] = {}
 """An op lives as long as the process."""
 
+Fuse = Callable[[fx.GraphModule], fx.GraphModule]
 
-def differentiated(
-    prepared: Prepared,
-    found: Extraction,
-    rules: GradientRules,
-    fuse: Callable[[fx.GraphModule], fx.GraphModule],
-) -> Prepared:
+
+def differentiated(op: Any, found: Extraction, rules: GradientRules, fuse: Fuse) -> Any:
     """Raises `Refusal`."""
     groups, saveable = rules.backward_groups(found), rules.saveable(found)
     apart = Accumulation(rules.info, found).apart(groups)
     traits = found.needs_grad, groups, tuple(sorted(apart)), tuple(saveable), found.device
-    key = prepared.op, found.outline, *traits
     with DEFINING:
-        if key not in _OPS:
+        if (key := (op, found.outline, *traits)) not in _NODES:
             original = found.original()
-            scalars = *(concrete(example(x)) for x in found.numbers), *found.symbols.free.values()
             derivatives = (
                 Derivative(original, found.needs_grad, g, apart, [n for n in saveable if n in g])
                 for g in groups
             )
-            try:
-                nodes = [
-                    ExactBackward(d, found.plan, found.device, scalars, fuse) for d in derivatives
-                ]
-            except RuntimeError as error:
-                why = f"its backward pass cannot be traced: {error}"
-                raise Refusal(Reason.GRADIENT_DIFFERS, why, found.region.first) from error
-            suffix = "grad" + hashlib.sha256(repr(key).encode()).hexdigest()[:8]
-            op = PlanOp.family(prepared.op)[0].with_history(
-                suffix, [node.history for node in nodes]
-            )
-            count = len(found.inputs)
-            saved = frozenset(slot for node in nodes for slot in node.saved if slot < count)
-            _OPS[key] = op, saved, saved - nodes[0].saved_by_eager
-    op, saved, extra = _OPS[key]
-    return replace(prepared, op=op, saved=saved, extra_saved=extra)
+            _NODES[key] = [_backward(derivative, found, fuse) for derivative in derivatives]
+        nodes = _NODES[key]
+        saved = {slot for node in nodes for slot in node.saved if slot < len(found.inputs)}
+        at_risk = rules.inputs_to_copy(found, saved, saved - nodes[0].saved_by_eager)
+        copied = tuple(slot for slot, x in enumerate(found.inputs) if x in at_risk)
+        if (key, copied) not in _OPS:
+            suffix = "grad" + hashlib.sha256(repr((key, copied)).encode()).hexdigest()[:8]
+            histories = [node.history._replace(copied=copied) for node in nodes]
+            _OPS[key, copied] = PlanOp.family(op)[0].with_history(suffix, histories)
+        return _OPS[key, copied]
+
+
+def _backward(derivative: Derivative, found: Extraction, fuse: Fuse) -> ExactBackward:
+    scalars = *(concrete(example(x)) for x in found.numbers), *found.symbols.free.values()
+    try:
+        return ExactBackward(derivative, found.plan, found.device, scalars, fuse)
+    except RuntimeError as error:
+        why = f"its backward pass cannot be traced: {error}"
+        raise Refusal(Reason.GRADIENT_DIFFERS, why, found.region.first) from error

@@ -21,6 +21,7 @@ from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops.history import Gradients, History
 from fuserope.kernels.custom_ops.prepare import saved_by_eager
 from fuserope.kernels.exact import samples
+from fuserope.kernels.reference import laid_out
 from fuserope.regions.derivative import Derivative
 
 log = logging.getLogger("fuserope")
@@ -79,12 +80,13 @@ class ExactBackward:
     def _pull(
         self, kept: Sequence[Tensor], incoming: Gradients, scalars: Sequence[Any]
     ) -> Gradients:
+        incoming = [x if x is None else x.resolve_conj().resolve_neg() for x in incoming]
+        layouts = (x if x is None else x.stride() for x in incoming)
+        key = repr(scalars), torch.is_grad_enabled(), *layouts
+        # A copy, or a hook that has moved it to the CPU, can have changed a saved tensor's strides.
+        at = Hints(scalars[self.plan.numbers :])
+        kept = [laid_out(x, self.layouts[n].resolved(at)[1]) for n, x in zip(self.saved, kept)]
         tensors = [*kept, *incoming]
-        key = (
-            repr(scalars),
-            torch.is_grad_enabled(),
-            *(x if x is None else x.stride() for x in tensors),
-        )
         version, sizes = self._calls.get_or_make(key, lambda: self._version(tensors, scalars))
         # With gradients on, this pass is to be differentiated too.
         module = version and (version.plain if torch.is_grad_enabled() else version.fused)
@@ -113,9 +115,8 @@ class ExactBackward:
         self, tensors: Gradients, scalars: Sequence[Any]
     ) -> tuple[_Version | None, list[int]]:
         sizes = [x for x in scalars if type(x) is int]
-        patterns = [
-            x if x is None else _pattern(x, sizes, bool(self.plan.symbols)) for x in tensors
-        ]
+        incoming, symbolic = tensors[len(self.saved) :], bool(self.plan.symbols)
+        patterns = [x if x is None else _pattern(x, sizes, symbolic) for x in incoming]
         floats = repr([x for x in scalars if type(x) is not int])
         versions = self._versions.setdefault((floats, *patterns), [])
         if not (version := next((v for v in versions if v.holds(sizes)), None)):
@@ -132,15 +133,14 @@ class ExactBackward:
         symbols = iter(retracer.sizes)
         traced = [next(symbols) if type(x) is int else x for x in scalars]
         at = Hints(traced[self.plan.numbers :])
-        slots = [*self.saved, *(self.count + number for number in self.derivative.outputs)]
         with retracer.mode:
-            fakes = [
-                x if x is None else _laid_out(self._blank(slot, at), pattern, symbols)
-                for slot, x, pattern in zip(slots, tensors, patterns)
+            inputs = [self._blank(slot, at) for slot in range(self.count)]
+            blanks = (self._blank(self.count + number, at) for number in self.derivative.outputs)
+            incoming = [
+                p if p is None else _with_strides(x, p, symbols) for x, p in zip(blanks, patterns)
             ]
-            known = dict(zip(self.saved, fakes))
-            inputs = [known[n] if n in known else self._blank(n, at) for n in range(self.count)]
-        plain, _ = self.derivative.graph(retracer, [*inputs, *traced], fakes[len(self.saved) :])
+        plain, targets = self.derivative.graph(retracer, [*inputs, *traced], incoming)
+        assert targets == self.targets, "autograd has another graph than while compiling"
         try:
             fused = self.fuse(plain)
             problem = self._difference(fused, tensors, scalars, sizes)
@@ -182,7 +182,7 @@ def _pattern(x: Tensor, sizes: list[int], symbolic: bool) -> _Strides:
     return tuple(pattern)
 
 
-def _laid_out(blank: Tensor, pattern: _Strides, symbols: Any) -> Tensor:
+def _with_strides(blank: Tensor, pattern: _Strides, symbols: Any) -> Tensor:
     own = [p[1] * next(symbols) if type(p) is tuple and p[0] == "symbol" else p for p in pattern]
 
     def stride(dim: int) -> Any:

@@ -126,7 +126,8 @@ class _Fuser:
         op = prepared.op.name().partition("::")[2]
         if exact_gradients:
             fuse_backward = partial(_fused_copy, self.setting.options)
-            prepared = differentiated(prepared, found, self.gradients, fuse_backward)
+            tracked = differentiated(prepared.op, found, self.gradients, fuse_backward)
+            prepared = replace(prepared, op=tracked)
         region, words = found.region, self.pattern.describe(found)
         place, names = (
             (location(region.first), module_path(region.first)),

@@ -22,12 +22,13 @@ from fuserope.kernels.custom_ops.batch import Batch
 from fuserope.kernels.launch.builders import Builders
 from fuserope.passes.attention import cheapen_attention
 from fuserope.passes.context import Context
-from fuserope.passes.definitions import Definitions
+from fuserope.passes.definitions import inline_definitions
 from fuserope.passes.fuse import fuse
 from fuserope.passes.hoist_capture import report_captures
 from fuserope.passes.hoist_counters import hoist_counters
 from fuserope.passes.hoist_read_backs import hoist_read_backs
 from fuserope.passes.hoist_tables import hoist_tables
+from fuserope.passes.inline import decompose_for_inductor
 from fuserope.passes.localise import localise
 from fuserope.passes.overwrite import overwrite_inputs
 from fuserope.passes.schedule import schedule
@@ -38,6 +39,7 @@ log = logging.getLogger("fuserope")
 # Each edits one graph in place, keeps its flow current, and adds remarks to the context.
 PASSES: list[Callable[[Flow, Context], None]] = [
     report_captures,
+    inline_definitions,
     localise,
     hoist_read_backs,
     hoist_tables,
@@ -45,6 +47,7 @@ PASSES: list[Callable[[Flow, Context], None]] = [
     cheapen_attention,
     fuse,
     overwrite_inputs,
+    decompose_for_inductor,
 ]
 
 
@@ -82,9 +85,7 @@ def _rewrite_hopefully(module: fx.GraphModule, context: Context) -> bool:
 
 
 def _run_passes(module: fx.GraphModule, context: Context) -> None:
-    definitions = Definitions()
-    root = Flow(module, Mode.current(), Tracer(definitions))
-    context.remarks += definitions.remarks(root)
+    root = Flow(module, Mode.current(), Tracer())
     inputs, before = list(_input_memories(root)), _outline(root)
     for flow in root.walk():
         for run in PASSES:

@@ -64,7 +64,7 @@ class Accumulation:
             elif min(theirs) < max(ours):
                 yield min(theirs), max(ours), node
         for node in self.found.placement.delayed:
-            if sum(map(needs_gradient, node.all_input_nodes)) > 1:
+            if sum(map(needs_gradient, self.info.sources(node))) > 1:
                 yield node, self.anchor
         for first, second in itertools.combinations(self._behind(groups), 2):
             for node in sorted(first & second, reverse=True):

@@ -120,7 +120,7 @@ class _Growth:
             return fresh or not (self.mode.grad and any(x.requires_grad for x in tensors))
         if kind & Kind.JOIN:
             return True
-        fake = example(node)
+        fake = tensors_in(example(node))[0]
         repeated = any(n > 1 and not s for n, s in zip(*concrete((fake.shape, fake.stride()))))
         ours = max(numel(x) for x in info.sources(user) if x in self.nodes)
         others = [x for x in info.sources(user) if x not in self.nodes]
@@ -146,9 +146,8 @@ class _Growth:
         if self.info.of(leaf).kind & Kind.JOIN:
             return True
         sources = [x for x in self.info.sources(leaf) if x in self.nodes]
-        if concrete(example(leaf).shape[-1:]) == (1,) or numel(leaf) < max(
-            map(numel, sources), default=0
-        ):
+        narrow = any(concrete(x.shape[-1:]) == (1,) for x in tensors_in(example(leaf)))
+        if narrow or numel(leaf) < max(map(numel, sources), default=0):
             return False  # a statistic that nothing in the region uses
         return not any(self._escapes(storage) for x in sources for storage in storages(x))
 
@@ -260,7 +259,7 @@ class _Growth:
             kinds = {n: self.info.of(n).kind for n in level}
             if any(kind & Kind.REDUCE for kind in kinds.values()):
                 return True
-            level = {x for n in level if kinds[n] for x in self.info.sources(n)}
+            level = {x for n in level if self.info.supported(n) for x in self.info.sources(n)}
         return False
 
     def _pads_gradient(self, view: fx.Node) -> bool:

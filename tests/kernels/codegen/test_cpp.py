@@ -9,7 +9,7 @@ from fuserope.testing import assert_fuses
 from support.programs import rope
 from support.spellings import compose
 
-LEFT_TO_INDUCTOR = {"torch.float16", "gathered", "masked"}
+LEFT_TO_INDUCTOR = {"scattered", "taken_along", "torch.float16", "gathered", "masked"}
 
 
 def in_cpp(report):

@@ -26,7 +26,7 @@ def arguments(device):
 
 @pytest.fixture
 def deferred(monkeypatch, fresh_verdicts):
-    monkeypatch.setattr(batch, "_builds_take_long", lambda request: True)
+    monkeypatch.setattr(batch, "_builds_ahead", lambda request: True)
 
 
 def test_the_report_has_the_checked_kernels(deferred, kernel_device, monkeypatch, caplog):

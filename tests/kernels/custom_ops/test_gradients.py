@@ -13,6 +13,8 @@ from support.spellings import EXTENTS, NORMS, ROTATIONS, rotate_half
 
 # These cast to float32 inside, which finite differences in float64 cannot follow.
 NARROWING = {
+    spellings.imaginary_unit,
+    spellings.by_var_mean,
     spellings.complex_product,
     spellings.round_then_weigh,
     spellings.one_plus_weight,

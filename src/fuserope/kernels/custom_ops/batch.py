@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
+from fuserope.compat.caches import compile_threads
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.foresight import is_capturing
 from fuserope.ir.plan import Plan
@@ -33,8 +34,12 @@ class _Promise(NamedTuple):
     hoped: Prepared
 
 
-def _builds_take_long(request: Request) -> bool:
-    return runs_kernels(request.device) and not (interpreting() or is_capturing())
+def _builds_ahead(request: Request) -> bool:
+    return (
+        runs_kernels(request.device)
+        and not (interpreting() or is_capturing())
+        and compile_threads() > 1
+    )
 
 
 class Batch:
@@ -49,7 +54,7 @@ class Batch:
         if key in self._promises:
             return self._promises[key].hoped
         plain = isinstance(plan, Plan) and not any(request.needs_grad)
-        if not (plain and _builds_take_long(request)) or prepare.is_settled(key):
+        if not (plain and _builds_ahead(request)) or prepare.is_settled(key):
             return prepare.prepare(request, original)
         assert isinstance(plan, Plan)
         with real_execution():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,8 @@ class History(NamedTuple):
     saved: Sequence[int]
     pull: Callable[[Sequence[Tensor], Gradients, Sequence[Any]], Gradients]
     """From the saved tensors, the gradients of `outputs` and the call's scalars."""
+    copied: Collection[int] = ()
+    """The `saved` slots that may be overwritten before the backward pass."""
 
 
 def recorder(
@@ -32,7 +34,8 @@ def recorder(
         recorded = list(results)
         for node, function in functions:
             # Inside a tuple, autograd does not take a tensor for an input of the node.
-            tracked = function.apply((results, args), *(args[slot] for slot in node.targets))
+            kept = [x.clone() if slot in node.copied else x for slot, x in enumerate(args)]
+            tracked = function.apply((results, kept), *(args[slot] for slot in node.targets))
             for number, result in zip(node.outputs, tracked):
                 recorded[number] = result
         return recorded

@@ -21,6 +21,7 @@ from fuserope.ir.elements import Evaluator
 from fuserope.ir.index import Box
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported
+from fuserope.patterns.tables import is_integral
 
 MAX_STEPS = 12
 _MOVES = Kind.VIEW | Kind.COPY | Kind.JOIN
@@ -37,14 +38,15 @@ def unrepeated(info: GraphInfo, operand: fx.Node, call: fx.Node) -> Unrepeated |
     chain: list[fx.Node] = []
     node = operand
     while len(chain) < MAX_STEPS and info.supported(node) and not info.of(node).kind & ~_MOVES:
-        floats = [x for x in info.sources(node) if example(x).is_floating_point()]
+        floats = [x for x in info.sources(node) if not is_integral(x)]
         if len(floats) != 1 or any(info.flow.writes_between(s, node, call) for s in storages(node)):
             return None
         chain.append(node)
         (node,) = floats
         if any(info.flow.writes_between(s, chain[-1], call) for s in storages(node)):
             return None
-        fake: Tensor = example(node)
+        if not isinstance(fake := example(node), Tensor):
+            return None
         if fake.dim() == 4 and numel(node) < numel(operand):
             return _checked(info, node, chain[::-1])
     return None

@@ -23,6 +23,7 @@ from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.rules import Kind
 from fuserope.graph.trace import is_unpacking
 from fuserope.patterns.glue import costs
+from fuserope.patterns.tables import is_integral
 from fuserope.regions.placement import has_unknown_effect
 
 MAX_DEPTH = 40
@@ -139,8 +140,7 @@ class _Sweep:
             return False
         sources = [x for x in info.sources(node) if storages(x) & cluster.holds]
         if info.scatters(node) and (
-            cluster.holds & self.flow.facts[node].writes
-            or not all(example(x).is_floating_point() for x in sources)
+            cluster.holds & self.flow.facts[node].writes or any(map(is_integral, sources))
         ):
             return False  # a scatter's target and index must be arguments of the call
         shallow = all(self.depth[s] < MAX_DEPTH for x in sources for s in storages(x))

@@ -47,6 +47,7 @@ class Glue(Pattern):
         super().__init__(info, setting, remarks)
         self._apart: set[fx.Node] = set()
         self._barred: dict[fx.Node, str] = {}
+        self._parted: dict[fx.Node, str] = {}
         self._channels = _channel_symbols(self.flow.graph)
 
     def seeds(self) -> Iterable[Seed]:
@@ -149,6 +150,7 @@ class Glue(Pattern):
         if node in seed.core and (node in self._apart or node is nodes[0]):
             self._barred[node] = str(refusal)
         self._apart.add(node)
+        self._parted |= dict.fromkeys(nodes, str(refusal))
         span = itertools.takewhile(lambda n: n is not nodes[-1].next, _from(nodes[0]))
         return self._seeds(span, seed.core)
 
@@ -160,7 +162,9 @@ class Glue(Pattern):
 
     def finish(self) -> None:
         if not self.setting.inductor:
-            self.remarks += outside(self.info, self._why_not)
+            self.remarks += outside(
+                self.info, lambda n: self._why_not(n) or self._parted.get(n, "")
+            )
 
 
 def _from(node: fx.Node) -> Iterator[fx.Node]:

@@ -1,0 +1,147 @@
+"""Library models at their real widths, with few layers and random weights, and their inputs."""
+
+import torch
+
+from benchmarks.cases import rand
+from benchmarks.timing import DEVICE
+
+
+def image_inputs(width, **others):
+    return dict(
+        hidden_states=rand(1, 4096, 64),
+        encoder_hidden_states=rand(1, 512, width),
+        timestep=rand(1).abs(),
+        return_dict=False,
+        **others,
+    )
+
+
+def ids(tokens, axes=3):
+    return torch.randint(0, 64, (tokens, axes)).float()
+
+
+def longcat(double=2, single=4):
+    from diffusers import LongCatImageTransformer2DModel as Model
+
+    inputs = image_inputs(3584, img_ids=ids(4096), txt_ids=ids(512))
+    return Model(num_layers=double, num_single_layers=single), inputs
+
+
+def qwen_image():
+    from diffusers import QwenImageTransformer2DModel as Model
+
+    return Model(num_layers=4), image_inputs(3584, img_shapes=[[(1, 64, 64)]])
+
+
+def z_image():
+    from diffusers import ZImageTransformer2DModel as Model
+
+    inputs = dict(x=[rand(16, 1, 128, 128)], t=rand(1).abs(), cap_feats=[rand(128, 2560)])
+    return Model(n_layers=3, n_refiner_layers=1), dict(inputs, return_dict=False)
+
+
+def wan():
+    from diffusers import WanTransformer3DModel as Model
+
+    return Model(num_attention_heads=12, ffn_dim=8960, num_layers=4), dict(
+        hidden_states=rand(1, 16, 5, 60, 104),
+        encoder_hidden_states=rand(1, 512, 4096),
+        timestep=torch.tensor([500]),
+        return_dict=False,
+    )
+
+
+def language_model(family, layers=4, hidden=4096, inner=12288, heads=32, **config):
+    from transformers import AutoConfig, AutoModel
+
+    sizes = dict(
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        intermediate_size=inner,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        head_dim=128,
+        vocab_size=1024,
+    )
+    config = AutoConfig.for_model(family, **sizes | config)
+    with torch.device(DEVICE):
+        return AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def decode_inputs(network, batch, filled=8, length=512):
+    """Each contender gets a cache of its own, with room for every step that is timed."""
+    from transformers import StaticCache
+
+    def fresh():
+        tokens = torch.arange(batch * (filled + 1), device=DEVICE).view(batch, -1) % 1021
+        cache = StaticCache(config=network.config, max_cache_len=length)
+        network(tokens[:, :-1], past_key_values=cache, use_cache=True)
+        return dict(input_ids=tokens[:, -1:].clone(), past_key_values=cache, use_cache=True)
+
+    return fresh
+
+
+def qwen3_prefill(layers=4):
+    """Called as after a tokenizer, with a mask that hides nothing."""
+    tokens = torch.randint(1024, (1, 4096))
+    inputs = dict(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=True)
+    return language_model("qwen3", layers, 4096, 12288, 32), inputs
+
+
+def qwen3_decode(layers=8):
+    """At the widths of Qwen3-0.6B, under `mode="reduce-overhead"`."""
+    network = language_model("qwen3", layers, 1024, 3072, 16)
+    return network, decode_inputs(network, 1)
+
+
+def llama_long_decode():
+    """At the widths of Llama-8B, with half of a cache of 4,096 places filled."""
+    network = language_model("llama", 4, 4096, 14336, 32)
+    return network, decode_inputs(network, 1, 2048, 4096)
+
+
+def llama_batch_decode():
+    """The same for 16 sequences."""
+    network = language_model("llama", 4, 4096, 14336, 32)
+    return network, decode_inputs(network, 16, 2048, 4096)
+
+
+def qwen25_vision():
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
+
+    config = qwen.Qwen2_5_VLVisionConfig(
+        depth=8, hidden_size=1280, num_heads=16, fullatt_block_indexes=[7]
+    )
+    config._attn_implementation = "sdpa"
+    inputs = dict(hidden_states=rand(4096, 1176), grid_thw=torch.tensor([[1, 64, 64]]))
+    return qwen.Qwen2_5_VisionTransformerPretrainedModel(config), inputs
+
+
+MODELS = {
+    build.__name__: build
+    for build in (
+        longcat,
+        qwen_image,
+        z_image,
+        wan,
+        qwen3_prefill,
+        qwen3_decode,
+        llama_long_decode,
+        llama_batch_decode,
+        qwen25_vision,
+    )
+}
+
+
+def build(name, *args):
+    """Vectors are shaken, so that no norm weight is 1 and no bias, gate or layer scale is 0."""
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.bfloat16)  # as `from_pretrained` does; tables stay wide
+    with torch.device(DEVICE):
+        network, inputs = MODELS[name](*args)
+    torch.set_default_dtype(torch.float32)
+    network = network.to(DEVICE).eval().requires_grad_(False)
+    for key, weight in network.named_parameters():
+        if weight.dim() == 1 or key.endswith("pad_token"):
+            weight.copy_(weight.nan_to_num().clamp(-1, 1) + 0.1 * torch.randn_like(weight))
+    return network, inputs
