@@ -1,4 +1,4 @@
-"""Whole models beside Inductor: the time, and the share of the results whose bits are not eager's."""
+"""Whole models beside Inductor: time, and the share of results whose bits are not eager's."""
 
 import re
 from functools import partial

@@ -152,3 +152,11 @@ def test_a_table_that_only_an_unused_result_needs_is_overwritten(device):
         return torch.autograd.grad(run(x, *tensors(device, (5, 4), (5, 4)))[1].sum(), x)
 
     assert assert_close_to_eager(scenario, function).fused
+
+
+def test_a_tensor_that_is_only_compared_passes_no_gradient_on():
+    def masked(x, gate):
+        return (x * 2).masked_fill(gate > 0, 1)
+
+    x, gate = torch.randn(4), torch.randn(4, requires_grad=True)
+    assert not torch.compile(masked, backend="fuserope_eager")(x, gate).requires_grad

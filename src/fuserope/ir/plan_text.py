@@ -11,6 +11,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, is_dataclass
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -142,4 +143,10 @@ class StoredOp:
 
 def digest(given: AnyPlan) -> str:
     """Names the plan by content, equally in every process."""
+    # Two decode steps can be equal and yet differ, in a 0.0 and a -0.0.
+    return _digest(given) if isinstance(given, Plan) else _digest.__wrapped__(given)
+
+
+@lru_cache(maxsize=256)
+def _digest(given: AnyPlan) -> str:
     return hashlib.sha256(dumps(given).encode()).hexdigest()[:16]

@@ -65,6 +65,9 @@ class Replacer:
         exports = found.placement.exports
         sizes = list(map(self.insert.symbol, found.symbols.free))
         inputs = [self._copy(node) if node in copied else node for node in found.inputs]
+        if self.flow.facts[found.placement.anchor].mode.grad and not any(found.needs_grad):
+            # As for a tensor that is only compared: the op has no history to give its results.
+            inputs = [self._detach(x) if example(x).requires_grad else x for x in inputs]
         call = self.graph.call_function(op, (*inputs, *found.numbers, *sizes))
         fakes, origin = tuple(map(example, exports)), found.region.first.meta
         call.meta = {key: value for key, value in origin.items() if key not in _OF_ONE_NODE}
@@ -80,6 +83,11 @@ class Replacer:
         node, fake = self.graph.call_function(aten.clone.default, (source,)), example(source)
         with without_guards(fake.fake_mode), torch.enable_grad():
             return set_example(node, fake.clone())
+
+    def _detach(self, source: fx.Node) -> fx.Node:
+        node, fake = self.graph.call_function(aten.detach.default, (source,)), example(source)
+        with without_guards(fake.fake_mode):
+            return set_example(node, fake.detach())
 
     def _release_metadata(self, found: Extraction) -> None:
         """`x.size()` or `y.type_as(x)` must not keep `x` alive, nor come before its new place."""
