@@ -167,6 +167,7 @@ def check(run):
 """
 SAVE_AND_LOAD = {
     "aot_compile": (
+        "torch._dynamo.config.enable_aot_compile = True\n"
         "compiled = torch.compile(rope, backend=backend, fullgraph=True)\n"
         "compiled.aot_compile(((x, cos, sin, cache), {})).save_compiled_function(path + '/f')",
         "check(torch.compiler.load_compiled_function(open(path + '/f', 'rb')))",

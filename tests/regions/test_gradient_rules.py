@@ -160,3 +160,17 @@ def test_a_tensor_that_is_only_compared_passes_no_gradient_on():
 
     x, gate = torch.randn(4), torch.randn(4, requires_grad=True)
     assert not torch.compile(masked, backend="fuserope_eager")(x, gate).requires_grad
+
+
+def test_an_input_that_only_an_unused_result_needs_may_be_overwritten():
+    def both(x):
+        clamped = x.clamp(-1, 2)
+        return x + 1 + clamped.detach().sum() * 0, clamped * 2
+
+    def gradient(function):
+        x = torch.ones(4, requires_grad=True)
+        first = function(given := x * 1)[0]
+        given.detach().mul_(2)
+        return torch.autograd.grad(first.sum(), x)[0]
+
+    assert torch.equal(gradient(torch.compile(both, backend="fuserope_eager")), gradient(both))

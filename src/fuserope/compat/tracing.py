@@ -87,20 +87,22 @@ def python_source(expr: sympy.Expr | int) -> str:
     return str(PythonPrinter().doprint(sympy.sympify(expr)))
 
 
-def _rounding(function: Any) -> Any:
-    def to_int(x: Any, dtype: Any) -> Any:
-        if not isinstance(x, fx.Proxy):
-            return function(x)
-        return x.tracer.create_proxy("call_function", function, (x,), {})
+def _as_node(function: Any, arity: int) -> Any:
+    def apply(*args: Any) -> Any:
+        proxy = next((x for x in args if isinstance(x, fx.Proxy)), None)
+        if proxy is None:
+            return function(*args[:arity])
+        return proxy.tracer.create_proxy("call_function", function, args[:arity], {})
 
-    return staticmethod(to_int)
+    return staticmethod(apply)
 
 
 class _NodeAnalysis(PythonReferenceAnalysis):
-    """`math` cannot round a proxy."""
+    """These functions cannot take a proxy."""
 
-    ceil_to_int, floor_to_int = _rounding(math.ceil), _rounding(math.floor)
-    trunc_to_int, round_to_int = _rounding(math.trunc), _rounding(round)
+    ceil_to_int, floor_to_int = _as_node(math.ceil, 1), _as_node(math.floor, 1)
+    trunc_to_int, round_to_int = _as_node(math.trunc, 1), _as_node(round, 1)
+    minimum, maximum = _as_node(torch.sym_min, 2), _as_node(torch.sym_max, 2)
 
 
 def size_node(graph: fx.Graph, expr: sympy.Expr, symbols: Mapping[sympy.Symbol, fx.Node]) -> Any:

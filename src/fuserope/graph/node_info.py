@@ -20,6 +20,11 @@ from fuserope.graph.translate import Translator
 from fuserope.ir.values import Unsupported
 
 _COPIES = {"copy", "index_copy", "index_put", "scatter"}
+_HIDDEN = {
+    "_get_data_attr": "autograd does not count the writes through it",
+    "one_hot": "a kernel could not report a class that is out of range",
+}
+"""Calls that do more than their trace on fake tensors shows."""
 BEYOND_ARITHMETIC = Kind.FUNCTION | Kind.LOGIC | Kind.INTEGER
 
 
@@ -172,7 +177,7 @@ class GraphInfo:
         slots = [
             leaf for leaf in pytree.tree_leaves([used, trace.results]) if isinstance(leaf, Slot)
         ]
-        why = "it addresses memory directly" * ("as_strided" in ops)
-        if target_name(node) == "_get_data_attr":
-            why = "autograd does not count the writes through it"
+        why = _HIDDEN.get(target_name(node)) or "it addresses memory directly" * (
+            "as_strided" in ops
+        )
         return NodeInfo(kind, ops, why, frozenset(slot.index for slot in slots))

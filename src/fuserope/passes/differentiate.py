@@ -42,7 +42,8 @@ def differentiated(op: Any, found: Extraction, rules: GradientRules, fuse: Fuse)
             _NODES[key] = [_backward(derivative, found, fuse) for derivative in derivatives]
         nodes = _NODES[key]
         saved = {slot for node in nodes for slot in node.saved if slot < len(found.inputs)}
-        at_risk = rules.inputs_to_copy(found, saved, saved - nodes[0].saved_by_eager)
+        needed = nodes[0].saved_by_eager if rules.go_back_together(found, groups) else set()
+        at_risk = rules.inputs_to_copy(found, saved, saved - needed)
         copied = tuple(slot for slot, x in enumerate(found.inputs) if x in at_risk)
         if (key, copied) not in _OPS:
             suffix = "grad" + hashlib.sha256(repr((key, copied)).encode()).hexdigest()[:8]

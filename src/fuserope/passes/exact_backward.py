@@ -33,7 +33,7 @@ _Strides = tuple[Any, ...]
 
 class _Version(NamedTuple):
     holds: Callable[[Sequence[int]], bool]
-    plain: fx.GraphModule
+    plain: fx.GraphModule | None
     fused: fx.GraphModule | None
     """None if the trace does not have eager's bits."""
 
@@ -92,6 +92,8 @@ class ExactBackward:
         module = version and (version.plain if torch.is_grad_enabled() else version.fused)
         if module:
             return module.forward(*self._arguments(sizes, tensors))  # type: ignore[no-any-return]
+        if torch.is_grad_enabled():
+            raise RuntimeError("fuserope cannot differentiate the backward pass of this region")
         with own_autograd():
             return self._by_autograd(tensors, scalars)
 
@@ -139,9 +141,9 @@ class ExactBackward:
             incoming = [
                 p if p is None else _with_strides(x, p, symbols) for x, p in zip(blanks, patterns)
             ]
-        plain, targets = self.derivative.graph(retracer, [*inputs, *traced], incoming)
-        assert targets == self.targets, "autograd has another graph than while compiling"
+        plain = None
         try:
+            plain, _ = self.derivative.graph(retracer, [*inputs, *traced], incoming)
             fused = self.fuse(plain)
             problem = self._difference(fused, tensors, scalars, sizes)
         except Exception as error:

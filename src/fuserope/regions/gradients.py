@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from functools import cached_property, reduce
 from operator import or_
 
@@ -69,6 +69,11 @@ class GradientRules:
             else:
                 groups.append([n])
         return tuple(map(tuple, groups))
+
+    def go_back_together(self, found: Extraction, groups: Sequence[Sequence[int]]) -> bool:
+        """If not, eager may never look at a tensor that it has saved for one output of a group."""
+        exports = found.placement.exports
+        return all(len({self._ends[exports[n]] for n in group}) == 1 for group in groups)
 
     def inputs_to_copy(self, found: Extraction, saved: Set[int], extra: Set[int]) -> set[fx.Node]:
         """The `saved` inputs that may be written before the backward pass, which would then raise.

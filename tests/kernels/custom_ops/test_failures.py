@@ -70,6 +70,9 @@ def test_a_later_failure_falls_back_for_good(kernel_device, monkeypatch):
     args, compiled = arguments(kernel_device), torch.compile(three_layers, backend="fuserope_eager")
     compiled(*args)
     monkeypatch.setattr(Executable, "run", raising(RuntimeError("lost")))
+    args[0] = torch.cat([args[0].new_zeros(1), args[0].flatten()])[1:].view_as(
+        args[0]
+    )  # misaligned
     with pytest.warns(RuntimeWarning, match="PyTorch ops replace it"):
         assert torch.equal(compiled(*args), three_layers(*args))
     with warnings.catch_warnings():

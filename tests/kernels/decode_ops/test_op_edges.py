@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from fuserope import ops
-from fuserope.compat.symbols import specialise
 from fuserope.kernels.custom_ops.fallback import Fallback
 from fuserope.kernels.decode_ops import conv, delta
+from fuserope.kernels.launch import specialise
 from fuserope.kernels.launch.binaries import Kernel
 from fuserope.testing import assert_fuses
 

@@ -9,6 +9,7 @@ import torch
 import fuserope
 from fuserope.kernels.custom_ops.plan_op import PlanOp
 from fuserope.kernels.launch import binaries
+from fuserope.kernels.launch.executable import Executable
 
 from support import programs, spellings
 
@@ -164,7 +165,7 @@ def test_a_binary_that_triton_loaded_outlives_its_kernel(monkeypatch):
     args = arguments(h=7, d=24)
     assert_same(fused(normed, args)(*args), normed(*args))
     for op in PlanOp._defined.values():
-        for kernels in op._kernels.values():
+        for kernels in (x for x, _ in op._devices.values() if isinstance(x, Executable)):
             kernels._calls.clear(), kernels._variants.clear()
             kernels._recent = lambda *_: None
     gc.collect()

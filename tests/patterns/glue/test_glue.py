@@ -60,3 +60,11 @@ def test_the_rest_fuses_around_a_function_that_no_formula_matches(dtype, device)
     report = assert_glue(lambda x, y: ((x * y).abs() ** 1.7 + 1.3**x) * y, x, y)
     assert all("pow" in record.op for record in report.outside)
     assert dtype == torch.float32 or not report.outside
+
+
+def test_an_op_that_checks_its_integers_stays(device):
+    def encode(classes):
+        return torch.nn.functional.one_hot(classes.clamp(min=0), 5).float() * 2 + 1
+
+    report = assert_glue(encode, torch.tensor([3, -1, 4], device=device))
+    assert "one_hot" in {record.op for record in report.outside}

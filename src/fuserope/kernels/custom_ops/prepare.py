@@ -80,8 +80,9 @@ def prepare(request: Request, original: Callable[[], Eager]) -> Prepared:
             with real_execution():
                 return _prepared.get_or_make(key, lambda: _prepare(request, original()))
         except KernelFailure as error:
+            known = any(reason == error.reason for reason, _ in failures.values())
             failures.put(key, (error.reason, str(error)))
-            if error.reason not in ADVISORY:
+            if not (known or error.reason in ADVISORY):  # the report has each
                 message = f"fuserope: a region keeps its PyTorch ops ({error.reason}): {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             raise
