@@ -50,7 +50,7 @@ def training_step(name):
         loss = run(**inputs)[0].float().square().sum()
         return torch.autograd.grad(loss, weights, materialize_grads=True)
 
-    calls = {c: partial(step, compiled(network, c)) for c in (*CONTENDERS, "fuserope")}
+    calls = {contender: partial(step, compiled(network, contender)) for contender in CONTENDERS}
     yield from compare(f"training, {name}", calls, step(network), repeats=1, rounds=6)
 
 
