@@ -32,6 +32,8 @@ def main():
             tally.update(outcome.tags + ["faults"] * bool(outcome.fault))
             if outcome.fault or "mismatch" in outcome.tags:
                 print(f"seed {seed}: {outcome.fault or 'refused as a mismatch'}", flush=True)
+            if (seed - options.seed) % 100 == 99:
+                print(dict(tally), flush=True)
             if time.monotonic() - start > options.seconds:
                 pool.shutdown(cancel_futures=True)
                 break

@@ -1,5 +1,8 @@
 """transformers gives attention the same operands under `fuserope_eager` as uncompiled."""
 
+import sys
+import types
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel, StaticCache, masking_utils
@@ -145,3 +148,13 @@ def test_the_counters_of_a_static_cache_share_one_launch(backend, kernel_device)
     torch.testing.assert_close(got, model(ids[:, :1], past_key_values=caches[1])[0])
     assert [int(layer.cumulative_length) for layer in caches[0].layers] == [7, 7]
     assert [r.formula.count("add_") for r in report.glue if "add_" in r.formula] == [2]
+
+
+def test_a_model_file_is_told_that_a_compile_is_no_export(monkeypatch):
+    module = types.ModuleType("transformers.models.some")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    scope = vars(module)
+    scope["is_torchdynamo_exporting"] = lambda: torch.compiler.is_compiling()  # as before 2.14
+    exec("def solve(x): return x.cos() if is_torchdynamo_exporting() else x.sin()", scope)
+    x = torch.randn(4)
+    assert torch.equal(torch.compile(scope["solve"], backend="fuserope_eager")(x), x.sin())

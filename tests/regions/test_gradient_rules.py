@@ -174,3 +174,29 @@ def test_an_input_that_only_an_unused_result_needs_may_be_overwritten():
         return torch.autograd.grad(first.sum(), x)[0]
 
     assert torch.equal(gradient(torch.compile(both, backend="fuserope_eager")), gradient(both))
+
+
+def test_a_write_through_data_reaches_the_gradient_as_in_eager(device):
+    def function(x, cos, sin):
+        turn = torch.complex(cos, sin).conj()
+        y = torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turn)
+        turn.data.add_(1)
+        return y
+
+    def scenario(run):
+        (x,) = tensors(device, (3, 5, 8), grad=True)
+        return torch.autograd.grad(run(x, *tensors(device, (5, 4), (5, 4))).square().sum(), x)
+
+    assert "gradient_differs" in reasons(assert_as_eager(scenario, function))
+
+
+def test_a_region_that_saves_nothing_is_passed_twice(device):
+    def function(x):
+        y = x.flip(-1) + 1
+        return y.cumsum(0), y.cumsum(1)
+
+    def scenario(run):
+        (x,) = tensors(device, (5, 8), grad=True)
+        return [torch.autograd.grad(y.sum(), x)[0] for y in run(x)]
+
+    assert assert_as_eager(scenario, function).glue

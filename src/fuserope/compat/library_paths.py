@@ -19,8 +19,9 @@ from fuserope.compat.frames import Frame, stack_of
 MASKS = "transformers.masking_utils", "transformers.modeling_attn_mask_utils"
 KERNELS = "transformers.integrations.sdpa_attention", "transformers.integrations.moe"
 _WATCHED = frozenset((*MASKS, *KERNELS))
-_QUESTIONS = "is_tracing", "is_torchdynamo_compiling", "is_torchdynamo_exporting", "is_exporting"
-"""Before torch 2.14, every trace passes for an export."""
+_OF_EXPORT = "is_torchdynamo_exporting", "is_exporting"
+"""Before torch 2.14, every trace passes for an export. All of the library is told otherwise."""
+_QUESTIONS = "is_tracing", "is_torchdynamo_compiling", *_OF_EXPORT
 _NEEDS_THE_TRUTH = ("_can_use_grouped_mm",)
 """There, eager's op has no fake implementation."""
 _TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
@@ -38,14 +39,16 @@ def stepper(stock: Callable[[Any], bool], observer_of: Callable[[Any], PathObser
     """Wraps the method that traces one bytecode instruction."""
 
     def step(self: Any) -> bool:
-        watched = self.f_globals.get("__name__") in _WATCHED
-        if not watched or self.instruction_pointer is None or not (observer := observer_of(self)):
+        module = str(self.f_globals.get("__name__"))
+        asks = module.startswith("transformers.") and self.instruction_pointer is not None
+        if not asks or not (observer := observer_of(self)):
             return stock(self)
-        instruction = self.instructions[self.instruction_pointer]
-        if instruction.opname.startswith(_TESTS) and "NONE" not in instruction.opname:
+        instruction, watched = self.instructions[self.instruction_pointer], module in _WATCHED
+        if watched and instruction.opname.startswith(_TESTS) and "NONE" not in instruction.opname:
             _decide(self, observer)
         going_on = stock(self)
-        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in _QUESTIONS:
+        questions = _QUESTIONS if watched else _OF_EXPORT
+        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in questions:
             _answer(self, observer, instruction.argval)
         return going_on
 

@@ -16,16 +16,19 @@ from torch import Tensor, fx
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.compat.symbols import expression
 from fuserope.compat.tracing import (
+    FakeTensor,
     FakeTensorMode,
     HigherOrderOperator,
     enable_python_dispatcher,
     pytree,
+    storage_key,
     without_guards,
 )
 
 aten = torch.ops.aten
 
 _KEYS = "example_value", "val"
+_DROPOUTS = torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default
 _QUERIES = (
     *("size", "stride", "numel", "dim"),
     *(aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default),
@@ -56,10 +59,20 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
     """Run a `call_function` or `call_method` node on the given values."""
+    if _is_idle_dropout(node):
+        return args[0] if args else kwargs["input"]
     if node.op == "call_method":
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
     assert callable(node.target)
     return node.target(*args, **kwargs)
+
+
+def _is_idle_dropout(node: fx.Node) -> bool:
+    """Eager returns the argument itself, but torch's fake version returns a copy."""
+    if node.op != "call_function" or not any(node.target is x for x in _DROPOUTS):
+        return False
+    given = dict(zip(("input", "p", "train"), node.args)) | node.kwargs
+    return given.get("train", given.get("training")) is False or given.get("p") == 0
 
 
 def reads_metadata(node: fx.Node) -> bool:
@@ -81,6 +94,8 @@ def refresh_examples(root: fx.GraphModule, inputs: Sequence[Any]) -> None:
     """
     arguments = root.graph.find_nodes(op="placeholder")
     if not any("val" in node.meta for node in arguments):
+        for module in (x for x in root.modules() if isinstance(x, fx.GraphModule)):
+            _undo_false_copies(module.graph)
         return
     modes = {x.fake_mode for x in tensors_in(list(map(example, arguments)))}  # type: ignore[attr-defined]
     mode = modes.pop() if len(modes) == 1 else FakeTensorMode(allow_non_fake_inputs=True)
@@ -116,6 +131,28 @@ def refresh_examples(root: fx.GraphModule, inputs: Sequence[Any]) -> None:
                     continue
             if tensors_in(old):
                 node.meta["val"] = pytree.tree_map_only(Tensor, partial(adopted, node), old)
+
+
+def _undo_false_copies(graph: fx.Graph) -> None:
+    """Gives an idle dropout, and the views of it, the memory that they have in eager."""
+    copies: dict[int, Tensor] = {}  # held, so that no other storage gets the key
+    for node in (n for n in graph.nodes if n.op in ("call_function", "call_method")):
+        old = tensors_in(example(node))
+        if old and _is_idle_dropout(node):
+            fake = example(node.all_input_nodes[0])
+            if not isinstance(fake, FakeTensor) or storage_key(fake) == storage_key(old[0]):
+                continue
+            if old[0].requires_grad and not fake.requires_grad:
+                raise NotImplementedError(f"a write through {node} gives its argument a gradient")
+            copies[storage_key(old[0])] = old[0]
+        elif not copies or not any(
+            isinstance(x, FakeTensor) and storage_key(x) in copies for x in old
+        ):
+            continue
+        tracked = any(x.requires_grad for x in old)
+        mode = old[0].fake_mode  # type: ignore[attr-defined]
+        with without_guards(mode), torch.set_grad_enabled(tracked), enable_python_dispatcher():
+            set_example(node, call(node, *fx.map_arg((node.args, node.kwargs), example)))
 
 
 def _types(value: Any) -> list[Any]:

@@ -83,6 +83,9 @@ class GraphInfo:
         if key not in self._known:
             self._known[key] = self._learn(node, facts.trace)
         about = self._known[key]
+        moves_nothing = not (about.problem or about.kind & ~(Kind.VIEW | Kind.INTEGER))
+        if moves_nothing and not storages(node) <= facts.reads:
+            return NodeInfo(ops=about.ops, problem="it is unclear whether it makes a copy")
         if about.kind & self.excluded:
             why = "it is an activation" if about.kind & Kind.FUNCTION else "it selects by a mask"
             if about.kind & Kind.INTEGER:

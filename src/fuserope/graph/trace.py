@@ -169,6 +169,8 @@ class _OpRecorder(TorchDispatchMode):
         parameters = op._schema.arguments
         named = {p.name: p.default_value for p in parameters}
         named |= {p.name: value for p, value in zip(parameters, args)} | (kwargs or {})
+        if op is torch.ops.aten._fused_rms_norm.default:  # C++ passes a symbol's address as a size
+            named["normalized_shape"] = list(args[0].shape[-len(args[1]) :])
         # Batch norm updates its running statistics without declaring it.
         written = [
             tensor

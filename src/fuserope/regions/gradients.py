@@ -46,6 +46,9 @@ class GradientRules:
                 why = f"its gradient can be asked for, and would lack the share of the {noun}"
                 follows = any(node >= seed.ends[0] for seed in found.region.seeds)
                 raise Refusal(Reason.GRADIENT_DIFFERS, why, node, user if follows else node)
+        if any(found.needs_grad) and not self.whole and (taker := self._data_taker(found)):
+            why = f"a write through `.data` could change what eager has saved for the {noun}"
+            raise Refusal(Reason.GRADIENT_DIFFERS, why, taker)
         for export, live in zip(found.placement.exports, self._live(found)):
             if live != needs_gradient(export) and not self._is_written_later(export, found):
                 why = "whether its result needs a gradient does not follow from its values"
@@ -101,6 +104,16 @@ class GradientRules:
     def _is_written_later(self, node: fx.Node, found: Extraction) -> bool:
         end = self.flow.graph.output_node()
         return any(self.flow.writes_between(s, found.placement.anchor, end) for s in storages(node))
+
+    def _data_taker(self, found: Extraction) -> fx.Node | None:
+        """A later `.data` of an input or a result. Autograd sees no write through it."""
+        memory = {s for node in (*found.inputs, *found.placement.exports) for s in storages(node)}
+        later = (n for n in self._data_takers if n in self.flow.facts and n > found.region.first)
+        return next((node for node in later if self.flow.facts[node].reads & memory), None)
+
+    @cached_property
+    def _data_takers(self) -> list[fx.Node]:
+        return [node for node in self.flow.graph.nodes if "get_data_attr" in target_name(node)]
 
     def _live(self, found: Extraction) -> list[bool]:
         if isinstance(found.plan, Plan) and any(found.needs_grad):

@@ -66,13 +66,16 @@ def test_a_bad_kernel_is_dropped_with_one_warning(fault, kernel_device, monkeypa
     assert sum("fuserope" in str(warning.message) for warning in caught) == 1
 
 
+def misaligned(x):
+    """A call with such a tensor is not replayed from the last one."""
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+
+
 def test_a_later_failure_falls_back_for_good(kernel_device, monkeypatch):
     args, compiled = arguments(kernel_device), torch.compile(three_layers, backend="fuserope_eager")
     compiled(*args)
     monkeypatch.setattr(Executable, "run", raising(RuntimeError("lost")))
-    args[0] = torch.cat([args[0].new_zeros(1), args[0].flatten()])[1:].view_as(
-        args[0]
-    )  # misaligned
+    args[0] = misaligned(args[0])
     with pytest.warns(RuntimeWarning, match="PyTorch ops replace it"):
         assert torch.equal(compiled(*args), three_layers(*args))
     with warnings.catch_warnings():
@@ -84,6 +87,7 @@ def test_running_out_of_memory_is_no_reason_to_fall_back(kernel_device, monkeypa
     args, compiled = arguments(kernel_device), torch.compile(three_layers, backend="fuserope_eager")
     compiled(*args)
     monkeypatch.setattr(Executable, "run", raising(torch.OutOfMemoryError("full")))
+    args[0] = misaligned(args[0])
     for _ in range(2):
         with pytest.raises(torch.OutOfMemoryError):
             compiled(*args)

@@ -126,7 +126,7 @@ def test_a_refused_probe_warns_once_if_bits_are_lost(monkeypatch):
     def function(x, w, cos, sin):
         return spellings.rotate_half(spellings.library_rms(x, w), cos, sin)
 
-    monkeypatch.setattr(probes, "_passes", lambda *_: False)
+    monkeypatch.setattr(probes._Probe, "known", lambda _: False)
     kernels._warn_of_lost_bits.cache_clear()
     for exact, expected in (True, 0), (False, 1):
         with warnings.catch_warnings(record=True) as caught:

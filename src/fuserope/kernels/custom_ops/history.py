@@ -58,6 +58,8 @@ def _function(inputs: int, node: History) -> Any:
         def backward(ctx: Any, *incoming: Tensor | None) -> Any:
             if all(gradient is None for gradient in incoming):
                 return (None,) * (1 + len(node.targets))
-            return None, *node.pull(ctx.saved_tensors, incoming, ctx.scalars)
+            # A node that saves nothing can be passed twice, as eager's can.
+            kept = ctx.saved_tensors if node.saved else ()
+            return None, *node.pull(kept, incoming, ctx.scalars)
 
     return FusedRegion
