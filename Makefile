@@ -10,8 +10,8 @@ demo: $(VENV)/.demo
 
 # Triton chooses between its compiler and its interpreter on import, hence two passes.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n $(WORKERS)
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n $(WORKERS) -m "interpreted and not gpu"
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal -m "interpreted and not gpu"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

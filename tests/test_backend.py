@@ -92,7 +92,8 @@ assert fuserope.ops.causal_conv1d(x, state, torch.ones(4, 4)).equal(x)
 
 
 def test_the_public_names():
-    assert fuserope.__all__ == ["Reason", "Report", "explain", "ops", "record", "testing"]
+    names = "InductorPass Reason Report define explain ops record rewrite testing"
+    assert fuserope.__all__ == names.split()
 
 
 def test_fusing_does_not_tip_inductor_into_channels_last():

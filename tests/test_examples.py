@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *(ROOT / f"docs/{n}.md" for n in ("inspecting", "testing", "decode"))]
+TOPICS = "inspecting", "testing", "decode", "deploying"
+PAGES = [ROOT / "README.md", *(ROOT / f"docs/{topic}.md" for topic in TOPICS)]
 SCRIPTS = sorted((ROOT / "examples").glob("*.py"))
 NO_HUB = re.compile("couldn't connect|LocalEntryNotFoundError|ConnectError|OfflineModeIsEnabled")
 

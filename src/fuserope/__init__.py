@@ -1,6 +1,6 @@
-"""A ``torch.compile`` backend that runs norm and RoPE as one bit-exact kernel.
+"""A ``torch.compile`` backend that fuses a model and keeps eager's bits.
 
-model = torch.compile(model, backend="fuserope")
+model = torch.compile(model, backend="fuserope_eager")
 """
 
 from fuserope import backend as _backend

@@ -71,7 +71,7 @@ def _is_idle_dropout(node: fx.Node) -> bool:
     """Eager returns the argument itself, but torch's fake version returns a copy."""
     if node.op != "call_function" or not any(node.target is x for x in _DROPOUTS):
         return False
-    given = dict(zip(("input", "p", "train"), node.args)) | node.kwargs
+    given: dict[str, object] = {**dict(zip(("input", "p", "train"), node.args)), **node.kwargs}
     return given.get("train", given.get("training")) is False or given.get("p") == 0
 
 
@@ -94,8 +94,8 @@ def refresh_examples(root: fx.GraphModule, inputs: Sequence[Any]) -> None:
     """
     arguments = root.graph.find_nodes(op="placeholder")
     if not any("val" in node.meta for node in arguments):
-        for module in (x for x in root.modules() if isinstance(x, fx.GraphModule)):
-            _undo_false_copies(module.graph)
+        for graph in (x.graph for x in root.modules() if isinstance(x, fx.GraphModule)):
+            _undo_false_copies(graph)
         return
     modes = {x.fake_mode for x in tensors_in(list(map(example, arguments)))}  # type: ignore[attr-defined]
     mode = modes.pop() if len(modes) == 1 else FakeTensorMode(allow_non_fake_inputs=True)

@@ -29,7 +29,7 @@ class Capturing:
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """A fused call that needs no gradient."""
 
     views: tuple[str, ...]
@@ -43,7 +43,7 @@ class Site:
 class Schedule:
     """Nodes go by their names."""
 
-    sites: Mapping[str, Site] = field(default_factory=dict)
+    sites: Mapping[str, CallSite] = field(default_factory=dict)
     branches: tuple[tuple[str, ...], ...] = ()
     """Products of one tensor with several weights, which can all run in the first one's place."""
     capturing: Capturing | None = None

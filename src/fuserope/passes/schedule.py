@@ -20,7 +20,7 @@ from fuserope.graph.source_lines import missed, target_name
 from fuserope.graph.trace import is_unpacking
 from fuserope.graph.walk import reached
 from fuserope.ir.remarks import Reason
-from fuserope.ir.schedule import Capturing, Schedule, Site
+from fuserope.ir.schedule import CallSite, Capturing, Schedule
 from fuserope.kernels.target import runs_kernels
 from fuserope.passes.context import Context
 from fuserope.passes.merge_equal import can_reorder
@@ -53,7 +53,7 @@ def _is_site(flow: Flow, node: fx.Node) -> bool:
     return runs_kernels(example(node.all_input_nodes[0]).device)
 
 
-def _site(flow: Flow, call: fx.Node) -> Site:
+def _site(flow: Flow, call: fx.Node) -> CallSite:
     def is_view(node: fx.Node) -> bool:
         facts = flow.facts[node]
         if is_unpacking(node):
@@ -71,7 +71,7 @@ def _site(flow: Flow, call: fx.Node) -> Site:
     nodes = sorted(reached([call], lambda node: filter(is_view, node.all_input_nodes)))
     given = {x.name: kind(x) for node in nodes for x in node.all_input_nodes if x not in nodes}
     device = example(call.all_input_nodes[0]).device
-    return Site(tuple(node.name for node in nodes[:-1]), given, device)
+    return CallSite(tuple(node.name for node in nodes[:-1]), given, device)
 
 
 def branches(flow: Flow) -> Iterator[tuple[str, ...]]:

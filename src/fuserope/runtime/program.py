@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from fuserope.compat.dispatch import is_profiling, is_watched
 from fuserope.compat.tracing import compiled_forward
-from fuserope.ir.schedule import Schedule, Site
+from fuserope.ir.schedule import CallSite, Schedule
 from fuserope.runtime.sites import site
 
 Run = Callable[..., Any]
@@ -59,7 +59,7 @@ def _erase_if_unused(graph: fx.Graph, copies: dict[fx.Node, fx.Node], node: fx.N
         graph.erase_node(copies.pop(node))
 
 
-def _site(call: fx.Node, about: Site, nodes: dict[str, fx.Node]) -> Run:
+def _site(call: fx.Node, about: CallSite, nodes: dict[str, fx.Node]) -> Run:
     given, graph = [nodes[name] for name in about.given], fx.Graph()
     owners = {x: place for place, x in enumerate(given) if about.given[x.name] != "number"}
     copies = {node: graph.placeholder(f"x{place}") for place, node in enumerate(given)}
