@@ -37,7 +37,6 @@ def given_a_gradient(drop, x, w):
     return drop(y).sin() * 2
 
 
-@pytest.mark.filterwarnings("ignore:fuserope")
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     ("program", "idle"),
@@ -56,4 +55,4 @@ def test_results_are_eagers(program, idle, dynamic, device):
         return torch.autograd.grad(run(x, w.requires_grad_()).sum(), w)
 
     report = assert_as_eager(scenario, lambda x, w: program(IDLE[idle], x, w), dynamic=dynamic)
-    assert program is given_a_gradient or not reasons(report)
+    assert reasons(report) == ({"gradient_differs"} if program is given_a_gradient else set())

@@ -36,6 +36,10 @@ _QUERIES = (
 )
 
 
+class HiddenGradient(Exception):
+    """A write through this node gives its argument a gradient, which no later fake value shows."""
+
+
 def example(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
@@ -143,7 +147,7 @@ def _undo_false_copies(graph: fx.Graph) -> None:
             if not isinstance(fake, FakeTensor) or storage_key(fake) == storage_key(old[0]):
                 continue
             if old[0].requires_grad and not fake.requires_grad:
-                raise NotImplementedError(f"a write through {node} gives its argument a gradient")
+                raise HiddenGradient(node)
             copies[storage_key(old[0])] = old[0]
         elif not copies or not any(
             isinstance(x, FakeTensor) and storage_key(x) in copies for x in old

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from fuserope.compat.tracing import has_address, inner_tensors, storage_key
-from fuserope.graph.examples import example, refresh_examples
+from fuserope.graph.examples import HiddenGradient, example, refresh_examples
 from fuserope.graph.flow import Flow
 from fuserope.graph.source_lines import missed
 from fuserope.graph.trace import Mode, Tracer
@@ -64,6 +64,10 @@ def rewrite(
             module.meta.update(meta)
             context.remarks.clear()
             _run_passes(module, context)
+    except HiddenGradient as error:  # before any edit
+        detail = "the graph is unchanged, because a write through this dropout adds a gradient"
+        advice = "Write into the dropout's argument instead."
+        context.remarks.append(missed(error.args[0], Reason.GRADIENT_DIFFERS, detail, advice))
     except Exception as error:
         abandon(module, context, original, error)
 
