@@ -2,16 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= auto
+TESTS ?= not slow
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-all lint benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 # Triton chooses between its compiler and its interpreter on import, hence two passes.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal -m "interpreted and not gpu"
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal -m "$(TESTS)"
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal \
+		-m "interpreted and not gpu and ($(TESTS))"
+
+test-all:
+	$(MAKE) test TESTS="slow or not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

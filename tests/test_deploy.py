@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuserope
 
+from support.marks import every_other
 from support.programs import rms, rope
 
 TOKENS = torch.export.Dim("tokens", min=2, max=64)
@@ -181,7 +182,7 @@ SAVE_AND_LOAD = {
 
 
 @pytest.mark.parametrize("backend", ["fuserope", "fuserope_eager"])
-@pytest.mark.parametrize("way", SAVE_AND_LOAD)
+@pytest.mark.parametrize("way", every_other(SAVE_AND_LOAD))
 def test_an_artifact_loads_in_a_new_process(way, backend, device, tmp_path):
     save, load = SAVE_AND_LOAD[way]
     script = tmp_path / "script.py"

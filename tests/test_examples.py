@@ -29,7 +29,7 @@ def blocks(page, language):
 
 
 def case(path, code):
-    marks = [pytest.mark.download] if "from_pretrained" in code else []
+    marks = [pytest.mark.download, pytest.mark.slow] if "from_pretrained" in code else []
     return pytest.param(path, id=path.name, marks=marks)
 
 
@@ -56,6 +56,7 @@ def test_example(script, tmp_path):
     assert run(script, tmp_path).strip()
 
 
+@pytest.mark.slow
 def test_the_torchrun_example(tmp_path):
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     printed = run(ROOT / "examples/tensor_parallel.py", tmp_path, *launcher, "--nproc-per-node=2")

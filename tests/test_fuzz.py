@@ -9,6 +9,7 @@ from fuserope.ir.primitives import PRIMITIVES
 from fuserope.kernels.exact import samples
 
 from fuzz.trial import program_of, trial
+from support.marks import every_other
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -20,12 +21,12 @@ def faults(seeds, device):
     return [f"seed {p.seed}: {outcome.fault}\n{p}" for p, outcome in outcomes if outcome.fault]
 
 
-@pytest.mark.parametrize("first", range(0, 48, 12))
+@pytest.mark.parametrize("first", every_other(range(0, 48, 12)))
 def test_random_programs(first):
     assert not faults(range(first, first + 12), "cpu")
 
 
-@pytest.mark.parametrize("first", range(100, 124, 12))
+@pytest.mark.parametrize("first", every_other(range(100, 124, 12)))
 def test_random_programs_through_kernels(first, kernel_device):
     assert not faults(range(first, first + 12), kernel_device)
 

@@ -11,6 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fuserope
 
 from support.check_programs import PREFIX, profiled
+from support.marks import every_other
 from support.programs import rms, rope_qk
 from support.training import assert_fused, causal_lm
 from support.zoo import CASES, CONTEXT, TEXT
@@ -195,7 +196,7 @@ def test_trainer(device, tmp_path):
     assert got == pytest.approx(losses(), rel=1e-3) and got[-1] < 0.9 * got[0]
 
 
-@pytest.mark.parametrize("order", ["fuserope, accelerate", "accelerate, fuserope"])
+@pytest.mark.parametrize("order", every_other(["fuserope, accelerate", "accelerate, fuserope"]))
 def test_accelerate_accepts_our_names_and_no_others(order):
     script = f"""
 import pickle, {order}

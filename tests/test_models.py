@@ -3,17 +3,18 @@
 import pytest
 
 from support.check_models import Options, faults
+from support.marks import every_other
 from support.zoo import CASES
 
 VARIED = ["qwen3", "flux", "wan", "deepseek_v3", "timm_eva02", "dinov3", "qwen_image"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", every_other(CASES))
 def test_fused_with_eagers_bits(name, device):
     assert not list(faults(CASES[name], Options(device=device)))
 
 
-@pytest.mark.parametrize("name", VARIED)
+@pytest.mark.parametrize("name", every_other(VARIED))
 @pytest.mark.parametrize("change", [{"dtype": "float32"}, {"dynamic": True}], ids=str)
 def test_in_float32_and_with_dynamic_shapes(name, change, device):
     assert not list(faults(CASES[name], Options(device=device, **change)))

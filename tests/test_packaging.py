@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from support.marks import every_other
+
 ROOT = Path(__file__).parents[1]
 SCRIPT = """
 import sys, torch
@@ -32,7 +34,7 @@ def run(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", every_other(["wheel", "git"]))
 def test_an_installed_copy(route, tmp_path):
     source, site, pip = tmp_path / "source", tmp_path / "site", (sys.executable, "-m", "pip")
     offline = "--no-deps", "--no-build-isolation", "--no-index"

@@ -5,6 +5,7 @@ import torch
 
 from fuserope.testing import assert_fuses, assert_refuses
 
+from support.marks import every_other
 from support.spellings import compose
 
 
@@ -19,7 +20,7 @@ def check(seed, device, **options):
     return report
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", every_other(range(120)))
 def test_rotations_fuse_and_everything_has_eagers_bits(seed, device):
     assert all(record.exact for record in check(seed, device).fused)
 
@@ -30,7 +31,7 @@ def test_with_dynamic_shapes(seed, device):
 
 
 @pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize("seed", range(300, 340))
+@pytest.mark.parametrize("seed", every_other(range(300, 340)))
 def test_generated_kernels(seed, exact, kernel_device):
     report = check(seed, kernel_device, dynamic=seed % 5 == 0, options={"fuserope.exact": exact})
     assert all(record.exact or not exact for record in report.fused)

@@ -183,6 +183,7 @@ def many_views(x):
     return x
 
 
+@pytest.mark.slow
 def test_chains_longer_than_pythons_stack():
     def function(x, angles, q, *rest):
         cos, again = angles.cos(), many_views(angles.cos())

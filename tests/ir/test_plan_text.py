@@ -14,6 +14,7 @@ from fuserope.kernels.custom_ops.plan_op import PlanOp
 from fuserope.kernels.custom_ops.prepare import op_of
 
 from support import decode_steps, spellings
+from support.marks import every_other
 from support.programs import rms, rope
 
 SCRIPT = """
@@ -65,7 +66,7 @@ def test_a_plan_reads_back_equal(name, dynamic, monkeypatch):
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("name", ["cache", "delta"])
+@pytest.mark.parametrize("name", every_other(["cache", "delta"]))
 def test_another_process_defines_the_op_from_the_text(name, monkeypatch, tmp_path):
     op, args = first_call(name, True, monkeypatch)
     after = copy.deepcopy(args)
