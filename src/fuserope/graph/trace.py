@@ -181,7 +181,7 @@ class _OpRecorder(TorchDispatchMode):
         self.writes |= {self.owners[key] for key in map(storage_key, written) if key in self.owners}
         seeded = torch.Tag.nondeterministic_seeded in op.tags
         self.random |= seeded and named.get("dropout_p") != 0
-        if op.namespace != "prim":
+        if op.namespace != "prim" and op._schema.name != "aten::size":
             arguments = pytree.tree_map_only(Tensor, self.slot, named)
             self.steps.append(Step(op, arguments, tuple(map(self.slot, tensors_in(result)))))
         return result
