@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from fuserope.compat.dispatch import real_execution
 from fuserope.graph.examples import call, example, tensors_in
-from fuserope.graph.flow import Flow, storages
+from fuserope.graph.flow import Flow
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import op_name
 from fuserope.graph.trace import is_unpacking
@@ -58,7 +58,7 @@ def _recipe(flow: Flow, node: fx.Node, limit: int) -> set[fx.Node] | None:
             computed = is_unpacking(step) or (facts.trace and facts.pure)
             blank = facts.trace and any("empty" in op_name(s.op) for s in facts.trace.steps)
             small = all(math.prod(concrete(x.shape)) <= limit for x in results)
-            written = any(flow.writers.get(storage) for storage in storages(step))
+            written = flow.is_written(step)
             if not computed or blank or written or not small or len(found) == MAX_NODES:
                 return None
             found.add(step)

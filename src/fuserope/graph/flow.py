@@ -165,6 +165,10 @@ class Flow:
         alike = (other for other in among if self._foreign.get(other) == dtype) if dtype else ()
         return [storage, *(other for other in alike if not {storage, other} <= self._arguments)]
 
+    def is_written(self, node: fx.Node) -> bool:
+        """Whether any node of the graph writes to the memory of `node`."""
+        return any(self.writers.get(storage) for storage in storages(node))
+
     def is_foreign(self, storage: Storage) -> bool:
         """Whether code outside the graph may hold this memory: an input, or an unknown result."""
         return storage in self._foreign

@@ -38,6 +38,10 @@ class NodeInfo:
     data: frozenset[int] | None = None
     """The positions of the tensor arguments that matter for more than their shape and dtype."""
 
+    @property
+    def is_view(self) -> bool:
+        return not self.problem and not self.kind & ~(Kind.VIEW | Kind.INTEGER)
+
 
 def numel(node: fx.Node) -> int:
     return sum(math.prod(concrete(tensor.shape)) for tensor in tensors_in(example(node)))
@@ -83,8 +87,7 @@ class GraphInfo:
         if key not in self._known:
             self._known[key] = self._learn(node, facts.trace)
         about = self._known[key]
-        moves_nothing = not (about.problem or about.kind & ~(Kind.VIEW | Kind.INTEGER))
-        if moves_nothing and not storages(node) <= facts.reads:
+        if about.is_view and not storages(node) <= facts.reads:
             return NodeInfo(ops=about.ops, problem="it is unclear whether it makes a copy")
         if about.kind & self.excluded:
             why = "it is an activation" if about.kind & Kind.FUNCTION else "it selects by a mask"
@@ -98,8 +101,7 @@ class GraphInfo:
 
     def is_view(self, node: fx.Node) -> bool:
         """Whether it returns memory of its arguments, without touching any."""
-        about = self.of(node)
-        return not about.problem and not about.kind & ~(Kind.VIEW | Kind.INTEGER)
+        return self.of(node).is_view
 
     def is_cache_write(self, node: fx.Node) -> bool:
         floats = [x for x in tensors_in([example(n) for n in node.all_input_nodes]) if x.dim() > 1]

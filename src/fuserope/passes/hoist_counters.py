@@ -23,7 +23,7 @@ from fuserope.patterns.tables import is_integral
 def hoist_counters(flow: Flow, context: Context) -> None:
     """Not on the CPU, where a launch costs little, and a layer can raise between two counters."""
     inputs = flow.graph.find_nodes(op="placeholder")
-    counters = [node for node in inputs if is_counter(node) and _is_written(flow, node)]
+    counters = [node for node in inputs if is_counter(node) and flow.is_written(node)]
     counters = [node for node in counters if runs_kernels(example(node).device)]
     if len(counters) < 2 or not (context.options.glue and can_reorder(flow)):
         return
@@ -40,10 +40,6 @@ def hoist_counters(flow: Flow, context: Context) -> None:
                 last.append(step)
                 last = step
             ready.update(moving)
-
-
-def _is_written(flow: Flow, node: fx.Node) -> bool:
-    return any(flow.writers.get(storage) for storage in storages(node))
 
 
 def _may_move(info: GraphInfo, node: fx.Node, after: fx.Node, together: list[fx.Node]) -> bool:

@@ -154,7 +154,7 @@ def _is_host_scalar(flow: Flow, node: fx.Node) -> bool:
     value = example(node)
     if not (node.op == "placeholder" and isinstance(value, Tensor) and value.is_cpu):
         return False
-    return not value.dim() and not any(flow.writers.get(storage) for storage in storages(node))
+    return not value.dim() and not flow.is_written(node)
 
 
 def capturing(flow: Flow, device: torch.device) -> Capturing:
@@ -163,7 +163,7 @@ def capturing(flow: Flow, device: torch.device) -> Capturing:
     windows = any("as_strided" in target_name(node) for node in flow.graph.nodes)
     for position, node in enumerate(flow.graph.find_nodes(op="placeholder")):
         value = example(node)
-        if changes := any(flow.writers.get(storage) for storage in storages(node)):
+        if changes := flow.is_written(node):
             written.append(position)
         if not isinstance(value, Tensor):
             role = "numbers"

@@ -94,11 +94,10 @@ class GradientRules:
     def saveable(self, found: Extraction) -> list[int]:
         """The outputs that keep the value that they were made with."""
         returned = self.flow.facts[self.flow.graph.output_node()].reads
-        memories = map(storages, found.placement.exports)
         return [
             number
-            for number, memory in enumerate(memories)
-            if not (memory & returned or any(self.flow.writers.get(s) for s in memory))
+            for number, export in enumerate(found.placement.exports)
+            if not (storages(export) & returned or self.flow.is_written(export))
         ]
 
     def _is_written_later(self, node: fx.Node, found: Extraction) -> bool:
