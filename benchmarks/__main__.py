@@ -34,6 +34,7 @@ SUITES = {
     "sweep": (sweep.jobs, False),
     "edges": (edges.jobs, False),
     "models": (models.jobs, True),
+    "other-models": (models.other_jobs, True),
     "loops": (loops.jobs, True),
     "serving": (serving.jobs, False),
     "start-up": (start_up.jobs, True),
@@ -87,8 +88,8 @@ def main():
             print(f"\n{name}\n{results.table(found['suites'].get(name, []))}", flush=True)
     if swept := found["suites"].get("sweep"):
         print(results.sweep_summary(swept))
-    if charted := found["suites"].get("regions"):
-        results.chart(charted, found["machine"], options.out / "regions.png")
+    if charted := [r for name in ("models", "other-models") for r in found["suites"].get(name, [])]:
+        results.chart(charted, found["machine"], options.out / "models.png")
     notice(f"wrote {options.out}" + "".join(f"\nfailed: {name}" for name in found["failed"]))
     return bool(found["failed"])
 

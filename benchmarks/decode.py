@@ -59,7 +59,7 @@ def mixer(batch):
     x = torch.randn(batch, 1, model.config.hidden_size).to(timing.DEVICE, torch.bfloat16)
     compiled = torch.compile(model.layers[0].linear_attn, backend="fuserope", dynamic=False)
     with recurrence(fla=False):
-        call = partial(compiled, x, decode_inputs(model, batch)()["past_key_values"])
+        call = partial(compiled, x, list(decode_inputs(model, batch)().values())[1])
         call()
         yield
         record = {"case": f"qwen3.5 mixer, batch {batch}", "contender": "fuserope"}

@@ -1,16 +1,21 @@
-"""Whole models in their loops: `generate`, and a training step."""
+"""Whole models in their loops: `generate`, denoising, a training step, and a long-lived server."""
 
+import gc
 import os
+import random
 from functools import partial
 
+import psutil
 import torch
 
+from benchmarks import timing
 from benchmarks.decode import hybrid_model
 from benchmarks.models import compare, compiled
-from benchmarks.networks import build
+from benchmarks.networks import build, language_model
 from benchmarks.timing import DEVICE
 
 TOKENS = 256
+STEPS = 50
 CONTENDERS = "eager", "inductor", "fuserope_eager"
 
 
@@ -36,13 +41,57 @@ def generate(family):
     yield from compare(f"generate, {family}", calls, contender("eager")(), 1, 2, profiled=False)
 
 
+def denoise():
+    """LongCat-Image's transformer at full size, for the latents of one image of 1024×1024."""
+    from diffusers import FlowMatchEulerDiscreteScheduler
+
+    network, inputs = build("longcat", 10, 20)
+
+    def loop(run, steps=STEPS):
+        scheduler, latents = FlowMatchEulerDiscreteScheduler(shift=3), inputs["hidden_states"]
+        scheduler.set_timesteps(steps, device=DEVICE)
+        scheduler.set_begin_index(0)
+        for time in scheduler.timesteps:
+            step = dict(hidden_states=latents, timestep=time[None].to(latents.dtype) / 1000)
+            latents = scheduler.step(run(**inputs | step)[0], time, latents)[0]
+        return [latents]
+
+    runs = {contender: compiled(network, contender) for contender in CONTENDERS}
+    for run in runs.values():
+        loop(run, 2)
+    yield
+    found = {name: timing.once_us(partial(loop, run)) for name, run in runs.items()}
+    want = found["eager"][1]
+    assert want[0].isfinite().all()
+    yield [
+        {"case": "denoising, longcat", "contender": name, "us": us} | timing.accuracy(got, want)
+        for name, (us, got) in found.items()
+    ]
+
+
+def endurance():
+    """What 10,000 calls of 500 shapes, with CUDA graphs, add to the memory after 2,000."""
+    network, draw = language_model("qwen3", 2, 256, 512, 8), random.Random(0)
+    run = torch.compile(network, backend="fuserope_eager", mode="reduce-overhead", dynamic=True)
+    tokens, marks = torch.randint(1024, (5, 110), device=DEVICE), []
+    for call in range(1, 10_001):
+        run(tokens[: draw.randint(1, 5), : draw.randint(10, 109)].clone(), use_cache=False)
+        if call in (2_000, 10_000):
+            gc.collect()
+            marks.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
+    yield
+    grown = {name: (new - old) / 1e6 for name, old, new in zip(("host_mb", "gpu_mb"), *marks)}
+    yield [{"case": "10,000 calls", "contender": "fuserope_eager", **grown}]
+
+
 def training_step(name):
     """Forward and backward with deterministic algorithms. The results are the gradients."""
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False
     network, inputs = build(name)
-    inputs.pop("attention_mask", None)
+    if "attention_mask" in inputs:  # or Inductor would get transformers' traced path to attention
+        inputs["attention_mask"] = {"full_attention": None}
     weights = list(network.requires_grad_(True).parameters())
 
     @torch.enable_grad()
@@ -56,4 +105,5 @@ def training_step(name):
 
 def jobs():
     generations = [partial(generate, family) for family in ("qwen3-0.6b", "qwen3.5")]
-    return [*generations, *(partial(training_step, name) for name in ("qwen3_prefill", "longcat"))]
+    training = [partial(training_step, name) for name in ("qwen3_prefill", "longcat")]
+    return [*generations, *training, partial(denoise), partial(endurance)]

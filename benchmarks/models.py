@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks import timing
-from benchmarks.networks import MODELS, build
+from benchmarks.networks import OTHERS, TUNED, build
 
 PRODUCTS = re.compile(r"gemm|gemv|nvjet|cutlass|cublas|flash|fmha|sdpa|fprop|splitk|attend_", re.I)
 EAGER_NUMERICS = {
@@ -81,4 +81,9 @@ def without_graphs():
 
 
 def jobs():
-    return [*(partial(measure, name) for name in MODELS), partial(without_graphs)]
+    return [*(partial(measure, model.__name__) for model in TUNED), partial(without_graphs)]
+
+
+def other_jobs():
+    contenders = "eager", "inductor", "fuserope_eager"
+    return [partial(measure, model.__name__, contenders) for model in OTHERS]

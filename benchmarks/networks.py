@@ -1,5 +1,7 @@
 """Library models at their real widths, with few layers and random weights, and their inputs."""
 
+from inspect import signature
+
 import torch
 
 from benchmarks.cases import rand
@@ -72,11 +74,14 @@ def decode_inputs(network, batch, filled=8, length=512):
     """Each contender gets a cache of its own, with room for every step that is timed."""
     from transformers import StaticCache
 
+    keyword = "cache" if "cache" in signature(network.forward).parameters else "past_key_values"
+
     def fresh():
         tokens = torch.arange(batch * (filled + 1), device=DEVICE).view(batch, -1) % 1021
         cache = StaticCache(config=network.config, max_cache_len=length)
-        network(tokens[:, :-1], past_key_values=cache, use_cache=True)
-        return dict(input_ids=tokens[:, -1:].clone(), past_key_values=cache, use_cache=True)
+        given = {keyword: cache, "use_cache": True}
+        network(tokens[:, :-1], **given)
+        return dict(input_ids=tokens[:, -1:].clone(), **given)
 
     return fresh
 
@@ -117,20 +122,70 @@ def qwen25_vision():
     return qwen.Qwen2_5_VisionTransformerPretrainedModel(config), inputs
 
 
-MODELS = {
-    build.__name__: build
-    for build in (
-        longcat,
-        qwen_image,
-        z_image,
-        wan,
-        qwen3_prefill,
-        qwen3_decode,
-        llama_long_decode,
-        llama_batch_decode,
-        qwen25_vision,
+def sd35():
+    """At the widths of Stable Diffusion 3.5 Large, which has no RoPE."""
+    from diffusers import SD3Transformer2DModel as Model
+
+    sizes = dict(num_attention_heads=38, caption_projection_dim=2432, pos_embed_max_size=96)
+    return Model(num_layers=4, qk_norm="rms_norm", **sizes), dict(
+        hidden_states=rand(1, 16, 128, 128),
+        encoder_hidden_states=rand(1, 333, 4096),
+        pooled_projections=rand(1, 2048),
+        timestep=rand(1).abs(),
+        return_dict=False,
     )
-}
+
+
+def hunyuan_video():
+    from diffusers import HunyuanVideoTransformer3DModel as Model
+
+    return Model(num_layers=1, num_single_layers=2, num_refiner_layers=1), dict(
+        hidden_states=rand(1, 16, 3, 60, 104),
+        encoder_hidden_states=rand(1, 256, 4096),
+        encoder_attention_mask=torch.ones(1, 256),
+        pooled_projections=rand(1, 768),
+        timestep=rand(1).abs(),
+        guidance=rand(1).abs(),
+        return_dict=False,
+    )
+
+
+def dinov2():
+    """At the widths of ViT-L/14, for 64 images."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    config = Dinov2Config(hidden_size=1024, num_hidden_layers=6, num_attention_heads=16)
+    return Dinov2Model(config), dict(pixel_values=rand(64, 3, 224, 224))
+
+
+def qwen3_moe():
+    """At the widths of Qwen3-30B-A3B."""
+    experts = dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+    network = language_model("qwen3_moe", 2, 2048, 6144, 32, num_key_value_heads=4, **experts)
+    return network, dict(input_ids=torch.randint(1024, (1, 4096)))
+
+
+def gemma3():
+    """At the widths of Gemma 3 4B: five layers with a window of 1,024, and one without."""
+    sizes = dict(num_key_value_heads=4, head_dim=256, sliding_window=1024)
+    network = language_model("gemma3_text", 6, 2560, 10240, 8, **sizes)
+    return network, dict(input_ids=torch.randint(1024, (1, 4096)))
+
+
+def olmo_hybrid_decode():
+    """At the widths of OLMo-Hybrid 7B, for 8 sequences: three gated-delta layers of four."""
+    tokens = dict(pad_token_id=None, eos_token_id=None)
+    network = language_model("olmo_hybrid", 4, 3840, 11008, 30, num_key_value_heads=30, **tokens)
+    return network, decode_inputs(network, 8)
+
+
+TUNED = (
+    *(longcat, qwen_image, z_image, wan),
+    *(qwen3_prefill, qwen3_decode, llama_long_decode, llama_batch_decode, qwen25_vision),
+)
+OTHERS = sd35, hunyuan_video, dinov2, qwen3_moe, gemma3, olmo_hybrid_decode
+"""No choice of tiles or costs was made with these in view."""
+MODELS = {build.__name__: build for build in (*TUNED, *OTHERS)}
 
 
 def build(name, *args):

@@ -7,7 +7,7 @@ from importlib import metadata
 import torch
 
 OURS = ("fuserope", "fuserope_eager", "fuserope.ops")
-BARS = {"inductor": "#8c96a3", "inductor tuned": "#c5ccd6", "fuserope": "#0b7a5b"}
+BARS = {"inductor": "#b4bcc7", "fuserope_eager": "#0b7a5b"}
 
 
 def machine():
@@ -60,17 +60,24 @@ def sweep_summary(records):
 def chart(records, machine, path):
     from matplotlib.figure import Figure
 
-    cases, figure = by_case(records), Figure(figsize=(11, 3.4), dpi=130, layout="constrained")
-    axes = figure.subplots()
-    for offset, (name, colour) in enumerate(BARS.items(), -1):
-        places = [number + 0.29 * offset for number in range(len(cases))]
-        heights = [case[name]["times_floor"] for case in cases.values()]
-        bars = axes.bar(places, heights, 0.28, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.2f", fontsize=6.5)
-    axes.axhline(1, color="black", linewidth=0.7, linestyle=":", label="a memory copy")
-    axes.set_xticks(range(len(cases)), [name.replace(" ", "\n", 1) for name in cases])
-    axes.set(ylabel="time ÷ time of a copy", xlim=(-0.6, len(cases) - 0.4))
-    axes.set_title(f"{machine['card']}, torch {machine['torch']}. Lower is better.", loc="left")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    cases = {name: case for name, case in by_case(records).items() if "eager" in case}
+    figure = Figure(figsize=(9, 1.1 + 0.3 * len(cases)), dpi=130, layout="constrained")
+    times, bits = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    for offset, (name, colour) in zip((-0.2, 0.2), BARS.items()):
+        places = [number + offset for number in range(len(cases))]
+        shares = [case[name]["us"] / case["inductor"]["us"] for case in cases.values()]
+        changed = [100 * case[name]["differ"] for case in cases.values()]
+        bars = times.barh(places, shares, 0.38, color=colour, label=name)
+        if name in OURS:
+            times.bar_label(bars, fmt="%.2f", fontsize=8, padding=2, color=colour)
+        labels = [f"{share:.2g}%" if share < 99 else "100%" for share in changed]
+        bars = bits.barh(places, changed, 0.38, color=colour)
+        bits.bar_label(bars, [x if x != "0%" else "none" for x in labels], fontsize=8, padding=2)
+    times.set_yticks(range(len(cases)), list(cases))
+    times.set(xlabel="Time, with Inductor's as 1", ylim=(len(cases) - 0.4, -0.6))
+    bits.set(xlabel="Outputs whose bits are not eager's", xlim=(0, 110), xticks=[])
+    times.spines[["top", "right"]].set_visible(False)
+    bits.spines[["top", "right", "bottom"]].set_visible(False)
+    times.set_title(f"{machine['card']}, torch {machine['torch']}", loc="left", fontsize=9)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(path)

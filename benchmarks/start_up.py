@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 
 import torch
 
 import fuserope  # noqa: F401  registers the backends in a source tree
+from benchmarks import timing
 from benchmarks.networks import build
+from benchmarks.timing import DEVICE
 
 DEPTHS = {"longcat": (10, 20), "qwen3_decode": (28,)}
 
@@ -20,31 +21,64 @@ def first_result(name, backend):
     network, inputs = build(name, *DEPTHS[name])
     kwargs = inputs() if callable(inputs) else inputs
     network(**kwargs)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    torch.compile(network, backend=backend)(**kwargs)
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return timing.once_us(lambda: torch.compile(network, backend=backend)(**kwargs))[0] / 1e6
+
+
+@torch.no_grad()
+def artifact(step, path):
+    """Saves a Qwen3-0.6B, or loads it. Returns the seconds from the load to the first result."""
+    network = build("qwen3_decode", 28)[0]
+    tokens = torch.arange(3, 67, device=DEVICE)[None]
+    torch._dynamo.config.enable_aot_compile = True
+    want = hidden_states(network, tokens)
+    if step == "save":
+        compiled = torch.compile(hidden_states, backend="fuserope_eager", fullgraph=True)
+        compiled.aot_compile(((network, tokens), {})).save_compiled_function(path)
+    with open(path, "rb") as file:
+        load = partial(torch.compiler.load_compiled_function, file, f_globals=globals())
+        us, got = timing.once_us(lambda: load()(network, tokens))
+    assert not timing.accuracy([got], [want])["differ"]
+    return us / 1e6
+
+
+def hidden_states(network, tokens):
+    """Without a mask, attention is causal both when traced and in eager."""
+    return network(tokens, attention_mask={"full_attention": None}, use_cache=False)[0]
+
+
+def seconds(folder, *arguments):
+    """In a new process, whose caches lie in `folder`."""
+    settings = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), folder)
+    settings["TORCHINDUCTOR_COMPILE_THREADS"] = "8"
+    command = [sys.executable, "-m", "benchmarks.start_up", *arguments]
+    return float(subprocess.check_output(command, env=os.environ | settings).split()[-1])
+
+
+def loading():
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as empty:
+        seconds(folder, "artifact", "save", path := f"{folder}/qwen3.bin")
+        caches = {"warm": folder, "empty": empty}
+        found = {name: seconds(x, "artifact", "load", path) for name, x in caches.items()}
+    yield
+    yield [{"case": "artifact", "contender": f"{name} caches", "s": s} for name, s in found.items()]
 
 
 def measure(name, backend):
     """The backend `eager` is Dynamo alone. All run side by side, with 8 compile threads each."""
     records = []
     with tempfile.TemporaryDirectory() as folder:
-        settings = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), folder)
-        settings["TORCHINDUCTOR_COMPILE_THREADS"] = "8"
-        command = [sys.executable, "-m", "benchmarks.start_up", name, backend]
         for caches in ("empty", "warm")[: 1 + (backend == "fuserope_eager")]:
-            seconds = float(subprocess.check_output(command, env=os.environ | settings).split()[-1])
-            records.append({"case": name, "contender": f"{backend}, {caches} caches", "s": seconds})
+            s = seconds(folder, "first_result", name, backend)
+            records.append({"case": name, "contender": f"{backend}, {caches} caches", "s": s})
     yield
     yield records
 
 
 def jobs():
     backends = "eager", "inductor", "fuserope_eager"
-    return [partial(measure, name, backend) for name in DEPTHS for backend in backends]
+    starts = [partial(measure, name, backend) for name in DEPTHS for backend in backends]
+    return [*starts, partial(loading)]
 
 
 if __name__ == "__main__":
-    print(first_result(*sys.argv[1:]))
+    print(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -36,6 +36,14 @@ def wall_us(calls, repeats, rounds=7):
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def once_us(call):
+    """The wall time of one long call, and its result."""
+    torch.cuda.synchronize()
+    start, result = time.perf_counter(), call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6, result
+
+
 def peak_mb(call):
     """The most GPU memory that one call holds, beyond what was allocated before it."""
     torch.cuda.reset_peak_memory_stats()

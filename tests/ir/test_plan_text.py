@@ -99,7 +99,7 @@ def test_a_plan_of_version_1_runs():
         (STORED.replace('"version":1', '"version":2'), "version 2"),
         (STORED.replace('"rsqrt"', '"cbrt"'), "unknown primitive 'cbrt'"),
         (STORED.replace('"rope"', '"rope():print(1)#"'), "no name or number"),
-        (STORED.replace('"float32"', '"save"'), "no constant"),
+        (STORED.replace('"float32"', '"save"'), "no dtype"),
         (STORED.replace('"name":"rope', '"name":"a b'), "no name of an op"),
     ],
     ids=range(6),

@@ -118,6 +118,31 @@ def test_side_effects_happen_once_per_segment():
     assert len(seen) == 5
 
 
+def with_options(q, k, v):
+    options = {}
+    options["scale"] = 0.3
+    return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
+
+
+def test_a_dict_of_one_call_is_no_side_effect(device):
+    compiled, _ = compile_and_compare(tower(with_options), args := packed(5, 7, device=device))
+    assert outer_ops(compiled, *args)[OP] == 2
+
+
+def test_a_dict_that_outlives_the_call_counts_every_segment():
+    def model(x, cu_seqlens):
+        counts = {"segments": 0}
+
+        def counting(q, k, v):
+            mine = counts
+            mine["segments"] += 1
+            return attend(q, k, v)
+
+        return tower(counting)(x, cu_seqlens) * counts["segments"]
+
+    assert not hoists(compile_and_compare(model, packed(5, 7, 2))[1])
+
+
 def test_training_is_left_alone():
     x, cu_seqlens = packed(5, 7)
     model = tower(layers=1)

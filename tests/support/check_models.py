@@ -86,7 +86,8 @@ class Run:
         self.reductions = sum(self.names[name] for name in REDUCTIONS)
 
     def equals(self, other: Run) -> bool:
-        return all(torch.equal(a, b) for a, b in zip(self.outputs, other.outputs, strict=True))
+        pairs = zip(self.outputs, other.outputs, strict=True)
+        return all(torch.equal(a, b) and torch.equal(a.signbit(), b.signbit()) for a, b in pairs)
 
     def calls(self, op: str) -> int:
         return sum(n for name, n in self.names.items() if name.startswith(PREFIX + op))

@@ -101,6 +101,13 @@ def drafts(q, k, v, gate, beta, state):
     return out
 
 
+def gated_norm(q, k, v, gate, beta, state):
+    """With the norm that follows the recurrence in a hybrid model, and its gate."""
+    out = normed(q, k, v, gate, beta, state).flatten(0, 1).float()
+    out = out * torch.rsqrt(out.pow(2).mean(-1, keepdim=True) + 1e-6)
+    return (out.to(v.dtype) * F.silu(v.flatten(0, 1).float())).to(v.dtype)
+
+
 DELTA_STEPS = [
     plain,
     normed,
@@ -113,6 +120,7 @@ DELTA_STEPS = [
     gate_per_key,
     wrong_sign_and_order,
     drafts,
+    gated_norm,
 ]
 
 

@@ -1,7 +1,6 @@
 """The plans and kernels that a function would get on a GPU, made without one."""
 
 import subprocess
-from functools import partial
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -48,7 +47,7 @@ def cuda_plan(function, *args, pattern=Rope):
         info = GraphInfo(Flow(module, Mode.current(), Tracer()))
     grouping = Grouping(pattern(info, Setting(Options(exact=True), False, runs_kernels), []))
     group = grouping.next_group()
-    return grouping.shedding(group, partial(grouping.pattern.extract, group)).plan
+    return grouping.shedding(group, lambda barred, _: grouping.pattern.extract(group, barred)).plan
 
 
 def _move_to_cuda(module):

@@ -61,7 +61,7 @@ def families():
 def _models(module):
     """For each class without sub-models, its name and the cases to try until one runs."""
     seen = set()
-    for name, cls in vars(importlib.import_module(module)).items():
+    for name, cls in list(vars(importlib.import_module(module)).items()):
         if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
             continue
         config = cls.config_class

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fuserope.compat.launcher import early_launches
 from fuserope.compat.lengths import attention_settings
 
 
@@ -39,6 +40,7 @@ def recording(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream)
             gc.disable()
             stack.callback(gc.enable)
         stack.enter_context(torch.cuda.stream(stream))
+        stack.enter_context(early_launches())
         _begin(graph, pool)
         try:
             yield

@@ -44,9 +44,10 @@ def real_execution() -> Iterator[None]:
         yield
 
 
-def uses_own_depthwise_kernel(*arguments: Any) -> bool:
-    """Whether ATen runs `convolution(*arguments)` itself. Otherwise a library like cuDNN does."""
-    backend = torch._C._select_conv_backend(*arguments)
+def uses_own_depthwise_kernel(x: Any, weight: Any, stride: int, dilation: int) -> bool:
+    """Whether ATen runs this `conv1d` itself. Otherwise a library like cuDNN does."""
+    settings = [stride], [0], [dilation], False, [0], len(weight)
+    backend = torch._C._select_conv_backend(x, weight, None, *settings)
     return backend == torch._C._ConvBackend.CudaDepthwise2d  # type: ignore[attr-defined,no-any-return]
 
 

@@ -25,7 +25,7 @@ from torch._dynamo import convert_frame, exc, variables
 
 from fuserope.compat import foresight
 from fuserope.compat.foresight import Foresight, guard_value
-from fuserope.compat.frames import Frame, stack_of
+from fuserope.compat.frames import Frame, made_by_the_frame, stack_of
 from fuserope.compat.library_paths import PathObserver, stepper
 from fuserope.compat.versions import misfit
 
@@ -66,8 +66,8 @@ class Observer(Protocol):
     def created(self, node: fx.Node, stack: Iterable[Frame]) -> None:
         """Dynamo has made `node`, and will compute its fake value next."""
 
-    def side_effect(self, appender: CodeType | None) -> None:
-        """The traced code changes a Python object. For a new list, `appender` is that code."""
+    def side_effect(self, code: CodeType, appends: bool, local: bool) -> None:
+        """`code` changes a Python object: perhaps a new list, or a dict of its own call."""
 
     def finish(self, module: fx.GraphModule) -> None:
         """The backend will get `module` next."""
@@ -258,8 +258,10 @@ def _check_side_effect(stock: Any) -> Any:
             instruction = output.current_tx.current_instruction.opname
             new_cell = isinstance(item, variables.CellVariable) and instruction != "STORE_DEREF"
             if instruction not in _TEMPORARIES and not new_cell:
-                own = type(item) is variables.ListVariable and item.source is None
-                observer.side_effect(output.current_tx.f_code if own else None)
+                tx = output.current_tx
+                appends = type(item) is variables.ListVariable and item.source is None
+                local = type(item) is variables.ConstDictVariable and made_by_the_frame(tx, item)
+                observer.side_effect(tx.f_code, appends, local)
         return stock(self, item)
 
     return check_allowed_side_effect

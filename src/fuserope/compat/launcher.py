@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from collections.abc import Callable, Iterable
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +16,36 @@ _CODES = {"i32": "i", "i64": "l", "fp32": "f", "fp64": "d"}
 _SCRATCH = ("global_scratch_size", "profile_scratch_size")
 _STATIC = getattr(torch._C, "_StaticCudaLauncher", None)
 
+_C_TYPES: dict[str, Any] = {
+    "i": ctypes.c_int32,
+    "l": ctypes.c_int64,
+    "f": ctypes.c_float,
+    "d": ctypes.c_double,
+    "O": ctypes.c_void_p,
+}
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
 Launcher = Callable[..., None]
+
+
+class _Recording(threading.local):
+    active = False
+
+
+_recording = _Recording()
+
+
+@contextmanager
+def early_launches() -> Iterator[None]:
+    """Our kernels may start before the one ahead has ended, and then wait for it themselves.
+
+    Such a launch costs more host time, so it is for the recording of a CUDA graph.
+    """
+    _recording.active = True
+    try:
+        yield
+    finally:
+        _recording.active = False
 
 
 def static_launcher(
@@ -34,12 +67,15 @@ def static_launcher(
     warps, shared, unused = metadata.num_warps, metadata.shared, (None,) * len(scratch)
     function, run = _load(file, metadata.name, shared, device), _STATIC._launch_kernel
     stream = torch._C._cuda_getCurrentRawStream
+    waits = "griddepcontrol.wait" in compiled.asm["ptx"]
 
     def launch(programs: int, *args: Any) -> None:
         # Each is a chain of hooks, unless the user has assigned a function or None.
         enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
             watched(programs, *args)
+        elif waits and _recording.active:
+            _launch_early(function, programs, warps, shared, codes, args + unused, stream(device))
         else:
             run(function, programs, 1, 1, warps, shared, codes, args + unused, stream(device))
 
@@ -51,3 +87,42 @@ def _load(file: str, name: str, shared: int, device: int) -> int:
     """The binary is never unloaded, because a captured CUDA graph may still refer to it."""
     assert _STATIC is not None
     return _STATIC._load_kernel(file, name, shared, device)[-3]
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("count", ctypes.c_uint),
+    )
+
+
+def _launch_early(
+    function: int,
+    programs: int,
+    warps: int,
+    shared: int,
+    codes: str,
+    args: Sequence[Any],
+    stream: int,
+) -> None:
+    """Programmatic dependent launch, which torch's launcher does not offer."""
+    if not programs:
+        return
+    numbers = (x.data_ptr() if isinstance(x, torch.Tensor) else x for x in args)
+    values = [_C_TYPES[code](number) for code, number in zip(codes, numbers)]
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    attribute = (ctypes.c_int64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+    shape = (programs, 1, 1), (32 * warps, 1, 1)
+    config = _LaunchConfig(*shape, shared, stream, ctypes.addressof(attribute), 1)
+    start = _driver().cuLaunchKernelEx
+    if error := start(ctypes.byref(config), ctypes.c_void_p(function), pointers, None):
+        raise RuntimeError(f"cuLaunchKernelEx has failed with error {error}")
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -17,6 +17,7 @@ from fuserope.graph.rules import Kind, op_name, rule_for
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import Slot, Trace, is_unpacking, tensor_arguments
 from fuserope.graph.translate import Translator
+from fuserope.ir.primitives.formulas import CONTRACTIONS
 from fuserope.ir.values import Unsupported
 
 _COPIES = {"copy", "index_copy", "index_put", "scatter"}
@@ -25,7 +26,7 @@ _HIDDEN = {
     "one_hot": "a kernel could not report a class that is out of range",
 }
 """Calls that do more than their trace on fake tensors shows."""
-BEYOND_ARITHMETIC = Kind.FUNCTION | Kind.LOGIC | Kind.INTEGER
+BEYOND_ARITHMETIC = Kind.FUNCTION | Kind.LOGIC | Kind.INTEGER | Kind.CONTRACTION
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class NodeInfo:
     def is_view(self) -> bool:
         return not self.problem and not self.kind & ~(Kind.VIEW | Kind.INTEGER)
 
+    @property
+    def sums(self) -> bool:
+        return bool(self.kind & (Kind.REDUCE | Kind.CONTRACTION)) or "bmm" in self.ops
+
 
 def numel(node: fx.Node) -> int:
     return sum(math.prod(concrete(tensor.shape)) for tensor in tensors_in(example(node)))
@@ -49,6 +54,16 @@ def numel(node: fx.Node) -> int:
 
 def _is_fractional(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
+
+
+def _why_excluded(about: NodeInfo, trace: Trace) -> str:
+    if about.kind & Kind.INTEGER:
+        return f"its result is {trace.tensors[-1].dtype}"
+    if not about.kind & Kind.CONTRACTION:
+        return "it is an activation" if about.kind & Kind.FUNCTION else "it selects by a mask"
+    if "sum" in about.ops:
+        return "it does not reduce the last dimensions"
+    return "it is a matrix product" if "bmm" in about.ops else "it is a convolution"
 
 
 class GraphInfo:
@@ -90,10 +105,7 @@ class GraphInfo:
         if about.is_view and not storages(node) <= facts.reads:
             return NodeInfo(ops=about.ops, problem="it is unclear whether it makes a copy")
         if about.kind & self.excluded:
-            why = "it is an activation" if about.kind & Kind.FUNCTION else "it selects by a mask"
-            if about.kind & Kind.INTEGER:
-                why = f"its result is {facts.trace.tensors[-1].dtype}"
-            return NodeInfo(ops=about.ops, problem=why)
+            return NodeInfo(ops=about.ops, problem=_why_excluded(about, facts.trace))
         return about
 
     def supported(self, node: fx.Node) -> bool:
@@ -178,6 +190,8 @@ class GraphInfo:
                 kind |= rule.kind
         if any(v.op == "select" and v.dtype.is_floating_point for v in translator.origins):
             kind |= Kind.LOGIC
+        if any(value.op in CONTRACTIONS for value in translator.origins):
+            kind |= Kind.CONTRACTION
         used = [step.arguments for step, rule in rules if rule and rule.kind != Kind.BLANK]
         slots = [
             leaf for leaf in pytree.tree_leaves([used, trace.results]) if isinstance(leaf, Slot)

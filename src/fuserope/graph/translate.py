@@ -7,7 +7,7 @@ what the buffer holds. That makes in-place code functional, whichever way it is 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -54,10 +54,18 @@ class _Tensor:
 
 
 class Translator:
-    """Give `run` the nodes in the graph's order. Any other node that they read becomes an input."""
+    """Give `run` the nodes in the graph's order. Any other node that they read becomes an input.
 
-    def __init__(self, flow: Flow, pinned: Collection[sympy.Symbol] | None) -> None:
-        self.flow, self.symbols = flow, Symbols(pinned)
+    `aliases` has the nodes outside that return the same tensor as another.
+    """
+
+    def __init__(
+        self,
+        flow: Flow,
+        pinned: Collection[sympy.Symbol] | None,
+        aliases: Mapping[fx.Node, fx.Node] = {},
+    ) -> None:
+        self.flow, self.symbols, self.aliases = flow, Symbols(pinned), aliases
         self.inputs: list[fx.Node] = []
         self.numbers: list[fx.Node] = []
         self.origins: dict[Value, fx.Node] = {}
@@ -116,6 +124,8 @@ class Translator:
         return [Write(self._input(buffer.outside), buffer.value)]
 
     def _tensor(self, node: fx.Node) -> _Tensor:
+        while node in self.aliases:
+            node = self.aliases[node]
         if node not in self._tensors:
             self._outside.append(_Allocation(outside=node))
             self._tensors[node] = _Tensor(self._outside[-1])

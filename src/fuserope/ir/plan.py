@@ -13,6 +13,13 @@ from fuserope.ir import values
 from fuserope.ir.sizes import Hints, Shape
 from fuserope.ir.values import Value
 
+GATED_DELTA, CAUSAL_CONV = STEPS = "gated_delta_step", "causal_conv_step"
+"""The kinds of plan that update a state. `kernels.schedule.steps` lays them out."""
+MAX_KEYS = 1024
+"""A program holds all of a head's keys at once."""
+MAX_COLUMNS = 24
+"""The longest window of a convolution. Its columns are written out one by one."""
+
 
 @dataclass(frozen=True)
 class Layout:

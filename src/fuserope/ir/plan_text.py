@@ -17,28 +17,19 @@ from typing import Any
 import sympy
 import torch
 
-from fuserope.ir import decode, plan, values
-from fuserope.ir.decode import StepPlan
+from fuserope.ir import plan, values
 from fuserope.ir.plan import Plan
 from fuserope.ir.primitives import PRIMITIVES
 from fuserope.ir.sizes import size_of, size_parts
 from fuserope.ir.values import Value
 
-AnyPlan = Plan | StepPlan
-_MODULES = (plan, values, decode)
-_RECORDS = {
-    name: kind
-    for module in _MODULES
-    for name, kind in vars(module).items()
-    if isinstance(kind, type) and kind.__module__ == module.__name__
-}
+_RECORDS = {kind.__name__: kind for kind in (plan.Layout, plan.Output, plan.Write, Plan)}
 _WORD = re.compile(r"[\w .+-]*", re.ASCII)
 """Some strings of a plan become part of a kernel's text, where none of these can call anything."""
 VERSION = 1
-_CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
 
 
-def dumps(given: AnyPlan) -> str:
+def dumps(given: Plan) -> str:
     rows: list[list[Any]] = []
     places: dict[Value, dict[str, int]] = {}
 
@@ -49,23 +40,23 @@ def dumps(given: AnyPlan) -> str:
     def encode(x: Any) -> Any:
         if isinstance(x, Value) and x in places:
             return places[x]
-        if isinstance(x, _CONSTANTS):
+        if isinstance(x, torch.dtype):
             return row("torch", [str(x).removeprefix("torch.")])
         if isinstance(x, sympy.Basic):
             return row("size", size_parts(x))
         if is_dataclass(x):
             return row(type(x).__name__, (getattr(x, part.name) for part in fields(x)))
         if isinstance(x, tuple):
-            return list(map(encode, x)) if type(x) is tuple else row(type(x).__name__, x)
+            return list(map(encode, x))
         return x
 
-    for value in given.values if isinstance(given, Plan) else ():  # in order, to need no recursion
+    for value in given.values:  # in order, to need no recursion
         places[value] = encode(value)
     encode(given)
     return json.dumps(rows)
 
 
-def loads(text: str) -> AnyPlan:
+def loads(text: str) -> Plan:
     """Raises `ValueError` for a text that `dumps` has not written."""
     made: list[Any] = []
 
@@ -76,11 +67,11 @@ def loads(text: str) -> AnyPlan:
             raise ValueError(f"the text of a plan holds {x!r}, which is no name or number")
         return made[x["row"]] if isinstance(x, dict) else x
 
-    makers: dict[str, Any] = {**_RECORDS, "Value": _value, "size": _size, "torch": _constant}
+    makers: dict[str, Any] = {**_RECORDS, "Value": _value, "size": _size, "torch": _dtype}
     try:
         for kind, *parts in json.loads(text):
             made.append(makers[kind](*map(decoded, parts)))
-        if isinstance(made[-1], AnyPlan):
+        if isinstance(made[-1], Plan):
             return made[-1]
     except (LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise ValueError(f"the text of a plan is damaged: {error!r}") from error
@@ -101,10 +92,10 @@ def _size(name: str, *args: Any) -> Any:
     return size_of(name, *args)
 
 
-def _constant(name: str) -> Any:
-    if not isinstance(constant := getattr(torch, name), _CONSTANTS):
-        raise TypeError(f"torch.{name} is no constant")
-    return constant
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name), torch.dtype):
+        raise TypeError(f"torch.{name} is no dtype")
+    return dtype
 
 
 @dataclass(frozen=True)
@@ -112,7 +103,7 @@ class StoredOp:
     """All that another process needs to define an op."""
 
     name: str
-    plan: AnyPlan
+    plan: Plan
     exact: bool
     inductor: bool
 
@@ -141,12 +132,7 @@ class StoredOp:
             raise ValueError(f"a stored plan is truncated or damaged: {error}") from error
 
 
-def digest(given: AnyPlan) -> str:
-    """Names the plan by content, equally in every process."""
-    # Two decode steps can be equal and yet differ, in a 0.0 and a -0.0.
-    return _digest(given) if isinstance(given, Plan) else _digest.__wrapped__(given)
-
-
 @lru_cache(maxsize=256)
-def _digest(given: AnyPlan) -> str:
+def digest(given: Plan) -> str:
+    """Names the plan by content, equally in every process."""
     return hashlib.sha256(dumps(given).encode()).hexdigest()[:16]

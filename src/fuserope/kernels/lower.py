@@ -156,7 +156,7 @@ class _Stages:
 
     def _schedule(self, stores: list[Store]) -> list[Section]:
         tiled = self.target.backend != "cpp"
-        sections = schedule(stores, self.layouts, self.hints, self.plan.device, tiled)
+        sections = schedule(stores, self.layouts, self.hints, self.plan, tiled)
         for section in sections:
             for slot in {a.place.attrs[0] for a in section.assignments if a.summed}:
                 parts = [a.lanes.extents for a in section.assignments if a.place.attrs[0] == slot]

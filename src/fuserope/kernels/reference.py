@@ -132,7 +132,7 @@ def _fills_its_memory(x: Tensor) -> bool:
 
 def laid_out(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x` with the strides that eager's operand had."""
-    if _has_strides(x, strides):
-        return x
+    if _has_strides(x, strides):  # even that of a dimension of size 1 can decide on a kernel
+        return x if x.stride() == strides else x.as_strided(x.shape, strides)
     distinct = x[tuple(slice(None) if stride else slice(1) for stride in strides)]
     return x.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(x.shape)

@@ -56,6 +56,11 @@ class Target:
         """From sm_100 on, two products can be one instruction, which ptxas 12.9 contracts."""
         return self.backend == "cuda" and int(self.arch) >= 100
 
+    @property
+    def launches_early(self) -> bool:
+        """From sm_90 on, a kernel can start while the one before it ends."""
+        return self.backend == "cuda" and int(self.arch) >= 90
+
     @classmethod
     def of(cls, device: torch.device) -> Target:
         if interpreting():

@@ -21,6 +21,7 @@ from fuserope.graph.source_lines import location, module_path
 from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.remarks import Reason
 from fuserope.ir.values import Unsupported
+from fuserope.kernels.custom_ops.library import short_name
 from fuserope.kernels.custom_ops.portable import MAX_RESULTS
 from fuserope.kernels.custom_ops.prepare import Prepared, prepare
 from fuserope.kernels.exact.request import KernelFailure, Request
@@ -115,15 +116,13 @@ class _Fuser:
         self, group: Sequence[Seed], barred: Container[fx.Node], dropped: dict[fx.Node, Refusal]
     ) -> None:
         """Every check comes before the first edit."""
-        if not (found := self.pattern.extract(group, barred, dropped)):
-            return
-        self.gradients.check(found)
-        if not (found := self.pattern.adjust(found)):
+        self.gradients.check(legal := self.pattern.extract(group, barred))
+        if not (found := self.pattern.adjust(legal)):
             return
         if exact_gradients := any(found.needs_grad) and not self.setting.inductor:
             Accumulation(self.info, found).check(self.gradients.backward_groups(found))
         prepared = self._prepare(found)
-        op = prepared.op.name().partition("::")[2]
+        op = short_name(prepared.op)
         if exact_gradients:
             fuse_backward = partial(_fused_copy, self.setting.options)
             tracked = differentiated(prepared.op, found, self.gradients, fuse_backward)

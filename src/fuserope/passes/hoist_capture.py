@@ -201,8 +201,9 @@ class Capture:
             return
         self.origins[node] = self.origins[source]
 
-    def side_effect(self, appender: CodeType | None) -> None:
-        split = None if appender is self.owner else self.open_split
+    def side_effect(self, code: CodeType, appends: bool, local: bool) -> None:
+        harmless = appends if code is self.owner else local
+        split = None if harmless else self.open_split
         if split and split.graph is self.graph and not split.graph.find_nodes(op="output"):
             self._fail(self.origins[split], "the loop over the segments changes a Python object")
 

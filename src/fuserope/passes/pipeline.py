@@ -19,6 +19,7 @@ from fuserope.ir.remarks import Reason, Replacement
 from fuserope.ir.schedule import Schedule
 from fuserope.ir.sizes import byte_length
 from fuserope.kernels.custom_ops.batch import Batch
+from fuserope.kernels.custom_ops.library import short_name
 from fuserope.kernels.launch.builders import Builders
 from fuserope.passes.attention import cheapen_attention
 from fuserope.passes.context import Context
@@ -81,7 +82,7 @@ def _rewrite_hopefully(module: fx.GraphModule, context: Context) -> bool:
         finally:
             context.batch = None
         settled = batch.settle()
-    by_name = {op.name().partition("::")[2]: made for op, made in (settled or {}).items()}
+    by_name = {short_name(op): made for op, made in (settled or {}).items()}
     for place, remark in enumerate(context.remarks):
         if isinstance(remark, Replacement) and (made := by_name.get(remark.op)):
             context.remarks[place] = replace(remark, exact=made.exact, kernel_source=made.source)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 import sympy
 import torch
@@ -17,7 +16,6 @@ from fuserope.graph.flow import Flow, storages
 from fuserope.graph.operands import Symbols
 from fuserope.graph.trace import outline
 from fuserope.graph.translate import Translator
-from fuserope.ir.decode import StepPlan
 from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import symbol
@@ -25,14 +23,12 @@ from fuserope.ir.values import Unsupported, Value
 from fuserope.regions.original import Original
 from fuserope.regions.region import Placement, Refusal, Region
 
-P = TypeVar("P", Plan, StepPlan, covariant=True)
-
 
 @dataclass(frozen=True)
-class Extraction(Generic[P]):
+class Extraction:
     region: Region
     placement: Placement
-    plan: P
+    plan: Plan
     flow: Flow
     inputs: Sequence[fx.Node]
     symbols: Symbols
@@ -40,8 +36,6 @@ class Extraction(Generic[P]):
     """With `inputs` and the free `symbols`, the arguments of the call."""
     origins: Mapping[Value, fx.Node] = field(default_factory=dict)
     """The node behind each value of the plan."""
-    aliases: Mapping[fx.Node, fx.Node] = field(default_factory=dict)
-    """Nodes outside that return the same tensor as another, such as a second `cache[layer]`."""
     by_token: frozenset[fx.Node] = frozenset()
     """The exports that are stored token by token instead of with eager's strides."""
 
@@ -66,7 +60,9 @@ class Extraction(Generic[P]):
         """What eager gives for the plan's outputs. It still works once the nodes are gone."""
         given, symbols = [*self.inputs, *self.numbers], list(self.symbols.free)
         nodes, exports = self.region.nodes, self.placement.exports
-        return Original(self.flow, nodes, given, symbols, self.aliases, exports, self.by_token)
+        return Original(
+            self.flow, nodes, given, symbols, self.region.aliases, exports, self.by_token
+        )
 
 
 def translate(
@@ -103,7 +99,7 @@ def _translate(
     if pinned and pinned & marked_dynamic(flow.graph):
         why = "its head size is marked as dynamic, and a kernel needs it fixed"
         raise Refusal(Reason.UNSUPPORTED_TENSOR, why, node)
-    translator = Translator(flow, pinned)
+    translator = Translator(flow, pinned, region.aliases)
     try:
         for node in region.nodes:
             translator.run(node)
@@ -124,7 +120,7 @@ def _tied_symbols(found: Extraction) -> set[sympy.Symbol]:
     for value in found.plan.values:
         if value.op == "expand":
             equal += [(a, b) for a, b in zip(value.args[0].shape, value.shape) if a != 1]
-        elif value.op == "matmul_by_two":
+        elif value.op in ("matmul_by_two", "matmul"):
             equal.append((value.args[0].shape[0], value.args[1].shape[0]))
     ratios = (sympy.sympify(a) / b for a, b in equal if a != b)
     bases = {ratio.as_coeff_Mul()[1].as_base_exp()[0] for ratio in ratios}

@@ -237,10 +237,10 @@ class _Growth:
         if not (activation or ours):
             # A table is read once for each head, so only cheap and regular work on it pays.
             costly = Kind.REDUCE if self.tables else Kind.JOIN | Kind.REDUCE
-            irregular = about.kind & costly or writers or _gathers(about.ops)
+            irregular = about.kind & costly or writers or gathers(about.ops)
             if irregular and not self._is_reindexing(node):
                 return False
-        elif "bmm" in about.ops or _gathers(about.ops):
+        elif "bmm" in about.ops or gathers(about.ops):
             return False
         return ours or not self._escapes(storage, *writers) or (activation and self._is_norm(node))
 
@@ -270,7 +270,7 @@ class _Growth:
         return needed and numel(view) < numel(source) and not self._is_norm(source)
 
 
-def _gathers(ops: frozenset[str]) -> bool:
+def gathers(ops: frozenset[str]) -> bool:
     """Eager reports an index that is out of range, which a kernel cannot do without a sync."""
     return bool(ops & {"index", "index_select", "gather"})
 

@@ -82,6 +82,8 @@ class Pattern(ABC):
     """The kinds of op that its regions never hold."""
     whole: ClassVar[bool] = False
     """Whether a step that no kernel does exactly stays outside, instead of inside as an ATen op."""
+    waiting: ClassVar[bool] = True
+    """Whether users of its results move to after its last node; see `place`."""
 
     def __init__(self, info: GraphInfo, setting: Setting, remarks: list[Remark]) -> None:
         self.info, self.flow = info.excluding(self.excluded), info.flow
@@ -110,12 +112,10 @@ class Pattern(ABC):
         rows = (example(self.info.sources(node)[0]) for node in reductions)
         return {symbol for x in rows for symbol in free_symbols(*x.shape[-1:])}
 
-    def extract(
-        self, seeds: Sequence[Seed], barred: Container[fx.Node], dropped: dict[fx.Node, Refusal]
-    ) -> Extraction | None:
-        """None to pass over the seeds in silence. Raises `Refusal` to have a node `dropped`."""
+    def extract(self, seeds: Sequence[Seed], barred: Container[fx.Node]) -> Extraction:
+        """Raises `Refusal` to have a node dropped."""
         region = self.region(seeds, barred)
-        placement = place(self.info, region)
+        placement = place(self.info, region, waiting=self.waiting)
         found = translate(self.flow, region, placement, self.pinned(region, placement))
         return replace(found, plan=replace(found.plan, kind=self.kind))
 

@@ -127,7 +127,9 @@ class _Placer:
             for writer in self.flow.writes_between(storage, *sorted([node, self.anchor])):
                 if writer not in self.nodes:
                     why = f"it overwrites a tensor after one part of the {self.noun} has read it"
-                    raise Refusal(Reason.MUTATION, why, writer, self._optional(self.anchor, node))
+                    operand = not self.waiting and node < self.region.first
+                    choices = (node, self.anchor) if operand else (self.anchor, node)
+                    raise Refusal(Reason.MUTATION, why, writer, self._optional(*choices))
             for writer in self.flow.writes_between(storage, self.region.nodes[0].prev, node):
                 if writer in self.nodes and storage not in self.flow.facts[writer].writes:
                     why = "it writes into a tensor that may be the same as one that is read later"

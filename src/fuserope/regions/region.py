@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import fx
@@ -31,6 +32,8 @@ class Region:
     """In the graph's order."""
     borrowed: frozenset[fx.Node] = frozenset()
     """Copies of tables that other layers use too. They stay; the plan redoes them as indexing."""
+    aliases: Mapping[fx.Node, fx.Node] = field(default_factory=dict)
+    """Nodes outside that return the same tensor as another, such as a second `cache[layer]`."""
 
     @cached_property
     def core(self) -> frozenset[fx.Node]:

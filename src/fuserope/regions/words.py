@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from fuserope.ir.plan import Plan
-from fuserope.ir.primitives import formulas
 from fuserope.ir.values import Value
 from fuserope.regions.extraction import Extraction
 
@@ -33,7 +32,7 @@ def stores(plan: Plan) -> str:
 def norms(found: Extraction, place: Callable[[Value], str] = lambda _: "") -> str:
     names = []
     for value in found.plan.values:
-        if value.op in formulas.REDUCTIONS:
+        if value.op in _NORMS:
             (rows, *_), name = value.args, _NORMS[value.op]
             while rows.op == "reshape":
                 rows = rows.args[0]

@@ -1,17 +1,28 @@
 """Kernels sum in ATen's order. Float32 results show every last bit of the sum."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fuserope.ir import values
 from fuserope.ir.plan import Layout, Output, Plan
+from fuserope.ir.primitives import PRIMITIVES
+from fuserope.ir.primitives.formulas import SUMS
+from fuserope.ir.sizes import Hints, dense_strides
+from fuserope.kernels import reference
 from fuserope.kernels.exact.orders import aten_order
+from fuserope.kernels.exact.probes import row_count
+from fuserope.kernels.exact.samples import random_inputs
 from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.lower import lower
+from fuserope.patterns.decode.pattern import GatedDelta
 from fuserope.testing import assert_fuses
 
 from support import spellings
+from support.plans import cuda_plan
 
 WIDTHS = [64, 128, 256, 1536, 5120]
 NORMS = [spellings.library_rms, spellings.round_then_weigh, spellings.layer_norm]
@@ -71,26 +82,67 @@ def test_a_kernel_checked_on_many_rows_keeps_its_bits_on_few(width):
 
 def simulated(x, order):
     """The sum of each row, added one term at a time as `order` says."""
-    turns = -(-x.shape[1] // (order.threads * order.vector))
-    padded = F.pad(x, (0, turns * order.threads * order.vector - x.shape[1]))
-    reads = padded.unflatten(1, (turns, order.threads, order.vector))
-    threads = sum(sum(reads.unbind(1)).unbind(-1))
+    sums = order.vector if order.vector > 1 else 4
+    padded = F.pad(x, (0, -x.shape[-1] % (order.threads * sums)))
+    if order.vector > 1:
+        reads = padded.unflatten(-1, (-1, order.threads, sums))
+    else:
+        reads = padded.unflatten(-1, (-1, sums, order.threads)).mT
+    threads = sum(sum(reads.unbind(-3)).unbind(-1))
     for distance in order.folds:
-        threads = threads + threads.roll(-distance, 1)
-    return threads[:, :1]
+        threads = threads + threads.roll(-distance, -1)
+    return threads[..., :1]
 
 
-@pytest.mark.parametrize(("rows", "width"), [(40, 72), (3, 96), (40, 128), (3, 256), (20, 1664)])
-def test_the_kernel_follows_the_order_that_it_is_given(rows, width, kernel_device):
-    x = torch.randn(rows, width, device=kernel_device)
-    layout = Layout(tuple(x.shape), x.stride(), x.dtype)
-    source = values.tensor_input(0, layout.shape, x.dtype)
-    total = values.make("sum", [source], [x.stride()], (rows, 1), x.dtype)
-    plan = Plan(
-        kernel_device, (layout,), 0, 0, (Output(total, Layout((rows, 1), (1, 1), x.dtype)),)
-    )
-    order = aten_order(total, rows)
-    kernel = Executable(
-        plan, lambda p, s, target, _: lower(p, s, {total: order}, target), lambda _: None
-    )
-    assert torch.equal(kernel.run([x])[0], simulated(x, order))
+def sum_of(x):
+    """The library op, and ATen's order for it."""
+    source = values.tensor_input(0, tuple(x.shape), x.dtype)
+    total = values.make("sum", [source], [x.stride()], (*x.shape[:-1], 1), x.dtype)
+    return total, aten_order(total, row_count(total, Hints(())))
+
+
+def in_orders(plan, choices):
+    return Executable(plan, lambda p, s, target, _: lower(p, s, choices, target), lambda _: None)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(40, 72), (3, 96), (40, 128), (3, 256), (20, 1664), (2, 24, 8), (9, 96, 16), (1, 200, 3)],
+)
+def test_the_kernel_follows_the_order_that_it_is_given(shape, kernel_device):
+    x = torch.randn(shape, device=kernel_device).movedim(1, -1)
+    total, order = sum_of(x)
+    result = Output(total, Layout(total.shape, dense_strides(total.shape), x.dtype))
+    plan = Plan(kernel_device, (Layout(tuple(x.shape), x.stride(), x.dtype),), 0, 0, (result,))
+    assert torch.equal(in_orders(plan, {total: order}).run([x])[0], simulated(x, order))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [4, 16, 24, 64, 96, 128, 192, 256])
+def test_the_order_down_a_column_is_atens(keys):
+    for matrices, columns in itertools.product((1, 2, 5, 15, 16, 300), (6, 7, 32, 128)):
+        x = torch.randn(matrices, keys, columns, device="cuda")
+        assert torch.equal(x.sum(1), simulated(x.mT, sum_of(x.mT)[1])[..., 0]), x.shape
+
+
+def step_with_norms(q, k, v, state):
+    k = k / (k * k).sum(-1, keepdim=True)
+    new = state + k[..., None] * (v - (state * k[..., None]).sum(-2))[..., None, :]
+    state.copy_(new)
+    out = (new * q[..., None]).sum(-2)
+    return out / (out * out).sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize(("keys", "columns"), [(128, 128), (96, 20), (24, 72)])
+def test_every_sum_of_a_decode_step_follows_its_order(keys, columns, kernel_device, monkeypatch):
+    shapes = (keys,), (keys,), (columns,), (keys, columns)
+    q, k, v, state = (torch.randn(2, 3, *shape) for shape in shapes)
+    plan = cuda_plan(step_with_norms, q, k, v, state, pattern=GatedDelta)
+    sums = [value for value in plan.values if value.op in SUMS]
+    kernel = in_orders(plan, {x: aten_order(x, row_count(x, Hints(()))) for x in sums})
+    for op in SUMS:
+        in_order = replace(PRIMITIVES[op], reference=lambda _, x: simulated(x, sum_of(x)[1]))
+        monkeypatch.setitem(PRIMITIVES, op, in_order)
+    ours, theirs = (random_inputs(plan, Hints(()), torch.device(kernel_device)) for _ in range(2))
+    got, want = [*kernel.run(ours), *ours], [*reference.run(plan, theirs), *theirs]
+    assert len(sums) == 4 and plan.writes and all(map(torch.equal, got, want))

@@ -89,14 +89,14 @@ def test_disturbed_steps(template, make, seeds=range(25)):
 
 
 def test_an_unknown_write_whose_result_is_the_state_is_kept(device):
-    def step(x, state, weight, reset):
-        window = torch.cat((state.masked_fill_(reset, 0), x), -1)
+    def step(x, state, weight):
+        window = torch.cat((state.cumsum_(-1), x), -1)
         state.copy_(window[..., 1:])
         return torch.conv1d(window, weight, groups=8)
 
     tensors = [torch.randn(shape, device=device) for shape in ((2, 8, 1), (2, 8, 3), (8, 1, 4))]
-    reset = torch.tensor([True, False], device=device).view(2, 1, 1)
-    assert "masked_fill_" in assert_fuses(step, *tensors, reset, count=1).graphs[0].after
+    report = assert_fuses(step, *tensors, count=1)
+    assert "cumsum_" in report.graphs[0].after and "in place" in report.fused[0].layout
 
 
 def test_a_mixture_of_two_experts_is_no_convolution():

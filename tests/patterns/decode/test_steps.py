@@ -1,4 +1,5 @@
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 import fuserope
-from fuserope.kernels.decode import emit, program, reference
+from fuserope.ir.primitives import PRIMITIVES
 from fuserope.kernels.launch.binaries import Kernel
 from fuserope.testing import assert_fuses, assert_refuses
 
@@ -17,6 +18,7 @@ from support.decode_steps import (
     concatenated,
     conv_inputs,
     delta_inputs,
+    gated_norm,
     normed,
     plain,
     recur,
@@ -64,7 +66,7 @@ def test_each_spelling_is_one_call_with_eagers_bits(step, device):
 @every_step
 def test_each_spelling_as_one_kernel(step, kernel_device):
     report = assert_fuses(step, *inputs_of(step, kernel_device), count=1, options=FAST)
-    assert report.fused[0].kernel_source.count("@triton.jit") == 1
+    assert report.fused[0].kernel_source.count("tl.program_id") == 1
 
 
 @both_steps
@@ -77,6 +79,26 @@ def test_kernels_round_where_eager_does(step, dtype, kernel_device):
 def test_nothing_else_runs(step, device):
     (name,) = eager_ops(step, inputs_of(step, device, dtype=torch.bfloat16))
     assert name.startswith("fuserope::gated_delta" if step is normed else "fuserope::causal_conv")
+
+
+def test_the_gated_norm_is_in_the_same_call(device):
+    (name,) = eager_ops(gated_norm, delta_inputs(device, dtype=torch.bfloat16))
+    assert name.startswith("fuserope::gated_delta")
+
+
+def across_heads(*args):
+    return F.rms_norm(plain(*args).flatten(1), [4 * 24])
+
+
+def along_the_values(*args):
+    return plain(*args), args[-1].sum(-1)
+
+
+@pytest.mark.parametrize("step", [across_heads, along_the_values])
+@pytest.mark.interpreted
+def test_a_sum_that_no_program_can_take_stays_outside(step, device):
+    (fused,) = assert_fuses(step, *delta_inputs(device), count=1, options=FAST).fused
+    assert "in place" in fused.layout and not fused.norm
 
 
 @both_steps
@@ -316,7 +338,7 @@ def warnings_in(caught):
 
 
 def test_a_wrong_plan_is_caught_while_compiling(monkeypatch, recwarn, fresh_verdicts):
-    monkeypatch.setitem(reference._OPS, "sub", torch.add)
+    monkeypatch.setitem(PRIMITIVES, "sub", replace(PRIMITIVES["sub"], reference=torch.add))
     args = delta_inputs("cpu")
     report = assert_refuses(twice, *args, -args[-1], reason="mismatch")
     assert len(report.missed) == 2 and len(warnings_in(recwarn)) == 1
@@ -326,7 +348,7 @@ def test_a_wrong_plan_is_caught_while_compiling(monkeypatch, recwarn, fresh_verd
 def test_a_wrong_kernel_is_caught_while_compiling(
     kernel_device, options, monkeypatch, fresh_verdicts
 ):
-    monkeypatch.setitem(emit._OPS, "sub", "{} + {}")
+    monkeypatch.setitem(PRIMITIVES, "sub", replace(PRIMITIVES["sub"], triton={"any": "{} + {}"}))
     assert_refuses(plain, *delta_inputs(kernel_device), reason="mismatch", options=options)
 
 
@@ -336,7 +358,6 @@ def test_a_kernel_that_cannot_be_built_is_dropped(
     def fail(*_):
         raise OSError("no compiler")
 
-    program._LOADED.clear()
     monkeypatch.setattr(Kernel, "load", fail)
     assert_refuses(plain, *delta_inputs(kernel_device), reason="kernel_failed")
     (warning,) = warnings_in(recwarn)
@@ -361,7 +382,18 @@ def test_one_kernel_has_eagers_bits(batch, heads, keys, values, values_first):
     report = assert_fuses(
         normed, *tokens, state.mT.contiguous().mT if values_first else state, count=1
     )
-    assert report.fused[0].exact and report.fused[0].kernel_source.count("@triton.jit") == 1
+    source = report.fused[0].kernel_source
+    assert report.fused[0].exact and source.count("tl.program_id") == 1 and "tl.sum" in source
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("step", "values"), [(gated_norm, 128), (gated_norm, 512), (across_heads, 24)]
+)
+def test_a_norm_after_the_step_never_sends_the_step_to_aten(step, values):
+    report = assert_fuses(step, *delta_inputs("cuda", keys=128, values=values), count=1)
+    assert "tl.sum" in report.fused[0].kernel_source
+    assert ("RMSNorm" in report.fused[0].norm) == (values == 128)
 
 
 @pytest.mark.gpu

@@ -138,15 +138,6 @@ def _addcmul(out: Site, self: Operand, tensor1: Operand, tensor2: Operand, value
     return by_library(out, "addcmul", self, tensor1, tensor2, 1 if _is_one(value) else value)
 
 
-@rule(Kind.COMBINE, "bmm")
-def _bmm(out: Site, self: Operand, mat2: Operand) -> Value:
-    if concrete(self.fake.shape[-1]) != 2 or out.fake.is_complex() or self.fake.dtype != out.dtype:
-        raise Unsupported("it is a matrix product")
-    _check_floats(out)
-    strides = [x.strides_in(x.value.shape) for x in (self, mat2)]
-    return values.make("matmul_by_two", [self.value, mat2.value], strides, out.shape, out.dtype)
-
-
 @rule(Kind.OTHER, "div")
 def _div(out: Site, self: Any, other: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fuserope.compat.tracing import without_guards
 from fuserope.graph.operands import Operand, Site
 from fuserope.graph.rules.movement import converted
 from fuserope.graph.rules.table import Kind, rule
@@ -62,7 +64,17 @@ def _sum(out: Site, self: Operand, dim: list[int] | None = None, **_: Any) -> Va
         x = cast(converted(self, out.fake), values.wide(out.dtype))
         pair = pointwise("add", *values.components(x, self.axis(dim[0])))
         return values.reshape(cast(pointwise("add", pair, 0.0), out.dtype), out.shape)
+    if dim and len(dim) == 1 and self.axis(dim[0]) < self.fake.dim() - 1:
+        return _statistic(out, "sum_across", _turned(self, self.axis(dim[0])), [-1])
     return _statistic(out, "sum", self, dim)
+
+
+def _turned(x: Operand, dim: int) -> Operand:
+    """`x` with `dim` as its last dimension. ATen goes by the strides, so it sums as before."""
+    order = sorted(range(x.fake.dim()), key=lambda other: other == dim)
+    with without_guards(x.fake.fake_mode):  # type: ignore[attr-defined]
+        fake = x.fake.permute(order)
+    return replace(x, fake=fake, read=lambda: values.permute(x.value, order))
 
 
 @rule(Kind.REDUCE, "mean")

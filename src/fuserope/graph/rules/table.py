@@ -42,6 +42,8 @@ class Kind(Flag):
     """Compares, counts, or selects by a mask at run time."""
     INTEGER = auto()
     """Has a result that is not floating-point. No rule has this kind, but its use may."""
+    CONTRACTION = auto()
+    """Sums along another dimension than the last. Only the use of a rule has this kind."""
 
 
 @dataclass(frozen=True)

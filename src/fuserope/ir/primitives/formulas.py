@@ -22,7 +22,11 @@ from fuserope.ir.values import Value, cast, pointwise, reduce, times, wide
 
 NORMS = ("rms_norm", "layer_norm")
 MOMENTS = ("var", "std", "running_mean")
-REDUCTIONS = ("sum", "mean", "norm2", *MOMENTS, *NORMS)
+SUMS = ("sum", "sum_across")
+"""For the second, eager's operand had the summed dimension in another place than the last."""
+REDUCTIONS = (*SUMS, "mean", "norm2", *MOMENTS, *NORMS)
+CONTRACTIONS = ("sum_across", "matmul", "depthwise")
+"""Only a decode step holds these."""
 VECTORISED_WIDTH = 128
 """From this many channels on, ATen's CUDA reductions read a row in vectors."""
 
@@ -65,6 +69,32 @@ def _div_by_number(variant: int | None, x: Value, divisor: Value) -> Value:
 def _matmul_by_two(_: None, x: Value, y: Value) -> Value:
     (a, b), (c, d) = values.components(x), values.components(y, -2)
     return pointwise("fma", b, d, times(a, c))
+
+
+def _matmul(_: None, x: Value, y: Value) -> Value:
+    """An outer product, or a matrix and a vector."""
+    (batch, rows, inner), columns = x.shape, y.shape[2]
+    if inner == 1:
+        return times(x, y)
+    return values.reshape(reduce(times(x, values.permute(y, (0, 2, 1)))), (batch, rows, columns))
+
+
+def _depthwise(
+    _: int | None, x: Value, weight: Value, bias: Value, stride: Value, dilation: Value
+) -> Value:
+    """The bias, and then one FMA for each tap."""
+    step, apart, channels = int(_number(stride)), int(_number(dilation)), (weight.shape[0], 1)
+    length = (x.shape[2] - (weight.shape[2] - 1) * apart - 1) // step + 1
+    total = bias if bias.op == "number" else values.reshape(bias, channels)
+    for place, tap in enumerate(values.components(weight)):
+        columns = values.narrow(x, 2, place * apart, length, step)
+        total = pointwise("fma", values.reshape(tap, channels), columns, total)
+    return total
+
+
+def _convolved(_: torch.dtype, x: Tensor, weight: Tensor, bias: Any, *steps: int) -> Tensor:
+    given = bias if isinstance(bias, Tensor) else None
+    return F.conv1d(x, weight, given, steps[0], 0, steps[1], groups=len(weight))
 
 
 def _squares(x: Value, order: Any) -> Value:
@@ -124,6 +154,11 @@ def _by_torch(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return reference
 
 
+_SUM = Library(
+    formula=lambda order, x: reduce(x, "sum", order),
+    reference=lambda dtype, x: x.sum(-1, keepdim=True, dtype=dtype),
+)
+
 ENTRIES = {
     **functions.ENTRIES,
     "complex_mul": Library(_complex_mul, _complex_product, variants=4),
@@ -135,6 +170,8 @@ ENTRIES = {
     "div_by_number": Library(_div_by_number, lambda _, x, divisor: x / divisor, variants=2),
     # cuBLAS picks its kernel by shape, so a probe at another shape would prove no variant.
     "matmul_by_two": Library(_matmul_by_two, lambda _, a, b: torch.bmm(a, b), variants=0),
+    "matmul": Library(_matmul, lambda _, a, b: torch.bmm(a, b), variants=0),
+    "depthwise": Library(_depthwise, _convolved),
     "cpu_sqrt": Library(lambda _, x: pointwise("sqrt", x), lambda _, x: x.sqrt()),
     "narrow_rsqrt": Library(lambda _, x: pointwise("rsqrt", x), lambda _, x: x.rsqrt()),
     "narrow_root": Library(
@@ -152,10 +189,7 @@ ENTRIES = {
         formula=lambda order, x: _moments(order, x)[0],
         reference=lambda _, x: torch.var_mean(x, -1, keepdim=True)[1],
     ),
-    "sum": Library(
-        formula=lambda order, x: reduce(x, "sum", order),
-        reference=lambda dtype, x: x.sum(-1, keepdim=True, dtype=dtype),
-    ),
+    **dict.fromkeys(SUMS, _SUM),
     "mean": Library(
         formula=lambda order, x: times(reduce(x, "sum", order), 1 / x.shape[-1]),
         reference=lambda dtype, x: x.mean(-1, keepdim=True, dtype=dtype),

@@ -8,11 +8,16 @@ from contextlib import contextmanager
 
 import torch
 
-from fuserope.ir.primitives import arithmetic
+from fuserope.ir.primitives import arithmetic, logic
 from fuserope.kernels.codegen.code import Code
 
 STORED = {torch.bfloat16: "uint16_t", torch.float32: "float", torch.float64: "double"}
-OPERATIONS = {op: entry.cpp for op, entry in arithmetic.ENTRIES.items()} | {"cast": "{}"}
+OPERATIONS = {
+    **{op: entry.cpp for op, entry in arithmetic.ENTRIES.items()},
+    **{op: f"{{}} {sign} {{}}" for op, sign in logic.COMPARISONS.items()},
+    "select": "{} ? {} : {}",
+    "cast": "{}",
+}
 
 _PREAMBLE = """#include <cmath>
 #include <cstdint>

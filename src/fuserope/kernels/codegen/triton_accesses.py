@@ -86,6 +86,10 @@ class AccessPrinter:
                 )
         return conditions
 
+    def live_rows(self, tile: str) -> str:
+        """With zeros in the padding."""
+        return f"tl.where({' & '.join(self.row_masks)}, {tile}, 0.0)" if self.row_masks else tile
+
     def whole(self, tile: str, width: int) -> str:
         return f"tl.broadcast_to({tile}, ({self.height}, {width}))"
 

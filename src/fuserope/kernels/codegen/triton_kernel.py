@@ -10,6 +10,7 @@ from fuserope.ir import sizes
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, Size, span
 from fuserope.kernels.codegen.code import Code, Program
+from fuserope.kernels.codegen.triton_matrices import MatrixPrinter
 from fuserope.kernels.codegen.triton_section import SectionPrinter
 from fuserope.kernels.schedule import tiling
 from fuserope.kernels.schedule.sections import Section
@@ -27,9 +28,12 @@ def emit(
     warps, tiles = tiling.choose(sections, layouts, hints, target.multiprocessors)
     extents = [span(layout.shape, layout.strides) for layout in layouts]
     wide = not all(hints.less(n, _INT32_LIMIT) for n in extents + [s.row_count for s in sections])
-    printer = SectionPrinter(layouts, hints, target, wide)
+    kind = MatrixPrinter if any(section.column for section in sections) else SectionPrinter
+    printer = kind(layouts, hints, target, wide)
     code = printer.code
     code.line("program = tl.program_id(0)" + (".to(tl.int64)" if wide else ""))
+    if target.launches_early:
+        code.line("tl.extra.cuda.gdc_wait()  # for the kernel before; see `early_launches`")
     if shares := tiling.turns(sections, tiles):
         grid = _in_rounds(printer, sections, tiles, shares)
     else:
@@ -53,7 +57,7 @@ def _one_after_another(
     code, start = printer.code, "0"
     counts: list[int | str] = []
     for number, (section, tile) in enumerate(zip(sections, tiles)):
-        counts.append(tile.programs or _tile_count(section.row_count, tile.rows))
+        counts.append(tile.programs or _tile_count(tiling.covered(section, tile), tile.rows))
         static = sum(count for count in counts if isinstance(count, int))
         total = " + ".join([str(static), *(count for count in counts if isinstance(count, str))])
         end = total if total.isdigit() or number == len(sections) - 1 else code.host_value(total)

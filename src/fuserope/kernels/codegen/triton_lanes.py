@@ -39,6 +39,14 @@ class LanePrinter:
         is_upper = self.code.let("lane", f"({self.memory.columns(width)} & {distance}) != 0")
         return "tl.where({}, {}, {})".format(is_upper, *(tile, partner)[:: 1 if upper else -1])
 
+    def _joined(self, _: torch.dtype, tile: str, width: int, half: int, distance: int) -> str:
+        height = self.memory.height
+        pairs = f"tl.reshape({tile}, ({height}, {half // distance}, 2, {distance}))"
+        return f"tl.reshape(tl.sum({pairs}, 2), ({height}, {half}))"
+
+    def _turned(self, _: torch.dtype, tile: str, __: int, width: int) -> str:
+        return f"tl.reshape({self.memory.live_rows(tile)}, (1, {width}))"
+
     def _half(self, _: torch.dtype, tile: str, width: int, half: int, upper: bool) -> str:
         height = self.memory.height
         beside = f"tl.permute(tl.reshape({tile}, ({height}, 2, {half})), (0, 2, 1))"

@@ -24,7 +24,7 @@ from fuserope.kernels.schedule.tiling import Tile
 from fuserope.kernels.target import Target
 
 
-def _width(term: Expr) -> int:
+def lane_width(term: Expr) -> int:
     """Of the lanes that `term` varies along. 0 if there are none."""
     return max((lanes.width for lanes in map(lanes_of, term.vars) if lanes), default=0)
 
@@ -108,7 +108,7 @@ class SectionPrinter:
             self.memory.store(stores)
         for assignment, name in sums.items():
             tile = self._operand(assignment.value, assignment.lanes.width)
-            self.code.line(f"{name} += {self._live_rows(tile)}")
+            self.code.line(f"{name} += {self.memory.live_rows(tile)}")
 
     def _store_partial_rows(self, sums: dict[Assignment, str], program: str, programs: int) -> None:
         memory, copy = self.memory, Var("copy", programs)
@@ -127,13 +127,19 @@ class SectionPrinter:
     def _walk(self, variables: Sequence[Var], first: str, height: int, together: int = 1) -> None:
         """Give the variables the values that the rows from `first` on stand for."""
         code, count = self.code, product(var.extent for var in variables)
-        steps = f"tl.arange(0, {height})[:, None]" + (".to(tl.int64)" if self.wide else "")
-        rest = code.let("row", f"{first} + {steps}")
+        rest = code.let("row", f"{first} + {self._steps(height)}")
         if sizes.quotient(count, height * together) is None:
             self.memory.row_masks = [
                 *self.memory.row_masks,
                 code.let("live", f"{rest} < {code.size(count)}"),
             ]
+        self._digits(variables, rest)
+
+    def _steps(self, height: int) -> str:
+        return f"tl.arange(0, {height})[:, None]" + (".to(tl.int64)" if self.wide else "")
+
+    def _digits(self, variables: Sequence[Var], rest: str) -> None:
+        code = self.code
         for var in reversed(variables[1:]):
             self.memory.coordinates[var] = code.let("i", f"{rest} % {code.size(var.extent)}")
             rest = code.let("i", f"{rest} // {code.size(var.extent)}")
@@ -143,10 +149,6 @@ class SectionPrinter:
         name = self.code.name("sum")
         self.code.line(f"{name} = tl.zeros(({self.memory.height}, {width}), {type_name(dtype)})")
         return name
-
-    def _live_rows(self, tile: str) -> str:
-        masks = self.memory.row_masks
-        return f"tl.where({' & '.join(masks)}, {tile}, 0.0)" if masks else tile
 
     def term(self, term: Expr) -> str:
         """The variable that holds `term`, a tile or something that broadcasts to one."""
@@ -172,7 +174,9 @@ class SectionPrinter:
         if op == "lane_sum" or op in LANE_OPS:
             width = term.attrs[0]
         else:
-            width = term.attrs[0].width if op == "live_lanes" else _width(term) or self._most(term)
+            width = (
+                term.attrs[0].width if op == "live_lanes" else lane_width(term) or self._most(term)
+            )
         args = [self._operand(arg, width) for arg in term.args]
         if op == "lookup":
             position = f"{args[0]}.to(tl.uint16, bitcast=True).to(tl.int32)"
@@ -193,7 +197,7 @@ class SectionPrinter:
         if term.op in LANE_OPS:
             self.copies[term] = term.attrs[1]
         else:
-            lost = term.op in ("lane_sum", "total", "load") or _width(term)
+            lost = term.op in ("lane_sum", "total", "load") or lane_width(term)
             self.copies[term] = 1 if lost else self._most(term)
 
     def _most(self, term: Expr) -> int:
@@ -213,12 +217,12 @@ class SectionPrinter:
     def _total(self, term: Expr) -> str:
         code, memory, depth = self.code, self.memory, self.depth
         height, masks = memory.height, memory.row_masks
-        width = _width(term) or 1
+        width = lane_width(term) or 1
         memory.height = max(height, depth)
         total = self._zeros(width, term.dtype)
         count = code.size(product(var.extent for var in term.attrs))
         with self._loop("0", count, depth) as start:
             self._walk(term.attrs, start, depth)
-            code.line(f"{total} += {self._live_rows(self._operand(term.args[0], width))}")
+            code.line(f"{total} += {self.memory.live_rows(self._operand(term.args[0], width))}")
         memory.height, memory.row_masks = height, masks
         return f"tl.sum({total}, 0, keep_dims=True)" if depth > 1 else total

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from fuserope.compat.caches import compile_threads
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.foresight import is_capturing
-from fuserope.ir.plan import Plan
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.custom_ops import prepare
 from fuserope.kernels.custom_ops.library import DEFINING
@@ -53,12 +52,10 @@ class Batch:
         key, plan = prepare.key_of(request), request.plan
         if key in self._promises:
             return self._promises[key].hoped
-        plain = isinstance(plan, Plan) and not any(request.needs_grad)
-        if not (plain and _builds_ahead(request)) or prepare.is_settled(key):
+        if any(request.needs_grad) or not _builds_ahead(request) or prepare.is_settled(key):
             return prepare.prepare(request, original)
-        assert isinstance(plan, Plan)
         with real_execution():
-            programs = programs_needed(plan, request)
+            programs = programs_needed(request)
         if programs and prepare.verdict_on(request, programs[0].source).stored():
             return prepare.prepare(request, original)
         builds = [self.builders.start(program, Target.of(request.device)) for program in programs]

@@ -34,3 +34,8 @@ def define(
     op.implementation, op.replayer = run, replayer  # for `runtime.sites`
     bypass_dispatcher(op, run, replayer)
     return op
+
+
+def short_name(op: Any) -> str:
+    """Without the namespace."""
+    return str(op.name().partition("::")[2])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,20 +11,13 @@ from torch import Tensor
 from fuserope.compat.autograd import register_history
 from fuserope.compat.wrapper import Replay
 from fuserope.ir.plan import Plan
-from fuserope.ir.plan_text import AnyPlan, StoredOp
+from fuserope.ir.plan_text import StoredOp
 from fuserope.kernels import reference
 from fuserope.kernels.custom_ops.backward import Backward
 from fuserope.kernels.custom_ops.fallback import Fallback
 from fuserope.kernels.custom_ops.history import History, recorder
-from fuserope.kernels.custom_ops.library import LIBRARY, define
-from fuserope.kernels.decode.reference import run_step
-from fuserope.kernels.exact.request import Kernels
+from fuserope.kernels.custom_ops.library import LIBRARY, define, short_name
 from fuserope.kernels.launch.executable import Executable
-
-
-def by_pytorch(plan: AnyPlan) -> Callable[..., list[Tensor]]:
-    """The plan's reference. It takes the op's arguments as one sequence, and `traced`."""
-    return reference.Reference(plan) if isinstance(plan, Plan) else partial(run_step, plan)
 
 
 class PlanOp:
@@ -34,7 +26,7 @@ class PlanOp:
     _defined: ClassVar[dict[str, PlanOp]] = {}
 
     @classmethod
-    def named(cls, name: str, plan: AnyPlan, *, inlined: bool = False) -> PlanOp:
+    def named(cls, name: str, plan: Plan, *, inlined: bool = False) -> PlanOp:
         """With `inlined`, tracers see the plan's PyTorch ops instead of the op."""
         if name not in cls._defined:
             cls._defined[name] = cls(name, plan, inlined)
@@ -43,16 +35,16 @@ class PlanOp:
     @classmethod
     def family(cls, op: Any) -> list[PlanOp]:
         """That behind a node's target, and those of its backward pass. Empty for other targets."""
-        name = op.name().partition("::")[2] if getattr(op, "namespace", "") == "fuserope" else ""
+        name = short_name(op) if getattr(op, "namespace", "") == "fuserope" else ""
         later = [x for key, x in list(cls._defined.items()) if key.startswith(f"{name}_backward")]
         return [cls._defined[name], *later] if name in cls._defined else []
 
-    def __init__(self, name: str, plan: AnyPlan, inlined: bool) -> None:
-        self.name, self.plan, self._reference = name, plan, by_pytorch(plan)
-        self.build: Callable[[Sequence[Any]], Kernels | None] = lambda args: None
+    def __init__(self, name: str, plan: Plan, inlined: bool) -> None:
+        self.name, self.plan, self._reference = name, plan, reference.Reference(plan)
+        self.build: Callable[[Sequence[Any]], Executable | None] = lambda args: None
         """Gives the kernels for a device that the op is first called on."""
         self.stored: StoredOp | None = None
-        self._devices: dict[int, tuple[Kernels | None, Fallback]] = {}
+        self._devices: dict[int, tuple[Executable | None, Fallback]] = {}
         self._differentiable = False
         self._count = len(plan.outputs)
         if inlined:
@@ -60,20 +52,17 @@ class PlanOp:
             LIBRARY.impl(name, self._inline, "CompositeImplicitAutograd")
             self.overload = getattr(torch.ops.fuserope, name).default
         else:
-            replayer = self._replayer if isinstance(plan, Plan) else None
-            self.overload = define(name, _schema(plan), self.run, self.fake, replayer)
+            self.overload = define(name, _schema(plan), self.run, self.fake, self._replayer)
 
-    def use(self, device: torch.device, kernels: Kernels | None) -> None:
+    def use(self, device: torch.device, kernels: Executable | None) -> None:
         """Without kernels for a device, the plan runs there as PyTorch ops."""
         self._devices[-1 if device.index is None else device.index] = kernels, Fallback()
 
     def differentiate(self, nodes: Sequence[tuple[Backward, PlanOp]]) -> None:
         """Each node comes with the op that runs its plan."""
         if not self._differentiable:
-            plan = self.plan
-            assert isinstance(plan, Plan)
             self._differentiable = True
-            self._record(self.overload, [node.as_node(plan, op._call) for node, op in nodes])
+            self._record(self.overload, [node.as_node(self.plan, op._call) for node, op in nodes])
 
     def with_history(self, suffix: str, nodes: Sequence[History]) -> Any:
         """Another op with the same kernels. Equal plans can have come from other nodes."""
@@ -107,10 +96,7 @@ class PlanOp:
 
     def _replayer(self, args: Sequence[Any], offsets: Sequence[int]) -> Replay | None:
         kernels, fallback = self._devices[args[0].get_device()]
-        working = not fallback.broken
-        return (
-            kernels.replayer(args, offsets) if working and isinstance(kernels, Executable) else None
-        )
+        return kernels.replayer(args, offsets) if kernels and not fallback.broken else None
 
     def _inline(self, *args: Any) -> Any:
         return self._packed(self._reference(args, traced=True))
@@ -124,7 +110,7 @@ def unpacked(result: Any) -> Sequence[Tensor]:
     return (result,) if isinstance(result, Tensor) else result
 
 
-def _schema(plan: AnyPlan) -> str:
+def _schema(plan: Plan) -> str:
     tensors = [f"Tensor(a{i}!)" if i in plan.written else "Tensor" for i in range(len(plan.inputs))]
     kinds = [*tensors, *["Scalar"] * plan.numbers, *["SymInt"] * plan.symbols]
     returns = ", ".join(["Tensor"] * len(plan.outputs))

@@ -16,8 +16,9 @@ from fuserope.compat.autograd import register_history
 from fuserope.ir.plan_text import StoredOp
 from fuserope.kernels.custom_ops.history import Gradients, History, recorder
 from fuserope.kernels.custom_ops.library import LIBRARY, define
-from fuserope.kernels.custom_ops.plan_op import PlanOp, by_pytorch, unpacked
+from fuserope.kernels.custom_ops.plan_op import PlanOp, unpacked
 from fuserope.kernels.custom_ops.prepare import op_of
+from fuserope.kernels.reference import Reference
 
 KINDS = "rope", "glue", "gated_delta", "causal_conv"
 MAX_RESULTS = 4
@@ -53,7 +54,7 @@ def _with_history(results: list[Tensor], given: Sequence[Any]) -> list[Tensor]:
     def pull(kept: Sequence[Tensor], incoming: Gradients, scalars: Sequence[Any]) -> Gradients:
         with torch.enable_grad():
             leaves = [x.detach().requires_grad_(slot in targets) for slot, x in enumerate(kept)]
-            made = by_pytorch(op.plan)([*leaves, *scalars], traced=True)
+            made = Reference(op.plan)([*leaves, *scalars], traced=True)
         pairs = ((made[number], gradient) for number, gradient in zip(outputs, incoming))
         live = [(y, gradient) for y, gradient in pairs if y.requires_grad and gradient is not None]
         if not live:

@@ -18,7 +18,6 @@ from torch import Tensor
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.foresight import is_capturing
 from fuserope.compat.tracing import storage_key
-from fuserope.ir.decode import StepPlan
 from fuserope.ir.plan import Plan
 from fuserope.ir.plan_text import StoredOp, digest
 from fuserope.ir.remarks import ADVISORY, Reason
@@ -27,13 +26,14 @@ from fuserope.ir.values import Unsupported
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops.backward import Backward
 from fuserope.kernels.custom_ops.library import DEFINING
-from fuserope.kernels.custom_ops.plan_op import PlanOp, by_pytorch
-from fuserope.kernels.decode.step_kernels import step_attempts
+from fuserope.kernels.custom_ops.plan_op import PlanOp
 from fuserope.kernels.exact import samples
 from fuserope.kernels.exact.attempts import attempts, backward_attempts
-from fuserope.kernels.exact.request import Attempt, KernelFailure, Kernels, Request
+from fuserope.kernels.exact.request import Attempt, KernelFailure, Request
 from fuserope.kernels.exact.samples import Run
 from fuserope.kernels.exact.verdicts import Verdict
+from fuserope.kernels.launch.executable import Executable
+from fuserope.kernels.reference import Reference
 from fuserope.kernels.target import runs_kernels
 
 log = logging.getLogger("fuserope.kernels")
@@ -96,12 +96,12 @@ def op_of(stored: StoredOp) -> PlanOp:
     """
     plan = stored.plan
 
-    def build(args: Sequence[Any]) -> Kernels | None:
+    def build(args: Sequence[Any]) -> Executable | None:
         scalars = tuple(args[len(plan.inputs) :])
         sizes, numbers = scalars[plan.numbers :], scalars[: plan.numbers]
         request = Request(plan, args[0].device, sizes, numbers, stored.exact, stored.inductor)
         with real_execution(), suppress(KernelFailure, Unsupported):
-            return _first_sound(request, _attempts(request), None).kernels
+            return _first_sound(request, attempts(request), None).kernels
         return None
 
     with DEFINING:
@@ -117,20 +117,13 @@ def op_name(request: Request, *variant: Any) -> str:
     plan, needs_grad = request.plan, any(request.needs_grad) and request.needs_grad
     traits = digest(plan), needs_grad, request.backward_groups, request.exact, request.inductor
     hashed = hashlib.sha256(repr([*traits, *filter(None, variant)]).encode()).hexdigest()
-    return f"{plan.kind}{'_step' * isinstance(plan, StepPlan)}_{hashed[:12]}"
-
-
-def _attempts(request: Request) -> Iterator[Attempt]:
-    plan = request.plan
-    return attempts(plan, request) if isinstance(plan, Plan) else step_attempts(plan, request)
+    return f"{plan.kind}_{hashed[:12]}"
 
 
 def _prepare(request: Request, eager: Eager) -> Prepared:
     plan, hints, groups = request.plan, Hints(request.sizes), request.backward_groups
-    nodes = [
-        Backward.of(plan, g, request.needs_grad, hints) for g in groups if isinstance(plan, Plan)
-    ]
-    forward = _first_sound(request, _attempts(request), eager)
+    nodes = [Backward.of(plan, g, request.needs_grad, hints) for g in groups]
+    forward = _first_sound(request, attempts(request), eager)
     backward_kernels = [_checked_backward(request, node.plan) for node in nodes]
     if forward.loses_bits:
         _warn_of_lost_bits(request.device)
@@ -148,11 +141,9 @@ def _prepare(request: Request, eager: Eager) -> Prepared:
             gradient.stored = StoredOp(gradient.name, gradient.plan, False, request.inductor)
         op.differentiate(list(zip(nodes, gradients)))
     saved = {slot for node in nodes for slot in node.operands if slot < len(plan.inputs)}
-    args = [*forward.draws[0](0), *request.numbers, *request.sizes] if saved else []
+    args = [*forward.draw(0), *request.numbers, *request.sizes] if saved else []
     extra = saved and saved - saved_by_eager(eager, args, request.needs_grad)
-    return Prepared(
-        op.overload, forward.exact, forward.source(), frozenset(saved), frozenset(extra)
-    )
+    return Prepared(op.overload, forward.exact, forward.source, frozenset(saved), frozenset(extra))
 
 
 def _first_sound(request: Request, candidates: Iterator[Attempt], eager: Eager | None) -> Attempt:
@@ -162,13 +153,13 @@ def _first_sound(request: Request, candidates: Iterator[Attempt], eager: Eager |
         try:
             if (attempt := next(candidates, None)) is None:
                 break
-            verdict = verdict_on(request, attempt.source()) if _is_plain(request) else None
+            verdict = None if any(request.needs_grad) else verdict_on(request, attempt.source)
             if verdict and verdict.stored():
                 return attempt
             if not (problem := _difference(request, attempt, eager)):
                 if verdict:
                     verdict.store(True)
-                    verdict_on(replace(request, nodes=None), attempt.source()).store(True)
+                    verdict_on(replace(request, nodes=None), attempt.source).store(True)
                 return attempt
             failure = KernelFailure(Reason.MISMATCH, problem)
         except (Unsupported, KernelFailure):
@@ -180,11 +171,6 @@ def _first_sound(request: Request, candidates: Iterator[Attempt], eager: Eager |
     raise failure
 
 
-def _is_plain(request: Request) -> bool:
-    """The text of a decode step's kernels, or of a backward pass's, is not known beforehand."""
-    return isinstance(request.plan, Plan) and not any(request.needs_grad)
-
-
 def verdict_on(request: Request, source: str) -> Verdict:
     subject = op_name(request), request.nodes, request.sizes, request.numbers
     return Verdict(request.device, *subject, source)
@@ -193,30 +179,26 @@ def verdict_on(request: Request, source: str) -> Verdict:
 def _difference(request: Request, attempt: Attempt, eager: Eager | None) -> str | None:
     """Compares the outputs, and the inputs that the plan writes."""
     plan, scalars = request.plan, (*request.numbers, *request.sizes)
-    reference = by_pytorch(plan)
+    reference = Reference(plan)
     run = (
         attempt.kernels.run
         if attempt.kernels
         else partial(reference, traced=bool(attempt.tolerance))
     )
 
-    def with_writes(function: Callable[..., Sequence[Tensor]], *more: Any) -> Run:
-        return lambda given: [*function([*given, *more]), *(given[n] for n in plan.written)]
+    def with_writes(function: Callable[..., Sequence[Tensor]]) -> Run:
+        return lambda given: [*function([*given, *scalars]), *(given[n] for n in plan.written)]
 
-    ours, narrows = with_writes(run, *scalars), samples.narrows(plan)
-    for number, draw in enumerate(attempt.draws):  # the nodes hold for the traced sizes only
-        theirs = with_writes(eager if eager and not number else reference, *scalars)
-        if problem := samples.compare(ours, theirs, draw, narrows, attempt.tolerance):
-            return problem
-    return None
+    ours, theirs = with_writes(run), with_writes(eager or reference)
+    return samples.compare(ours, theirs, attempt.draw, samples.narrows(plan), attempt.tolerance)
 
 
-def _checked_backward(forward: Request, plan: Plan) -> Kernels | None:
+def _checked_backward(forward: Request, plan: Plan) -> Executable | None:
     if not runs_kernels(forward.device):
         return None
     request = replace(forward, plan=plan)
     try:
-        return _first_sound(request, backward_attempts(plan, request), None).kernels
+        return _first_sound(request, backward_attempts(request), None).kernels
     except Unsupported as error:
         raise Unsupported(f"in the backward pass, {error}") from None
     except KernelFailure as error:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuserope.ir.decode import MAX_KEYS
-from fuserope.ir.sizes import next_power_of_two
+from fuserope.ir.plan import MAX_KEYS
+from fuserope.ir.sizes import Hints, next_power_of_two
 from fuserope.kernels.custom_ops.fallback import Fallback
 from fuserope.kernels.custom_ops.library import define
-from fuserope.kernels.decode.tiles import state_tile
 from fuserope.kernels.decode_ops.rows import FLOATS, SCHEMA, Rows, apart_from, expect
 from fuserope.kernels.launch.specialise import LaunchRequest, launch
+from fuserope.kernels.schedule.steps import state_tile
 from fuserope.kernels.target import runs_kernels
 
 _EPSILON = 1e-6
@@ -131,21 +131,21 @@ def request(given: Arguments, rows: Rows, out: Tensor) -> LaunchRequest:
         [indices.shape[1], indices.stride(1)] if indices is not None and snapshots else [1, 0]
     )
     arguments += rows.arguments(batch, tokens, len(pool))
-    tile = state_tile(rows.count(batch) * heads, keys, values)
+    width, warps = state_tile(rows.count(batch) * heads, keys, values, Hints(()))
     constants = {
         "HEADS": heads,
         "GROUP": heads // given.q.shape[2],
         "K": keys,
         "V": values,
         "KEYS": next_power_of_two(keys),
-        "VALUES": tile.values,
+        "VALUES": width,
         "NORM": given.use_qk_l2norm_in_kernel,
         "SNAPSHOTS": snapshots,
         "KEY_STRIDE": pool.stride(2),
         "VALUE_STRIDE": pool.stride(3),
     }
-    programs = rows.programs(batch) * heads * -(-values // tile.values)
-    return LaunchRequest(gated_delta_rule, programs, arguments, constants, tile.warps)
+    programs = rows.programs(batch) * heads * -(-values // width)
+    return LaunchRequest(gated_delta_rule, programs, arguments, constants, warps)
 
 
 def _split(values: tuple[Any, ...]) -> tuple[Arguments, Rows]:

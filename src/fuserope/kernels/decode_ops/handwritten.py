@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from fuserope.kernels.decode import intrinsics as aten
+from fuserope.kernels.decode_ops import intrinsics as aten
 
 
 @triton.jit

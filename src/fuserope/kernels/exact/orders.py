@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from fuserope.ir.order import WARP, Order
-from fuserope.ir.primitives.formulas import MOMENTS, NORMS, VECTORISED_WIDTH
-from fuserope.ir.sizes import next_power_of_two, quotient
+from fuserope.ir.plan import MAX_KEYS
+from fuserope.ir.primitives.formulas import MOMENTS, NORMS, SUMS, VECTORISED_WIDTH
+from fuserope.ir.sizes import next_power_of_two, product, quotient, span
 from fuserope.ir.values import Value, viewed
 
-MANY_ROWS = 16
-"""From this many rows on, the order no longer depends on their number."""
+ROW_COUNTS = 1, 2, 4, 8, 16, 32
+"""One for each order in which ATen may sum."""
 
 
 def aten_order(value: Value, rows: int) -> Order | None:
-    """For a library reduction of `rows` rows. None where ATen takes a path not modelled here."""
+    """For `rows` rows, or matrices. None where ATen takes a path not modelled here."""
     width, dtype = value.args[0].shape[-1], value.args[0].dtype
     if value.op in NORMS:
         return _norm_order(width, dtype)
     if value.attrs[0][-1] != 1:
-        return None
+        return _column_order(width, rows, apart) if (apart := columns(value)) > 1 else None
     # A mean multiplies by float(rows) / float(rows * width), which is 1 / width only while exact.
     odd = (rows * width) // ((rows * width) & -(rows * width))
     if value.op == "mean" and odd >= 2**24 and width & (width - 1):
@@ -28,6 +31,27 @@ def aten_order(value: Value, rows: int) -> Order | None:
     if width >= VECTORISED_WIDTH and not _rows_are_aligned(value, vector):
         return None  # ATen adds the head of such a row apart from its vectors
     return _reduction_order(width, rows, vector)
+
+
+def columns(value: Value) -> int:
+    """If a sum runs down the columns of dense float32 matrices, how many one has. Otherwise 1."""
+    if value.op not in SUMS:
+        return 1
+    (x,), (strides,) = value.args, value.attrs
+    dense = span(x.shape, strides) == product(x.shape) and isinstance(strides[-1], int)
+    return (
+        max(strides[-1], 1) if dense and x.dtype == torch.float32 and x.shape[-1] <= MAX_KEYS else 1
+    )
+
+
+def _column_order(height: int, matrices: int, width: int) -> Order | None:
+    """`Reduce.cuh`: a thread sums up to four columns, and few threads share one."""
+    together = math.gcd(width, 4)
+    across = min(_last_power_of_two(matrices * width // together), WARP)
+    threads = min(_last_power_of_two(height), 512 // together // across)
+    if height < min(16 * threads, 256):
+        threads = 1
+    return Order(threads, 1, False, _halving(threads)) if -(-height // threads) < 256 else None
 
 
 def _rows_are_aligned(value: Value, vector: int) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuserope.compat.dispatch import autocast_off
+from fuserope.compat.dispatch import autocast_off, uses_own_depthwise_kernel
 from fuserope.ir import values
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.plan_text import digest
@@ -28,7 +28,7 @@ from fuserope.kernels import reference
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.exact import samples
-from fuserope.kernels.exact.orders import MANY_ROWS, aten_order
+from fuserope.kernels.exact.orders import ROW_COUNTS, aten_order, columns
 from fuserope.kernels.exact.verdicts import Verdict
 from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.launch.tables import every_pattern, fits_a_table
@@ -47,7 +47,7 @@ _verdicts: LruCache[bool] = LruCache(512)
 
 
 def row_count(value: Value, hints: Hints) -> int:
-    return hints.of(product(value.shape[:-1]))
+    return hints.of(product(value.shape[:-1])) // columns(value)
 
 
 def candidates(value: Value, rows: int) -> list[Any]:
@@ -86,12 +86,25 @@ def _probes(plan: Plan, hints: Hints, device: torch.device) -> Iterator[tuple[Va
     """Each library op with its choices, for every row count that it may meet."""
     smallest = Hints([min(size, 2) for size in hints.values])
     for value in filter(formulas.is_library, plan.values):
+        if value.op == "depthwise" and not _is_atens_own(value, hints, device):
+            continue
         counts = {row_count(value, hints)}
         if not isinstance(product(value.shape[:-1]), int):
             fewest = max(row_count(value, smallest), 1)
-            counts |= {max(fewest, rows) for rows in (1, 2, 4, 8, MANY_ROWS)}
+            counts |= {max(fewest, rows) for rows in ROW_COUNTS}
         for rows in sorted(counts):
             yield value, [_probe(value, rows, choice, device) for choice in _tried(value, rows)]
+
+
+def _is_atens_own(convolution: Value, hints: Hints, device: torch.device) -> bool:
+    """cuDNN picks its kernel by shape, so a probe at another shape would prove nothing."""
+    x, weight = (
+        torch.empty_strided(
+            *map(hints.of_all, (arg.shape, strides)), dtype=arg.dtype, device=device
+        )
+        for arg, strides in zip(convolution.args[:2], convolution.attrs)
+    )
+    return uses_own_depthwise_kernel(x, weight, *(arg.attrs[0] for arg in convolution.args[3:]))
 
 
 def _probe(value: Value, rows: int, choice: Any, device: torch.device) -> _Probe:
@@ -124,6 +137,11 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
     reduction = value.op in formulas.REDUCTIONS
 
     def shape_of(x: Value) -> Shape:
+        if (width := columns(value)) > 1:
+            return rows, width, x.shape[-1]
+        if value.op == "depthwise":
+            outer = (_POINTWISE_ROWS, 64) if x in (value, value.args[0]) else (64, 1)
+            return (*outer, x.shape[2]) if len(x.shape) == 3 else (64,)
         if reduction:
             return (rows, x.shape[-1]) if x in (value, value.args[0]) else x.shape
         return (_POINTWISE_ROWS, 64, 2)
@@ -132,7 +150,8 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
         if arg.op in SCALARS:
             number = _ANY_NUMBER if value.dtype.is_floating_point else 1
             return arg if arg.op == "number" else values.number(number)
-        layouts.append(Layout(shape_of(arg), dense_strides(shape_of(arg)), arg.dtype))
+        order = (0, 2, 1) if columns(value) > 1 else None
+        layouts.append(Layout(shape_of(arg), dense_strides(shape_of(arg), order), arg.dtype))
         return values.tensor_input(len(layouts) - 1, shape_of(arg), arg.dtype)
 
     args = [stand_in(arg) for arg in value.args]

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
-from fuserope.ir.plan_text import AnyPlan
+from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.kernels.exact.samples import Draw
+from fuserope.kernels.launch.executable import Executable
 
 
 @dataclass(frozen=True)
 class Request:
-    plan: AnyPlan
+    plan: Plan
     device: torch.device
     sizes: tuple[int, ...]
     numbers: tuple[float, ...]
@@ -34,20 +33,15 @@ class Request:
     """Equal for equal original nodes. Two regions with one plan can still differ in eager."""
 
 
-class Kernels(Protocol):
-    def run(self, args: Sequence[Any], offered: Sequence[Tensor] = ()) -> list[Tensor]: ...
-
-
 @dataclass(frozen=True)
 class Attempt:
     """One way to run a plan. It is used if it passes the check against eager."""
 
-    kernels: Kernels | None
+    kernels: Executable | None
     """None for PyTorch ops."""
-    draws: Sequence[Draw]
-    """The inputs for the check: at the traced sizes, then at any that need other kernels."""
-    source: Callable[[], str]
-    """The text of the kernels, once they have run."""
+    draw: Draw
+    """The inputs for the check."""
+    source: str
     tolerance: float = 0
     inlined: bool = False
     """Whether Inductor is to compile the plan's PyTorch ops, instead of calling an op."""

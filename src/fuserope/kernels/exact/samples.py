@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fuserope.compat.dispatch import autocast_off
 from fuserope.ir.plan import Plan
-from fuserope.ir.plan_text import AnyPlan
 from fuserope.ir.sizes import Hints, span
 from fuserope.ir.values import FLOAT8, in_order
 from fuserope.kernels.target import interpreting
@@ -121,9 +120,11 @@ def difference(got: Sequence[Tensor], want: Sequence[Tensor], tolerance: float =
 def tolerance(plan: Plan) -> float:
     """Far above what another order of summation costs, and far below any wrong element."""
     floats = [value.dtype for value in plan.values if value.dtype.is_floating_point]
+    if any(value.op in ("matmul", "depthwise") for value in plan.values):
+        floats.append(torch.float16)  # eager may use TF32, which has that precision
     return max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in floats)])
 
 
-def narrows(plan: AnyPlan) -> bool:
-    sizes = {value.dtype.itemsize for value in plan.values if value.dtype}
+def narrows(plan: Plan) -> bool:
+    sizes = {value.dtype.itemsize for value in plan.values}
     return 2 in sizes and len(sizes) > 1

@@ -9,18 +9,25 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from fuserope.ir import index
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Split, Var
-from fuserope.ir.plan import Layout, Write
+from fuserope.ir.plan import CAUSAL_CONV, GATED_DELTA, Layout, Plan, Write
 from fuserope.ir.sizes import Hints, Shape, Size, next_power_of_two, product
 from fuserope.ir.values import Unsupported, Value, in_order
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, limit_run, on_lanes
 from fuserope.kernels.schedule.statistics import TileEvaluator
+from fuserope.kernels.schedule.steps import (
+    MatrixEvaluator,
+    WindowEvaluator,
+    lane_count,
+    unroll_window,
+)
 from fuserope.kernels.schedule.wide_rows import RowShape, is_wide, row_shape
 
 MAX_LANES = 16384
@@ -50,6 +57,8 @@ class Section:
     run: int
     """The most neighbouring elements that one row of a load or store covers."""
     shape: RowShape | None = None
+    column: Var | None = None
+    """If set, the last of `rows`, and a tile varies along no other. See `steps`."""
     assignments: list[Assignment] = field(default_factory=list)
 
     @property
@@ -79,11 +88,13 @@ class _Piece:
 
 
 def schedule(
-    stores: Sequence[Store], layouts: Sequence[Layout], hints: Hints, device: str, tiled: bool
+    stores: Sequence[Store], layouts: Sequence[Layout], hints: Hints, plan: Plan, tiled: bool
 ) -> list[Section]:
     """Unless `tiled`, the lanes become loops, and may be as many as they are."""
-    evaluator = Evaluator(hints, device)
-    wide = list(filter(is_wide, in_order(store.value for store in stores)))
+    device, matrices = plan.device, plan.kind == GATED_DELTA
+    windows = WindowEvaluator(hints, device) if plan.kind == CAUSAL_CONV else None
+    evaluator = windows or Evaluator(hints, device)
+    wide = [] if matrices else list(filter(is_wide, in_order(store.value for store in stores)))
     groups: dict[tuple[Shape, Value | None, int], list[_Piece]] = defaultdict(list)
     for store in stores:
         # A wide row fills the registers, so it shares a section only with those who share its work.
@@ -95,17 +106,19 @@ def schedule(
             groups[extents, statistic, alone and width].append(piece)
     sections = []
     for (extents, statistic, _), group in groups.items():
-        if not tiled:
-            sections.append(_section(group, hints, device, MAX_LANES))
-        elif (
-            statistic
-            and any(piece.whole_rows for piece in group)
-            and (shape := row_shape(statistic, hints.of(product(extents))))
-        ):
-            runs = [part for piece in group for part in _in_runs(piece, shape.run)]
-            sections.append(_section(runs, hints, device, shape.run, shape))
-        else:
-            sections.append(_section(_fitted(group), hints, device))
+        shape, run, sums = None, MAX_LANES, [piece for piece in group if piece.whole_rows]
+        if matrices and sums and sums[0].rows and isinstance(sums[0].rows[-1].extent, int):
+            sections.append(_matrix_section(group, sums[0], hints, device))
+            continue
+        if tiled and statistic and sums:
+            shape = row_shape(statistic, hints.of(product(extents)))
+        if shape:
+            group, run = [x for piece in group for x in _in_runs(piece, shape.run)], shape.run
+        elif tiled:
+            run = _run(group := _fitted(group))
+        order = partial(_walking_order, hints=hints)
+        sections.append(section := Section(_row_variables(order(group[0])), run, shape))
+        _assign(section, group, windows or TileEvaluator(hints, device, run, bool(shape)), order)
     for section in sections:
         _check_bounds([*section.terms, *(a.place for a in section.assignments)], layouts, hints)
     return sections
@@ -142,6 +155,8 @@ def _pieces(store: Store, layout: Layout, evaluator: Evaluator) -> list[_Piece]:
     hints = evaluator.hints
 
     def classify(box: Box) -> _Piece | None:
+        if isinstance(evaluator, WindowEvaluator):
+            unroll_window(box)
         term, place = (evaluator.element(v, box.index) for v in (store.value, store.target))
         if term is place:
             return None
@@ -227,20 +242,28 @@ def _run(group: list[_Piece]) -> int:
     return min(max(widths), MAX_RUN) if widths else run
 
 
-def _section(
+def _row_variables(order: Sequence[Var]) -> tuple[Var, ...]:
+    return tuple(Var(("row", i), var.extent) for i, var in enumerate(order))
+
+
+def _matrix_section(group: list[_Piece], first: _Piece, hints: Hints, device: str) -> Section:
+    rows = _row_variables(first.rows)
+    section = Section(rows, 1, column=rows[-1])
+    _assign(section, group, MatrixEvaluator(hints, device, rows[-1]), lambda piece: piece.rows)
+    section.run = lane_count([*section.terms, *(a.place for a in section.assignments)])
+    return section
+
+
+def _assign(
+    section: Section,
     group: list[_Piece],
-    hints: Hints,
-    device: str,
-    run: int | None = None,
-    shape: RowShape | None = None,
-) -> Section:
-    order = _walking_order(group[0], hints)
-    rows = tuple(Var(("row", i), var.extent) for i, var in enumerate(order))
-    section = Section(rows, run or _run(group), shape)
-    evaluator = TileEvaluator(hints, device, section.run, shape is not None)
+    evaluator: TileEvaluator,
+    order: Callable[[_Piece], list[Var]],
+) -> None:
+    shape = section.shape
     for piece in group:
-        unused, names = list(rows), {}
-        for var in _walking_order(piece, hints):
+        unused, names = list(section.rows), {}
+        for var in order(piece):
             names[var] = next(row for row in unused if row.extent == var.extent)
             unused.remove(names[var])
         least = shape.run // piece.step if shape else 1  # so that all runs have one layout
@@ -252,7 +275,6 @@ def _section(
             raise Unsupported("its pieces do not line up", request.value) from None
         lanes = Lanes.of(piece.lanes, least)
         section.assignments.append(Assignment(place, value, lanes, store.summed))
-    return section
 
 
 def updates_in_place(sections: Sequence[Section], slot: int) -> bool:
@@ -267,6 +289,16 @@ def updates_in_place(sections: Sequence[Section], slot: int) -> bool:
         accesses = [x for x in section.terms + places if x.op == "load" and x.attrs[0] == slot]
         rows = set(section.rows)
         if parts := {tuple(row_part(c, rows) for c in access.attrs[1]) for access in accesses}:
-            mixed = any(c and not c.vars <= rows for part in parts for c in part)
+            mixed = any(c and not _tells_rows_apart(c, rows) for part in parts for c in part)
             found.append(len(parts) == 1 and not mixed)
     return found == [True]
+
+
+def _tells_rows_apart(coordinate: Affine, rows: set[Var]) -> bool:
+    """Whether its lanes, if it has any, stay between two of its rows."""
+    if coordinate.vars <= rows:
+        return True
+    if any(var.source or not isinstance(step, int) for var, step in coordinate.terms):
+        return False
+    reach = sum(abs(step) * (var.extent - 1) for var, step in coordinate.terms if var not in rows)
+    return bool(reach < math.gcd(*(step for var, step in coordinate.terms if var in rows)))

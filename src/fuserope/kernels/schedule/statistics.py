@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import reduce
 
 from fuserope.ir import expr, index
@@ -10,13 +11,15 @@ from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Index, Split, Var
 from fuserope.ir.order import Order
-from fuserope.ir.sizes import Hints
+from fuserope.ir.sizes import Hints, next_power_of_two
 from fuserope.ir.values import Unsupported, Value
 from fuserope.kernels.schedule.lanes import Lanes, lanes_of, limit_run, on_lanes
 from fuserope.kernels.schedule.threads import folds, lane_op, last_width
 from fuserope.kernels.schedule.welford import Turn, welford
 
 MAX_PARTS = 8
+_SUMS = 4
+"""Without vectors, a thread of ATen still keeps this many running sums."""
 
 
 class TileEvaluator(Evaluator):
@@ -36,17 +39,33 @@ class TileEvaluator(Evaluator):
             raise Unsupported("one statistic is taken across the rows of another")
         if (order := value.attrs[1]) is None:
             return self._in_any_order(value.args[0], at)
+        if self.holds_whole(value):
+            return self._whole(value, at)
         width = min(order.threads, max(self.run // order.vector, order.threads // MAX_PARTS, 1))
         contiguous = self.wide and order.vector > 1
         while True:
             try:
-                return self._in_order(value, at, width, contiguous)
+                return self.in_order(value, at, width, contiguous)
             except Split as request:
                 if not lanes_of(request.var) or order.threads // width >= MAX_PARTS:
                     raise Unsupported("the row is not cut where ATen's order is") from None
                 width, contiguous = width if contiguous else width // 2, False
 
-    def _in_order(self, value: Value, at: Index, width: int, contiguous: bool) -> Expr:
+    def holds_whole(self, value: Value) -> bool:
+        """Whether the row is loaded at once. A load for each turn would be too many."""
+        order = value.attrs[1]
+        return bool(order.vector == 1 and value.args[0].shape[-1] > _SUMS * order.threads)
+
+    def _whole(self, value: Value, at: Index) -> Expr:
+        (x,) = value.args
+        lanes = Lanes((x.shape[-1],), next_power_of_two(x.shape[-1]))
+        try:
+            term = self.element(x, (*at[:-1], Affine.of(lanes.vars[0])))
+        except Split:
+            raise Unsupported("the row is not cut where ATen's order is") from None
+        return whole_row(value, _padded_with_zeros(term, lanes), lanes.width)
+
+    def in_order(self, value: Value, at: Index, width: int, contiguous: bool) -> Expr:
         """ATen's threads are held as groups of `width` lanes."""
         (x,), (kind, order) = value.args, value.attrs
         firsts, steps = range(0, order.threads, width), list(folds(order, width, self.wide))
@@ -60,22 +79,16 @@ class TileEvaluator(Evaluator):
                 turn.live, [lane_op("pick", *turn.elements, *lanes, i) for i in range(order.vector)]
             )
 
-        def running(terms: list[Expr]) -> Expr:
-            if kind != "squares":
-                return reduce(expr.add, terms)
-            first, *rest = terms
-            return reduce(lambda total, x: expr.fma(x, x, total), rest, expr.mul(first, first))
-
         def thread_sum(turns: list[Turn]) -> Expr:
             if not turns:
                 return expr.node("nothing", (), value.dtype)
             if order.chained:
-                return running([element for turn in turns for element in picked(turn).elements])
-            # Without vectors ATen still keeps four running sums, and a row has at most four turns.
+                return _running(
+                    kind, [element for turn in turns for element in picked(turn).elements]
+                )
             reads = [turn.elements for turn in turns]
-            sums = [
-                running(list(column)) for column in (zip(*reads) if order.vector > 1 else reads)
-            ]
+            shares = zip(*reads) if order.vector > 1 else _dealt([x for (x,) in reads])
+            sums = [_running(kind, share) for share in shares]
             return reduce(expr.add, picked(Turn(width, sums)).elements)
 
         if kind in ("mean", "deviations"):
@@ -85,8 +98,7 @@ class TileEvaluator(Evaluator):
             (result,) = reduce(
                 lambda sums, step: step.sums(sums), steps, list(map(thread_sum, groups))
             )
-        if kind == "sum":  # ATen starts from +0, which shows when every term is -0
-            result = expr.add(result, expr.number(0, value.dtype))
+        result = _from_zero(kind, result)
         return lane_op("single", result, last_width(steps, width), 1) if self.wide else result
 
     def _turns(
@@ -120,6 +132,57 @@ class TileEvaluator(Evaluator):
             term = _padded_with_zeros(reduce(expr.add, same), lanes)
             sums.append(expr.node("lane_sum", (term,), x.dtype, (lanes.width,), lanes.vars))
         return reduce(expr.add, sums)
+
+
+def whole_row(value: Value, term: Expr, width: int) -> Expr:
+    """The statistic `value` of a row that `term` holds in `width` lanes, padded with zeros."""
+    kind, order = value.attrs
+    if order is None:
+        return lane_op("lane_sum", term, width)
+    if kind not in ("sum", "squares"):
+        raise Unsupported("a variance cannot be taken in ATen's order here")
+    threads = order.threads
+    turn = min(threads * (order.vector if order.vector > 1 else _SUMS), width)
+    turns = _blocks(term, width, turn)[: -(-value.args[0].shape[-1] // turn)]
+
+    def places(vectors: Expr) -> list[Expr]:
+        if order.vector == 1:
+            return _blocks(vectors, turn, threads)
+        return [lane_op("pick", vectors, turn, threads, i) for i in range(order.vector)]
+
+    if order.chained:
+        total = _running(kind, [place for vectors in turns for place in places(vectors)])
+    else:
+        total = reduce(expr.add, places(_running(kind, turns)))
+    left = sorted(order.folds)
+    for distance in order.folds:
+        lanes = 1 << len(left)
+        total = lane_op("joined", total, lanes, lanes // 2, 1 << left.index(distance))
+        left.remove(distance)
+    return _from_zero(kind, total)
+
+
+def _blocks(term: Expr, width: int, size: int) -> list[Expr]:
+    if width <= size:
+        return [term]
+    halves = (lane_op("half", term, width, width // 2, upper) for upper in (False, True))
+    return [block for half in halves for block in _blocks(half, width // 2, size)]
+
+
+def _dealt(terms: list[Expr]) -> list[list[Expr]]:
+    return [terms[first::_SUMS] for first in range(min(_SUMS, len(terms)))]
+
+
+def _running(kind: str, terms: Sequence[Expr]) -> Expr:
+    if kind != "squares":
+        return reduce(expr.add, terms)
+    first, *rest = terms
+    return reduce(lambda total, x: expr.fma(x, x, total), rest, expr.mul(first, first))
+
+
+def _from_zero(kind: str, total: Expr) -> Expr:
+    """ATen starts a sum from +0, which shows when every term is -0."""
+    return expr.add(total, expr.number(0, total.dtype)) if kind == "sum" else total
 
 
 def _padded_with_zeros(term: Expr, lanes: Lanes) -> Expr:

@@ -13,12 +13,13 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.order import WARP, Order
 from fuserope.kernels.schedule.lanes import lanes_of
 
-LANE_OPS = ("fold", "side", "half", "pick", "single", "by_lane")
+LANE_OPS = ("fold", "side", "joined", "half", "pick", "single", "by_lane", "turned")
 """Their `attrs` begin with the number of lanes of the operand, and that of the result.
 
-`fold` gives two lanes their sum or difference, and `side` gives both the number of one. `half` is
-one half of the lanes, `pick` every n-th lane, and `single` the number that all lanes hold.
-`by_lane` is a constant for each lane.
+`fold` gives two lanes their sum or difference, `side` gives both the number of one, and `joined`
+makes one lane of their sum. `half` is one half of the lanes, `pick` every n-th lane, and `single`
+the number that all lanes hold. `by_lane` is a constant for each lane. `turned` lays the rows of a
+tile along the lanes.
 """
 
 

@@ -10,8 +10,9 @@ import sympy
 
 from fuserope.ir.order import WARP
 from fuserope.ir.plan import Layout
-from fuserope.ir.sizes import Hints, product
+from fuserope.ir.sizes import Hints, Size, next_power_of_two, product
 from fuserope.kernels.schedule.sections import Section
+from fuserope.kernels.schedule.steps import state_tile, warps_for
 
 VECTOR_BYTES = 16
 TERMS_PER_ROW = 16
@@ -36,9 +37,13 @@ def choose(
 ) -> tuple[int, list[Tile]]:
     """The number of warps, and each section's tile."""
     work = [hints.of(s.row_count) * s.run * len(s.assignments) for s in sections]
+    blocks = [_block(section, hints) if section.column else None for section in sections]
     warps, vector = _shape(sections[work.index(max(work))], layouts, hints)
-    tiles = []
-    for section, share in zip(sections, work):
+    warps, tiles = max((block[1] for block in blocks if block), default=warps), []
+    for section, share, block in zip(sections, work, blocks):
+        if block:
+            tiles.append(Tile(block[0]))
+            continue
         # One vector per thread keeps every load of the tile in one layout.
         rows = max(WARP * warps * vector // _itemsize(section, layouts) // section.run, 1)
         rows = 1 if section.shape else rows
@@ -53,6 +58,22 @@ def choose(
         else:
             tiles.append(Tile(rows))
     return warps, tiles
+
+
+def _block(section: Section, hints: Hints) -> tuple[int, int]:
+    """The columns and the warps of a matrix's tile."""
+    *heads, columns = (var.extent for var in section.rows)
+    if any(term.op == "turned" for term in section.terms):
+        return next_power_of_two(columns), warps_for(next_power_of_two(columns) * section.run)
+    return state_tile(product(heads), section.run, columns, hints)
+
+
+def covered(section: Section, tile: Tile) -> Size:
+    """The rows of its tiles. Each matrix begins a new one."""
+    if not section.column:
+        return section.row_count
+    *heads, columns = (var.extent for var in section.rows)
+    return product([*heads, -(-columns // tile.rows) * tile.rows])
 
 
 def _itemsize(section: Section, layouts: Sequence[Layout]) -> int:
@@ -97,7 +118,7 @@ def turns(sections: Sequence[Section], tiles: Sequence[Tile]) -> list[int] | Non
 
     Q and K then reach a token together, and its table rows come from memory once.
     """
-    same_tokens = len({section.rows[:1] for section in sections}) == 1
+    same_tokens = len({s.rows[:1] for s in sections}) == 1 and not any(s.column for s in sections)
     if len(sections) == 1 or not same_tokens or any(tile.programs for tile in tiles):
         return None
     counts = [sympy.sympify(s.row_count) / tile.rows for s, tile in zip(sections, tiles)]

@@ -1,129 +1,156 @@
-"""Grows a seed downstream: to the new state, its write-back, and the output with its casts."""
+"""Grows a step along its state: to the write-back and the output, then up through its operands.
+
+`regions.growth` follows one activation, and stops at a second tensor of its size. A step is defined
+by its state instead, whose readers and writers lie on both sides of the seed.
+"""
 
 from __future__ import annotations
 
 import heapq
-import math
+import itertools
+from collections.abc import Callable, Sequence
 
-from torch import fx
+from torch import Tensor, fx
 
-from fuserope.graph.trace import tensor_arguments
-from fuserope.ir.decode import BATCH, CAUSAL_CONV, HEAD, VALUE, Apply, Position, Result, reachable
-from fuserope.patterns.decode.evaluate import Blocked
-from fuserope.patterns.decode.memory import Memory, View
-from fuserope.patterns.decode.seeds import StepSeed, tilings
+from fuserope.graph.examples import example
+from fuserope.graph.node_info import numel
+from fuserope.graph.operands import concrete
+from fuserope.graph.rules import Kind
+from fuserope.graph.walk import reached
+from fuserope.ir.plan import MAX_KEYS
+from fuserope.patterns.decode.memories import Memories
+from fuserope.regions.growth import MAX_DEPTH, MAX_NODES
+from fuserope.regions.region import Seed
 
-MAX_VALUES = 500
-"""Growth stops here. One token of a delta rule takes about 70."""
-
-
-def terms(position: Position) -> list[object]:
-    """What of a position tells the threads of a kernel apart."""
-    return [index if index.terms else None for index in position]
+MAX_TOKENS = 7
 
 
-class StepGrowth:
-    """Tries nodes on the seed's evaluator, whose record of absorbed nodes is therefore too long."""
+def grow(
+    memories: Memories, seed: Seed, others: Sequence[Seed], eligible: Callable[[fx.Node], bool]
+) -> set[fx.Node]:
+    """The nodes that do the work. Of the `others`, those on the same state are further tokens."""
+    tokens = [other for other in others if other.source is seed.source and len(other.ends) > 1]
+    tokens = tokens[: MAX_TOKENS - 1]
+    while True:
+        foreign = {node for other in others if other not in tokens for node in other.core}
+        growth = _StepGrowth(memories, seed, tokens, lambda n: n not in foreign and eligible(n))  # noqa: B023
+        growth.along_the_state()
+        whole = list(itertools.takewhile(lambda token: token.core <= growth.nodes, tokens))  # noqa: B023
+        if whole == tokens:
+            growth.prune()
+            growth.upstream()
+            return growth.nodes
+        tokens = whole
 
-    def __init__(self, seed: StepSeed) -> None:
-        self.seed, self.evaluator = seed, seed.evaluator
-        self.memories = self.evaluator.memories
-        self.state = self.evaluator.sources[self.seed.state.source]
-        absorbed = self.evaluator.absorbed.items()
-        self.stateful = {node for node, values in absorbed if any(map(self._reads_state, values))}
-        """The nodes that are known to depend on the old state."""
 
-    def goals(self) -> list[fx.Node]:
-        """The nodes worth computing, the seed first. What they need comes with them."""
-        goals, first = [self.seed.node], min(self.stateful)
-        filled = {view.memory for view in map(self.memories.filled_by, self.stateful) if view}
-        filled.add(self.state)
-        pending = sorted({node for memory in filled for node in self.memories.accessors(memory)})
-        tried = set(self.stateful)
-        while pending and len(self.evaluator.values) < MAX_VALUES:
-            node = heapq.heappop(pending)
-            target = None if node in tried or node < first else self.memories.filled_by(node)
-            tried.add(node)
-            if not target or not self._follows(node, filled):
-                continue
-            values = self.cover(node, target)[1]
-            if not values:
-                continue
-            self.stateful.add(node)
-            if self._is_worthwhile(node, values):
-                goals.append(node)
-            filled.add(target.memory)
-            for reader in self.memories.accessors(target.memory):
-                heapq.heappush(pending, reader)
-        return goals
+class _StepGrowth:
+    def __init__(
+        self,
+        memories: Memories,
+        seed: Seed,
+        tokens: Sequence[Seed],
+        eligible: Callable[[fx.Node], bool],
+    ) -> None:
+        self.memories, self.info, self.eligible = memories, memories.info, eligible
+        self.seed, self.heart, self.has_matrix = seed, seed.ends[0], len(seed.ends) > 1
+        self.cores = seed.core.union(*(token.core for token in tokens))
+        self.output = numel(seed.ends[-1])
+        self.nodes: set[fx.Node] = set()
+        self.results: set[fx.Node] = set()
+        """The nodes that depend on the heart."""
+        self.depths = {seed.source: 0}
+        """Of the memories that depend on the state."""
 
-    def updates_state(self, goals: list[fx.Node]) -> bool:
-        """Whether some goal joins the seed with the old state, element by element."""
-        wanted = {*self.seed.values, self.evaluator.add(self.seed.state)}
-        results = (value for goal in goals for value in self.evaluator.absorbed.get(goal, ()))
-        return any(wanted <= self._outside_sums(value) for value in results)
-
-    def cover(self, node: fx.Node, view: View) -> tuple[list[Position], list[int]]:
-        """A tiling of `view` under which each thread reads only its own part of the state."""
-        evaluator, barriers = self.evaluator, set(self.evaluator.barriers)
-        for positions in tilings(view.place.shape, evaluator.extents):
-            while evaluator.sees_through(node):
-                try:
-                    values = evaluator.written(node, view, positions)
-                except Blocked as blocked:
-                    if blocked.node in self.stateful or blocked.node in evaluator.barriers:
-                        break
-                    evaluator.barriers.add(blocked.node)
-                    continue
-                if all(map(self._stays_in_its_part, values)):
-                    return positions, values
-                break
-            evaluator.barriers.intersection_update(barriers)
-        return [], []
-
-    def _follows(self, node: fx.Node, filled: set[Memory]) -> bool:
-        """Anything may follow a state or a window. An output is followed only along one path."""
-        extents = self.evaluator.extents
-        for source in tensor_arguments(node):
-            memory = self.memories.view(source).memory
-            if memory not in filled:
-                continue
-            size = math.prod(self.memories.view(memory.root).place.shape)
-            if size > extents[BATCH] * extents[HEAD] * extents[VALUE] or memory == self.state:
-                return True
-            if all(
-                other is node or other in self.stateful for other in self.memories.accessors(memory)
-            ):
-                return True
-        return False
-
-    def _is_worthwhile(self, node: fx.Node, values: list[int]) -> bool:
-        if self.memories.flow.facts[node].writes:
-            return True
-        last = self.evaluator.values[values[-1]]
-        if isinstance(last, Apply) and last.op == "cast":
-            narrow = self.evaluator.values[last.operands[0]].dtype
-            if narrow and narrow.itemsize < last.dtype.itemsize:
-                return False
-        return not set(self.seed.values).isdisjoint(reachable(self.evaluator.values, values))
-
-    def _outside_sums(self, root: int) -> set[int]:
-        found, pending = set(), {root}
+    def along_the_state(self) -> None:
+        memories, tried = self.memories, set()
+        pending = sorted(memories.accessors(self.seed.source) | self.seed.core)
         while pending:
-            found.add(number := pending.pop())
-            value = self.evaluator.values[number]
-            if isinstance(value, Result):
-                pending |= {value.formula} - found
-            elif isinstance(value, Apply) and value.op != "sum":
-                pending |= set(value.operands) - found
-        return found
+            if (node := heapq.heappop(pending)) in tried:
+                continue
+            tried.add(node)
+            if not (node in self.seed.core or (self.eligible(node) and self._follows(node))):
+                continue
+            self.nodes.add(node)
+            if node is self.heart or self._reads_a_result(node):
+                self.results.add(node)
+            root, depth = memories.root(node), 0 if node in self.cores else self._depth(node)
+            self.depths[root] = depth
+            if self.eligible(root) and self.info.of(root).kind & Kind.BLANK:
+                self.nodes.add(root)
+            for user in memories.accessors(root):
+                if user > node:
+                    heapq.heappush(pending, user)
 
-    def _reads_state(self, value: int) -> bool:
-        return any(x.source == self.seed.state.source for x in self.evaluator.loads_of(value))
+    def _depth(self, node: fx.Node) -> int:
+        return 1 + max(self.depths.get(root, 0) for root in self.memories.roots(node))
 
-    def _stays_in_its_part(self, value: int) -> bool:
-        state = self.seed.state
-        loads = [x for x in self.evaluator.loads_of(value) if x.source == state.source]
-        if self.seed.kind != CAUSAL_CONV and not loads:
+    def _reads_a_result(self, node: fx.Node) -> bool:
+        return not self.memories.roots(node).isdisjoint(map(self.memories.root, self.results))
+
+    def _follows(self, node: fx.Node) -> bool:
+        """Anything may follow a state or a window, and what keeps its size may follow an output."""
+        info, roots = self.info, self.memories.roots(node)
+        ours, about = roots & self.depths.keys(), info.of(node)
+        if len(self.nodes) >= MAX_NODES or self._depth(node) > MAX_DEPTH:
             return False
-        return all(terms(load.position) == terms(state.position) for load in loads)
+        if any(map(self._needs_our_results, roots - ours)):
+            return False
+        size = max(map(numel, ours))
+        if node in self.cores or self.seed.source in ours or size > self.output:
+            return self.has_matrix or not about.sums
+        if self.has_matrix:
+            writes = self.memories.target(node) or about.kind & Kind.JOIN
+            return bool(writes or numel(node) <= self.output) and "bmm" not in about.ops
+        # What a convolution feeds is the next step's prologue.
+        alone = all(self.memories.accessors(root) <= {node, *self.nodes} for root in ours)
+        ready = all(root < self.heart for root in roots - ours)
+        return alone and ready and not about.sums and numel(node) <= size
+
+    def _needs_our_results(self, root: fx.Node) -> bool:
+        """For a tensor from outside, which could then not be an operand."""
+        before = reached([root], lambda x: self.info.producers(x) if x > self.heart else ())
+        return not self.results.isdisjoint(before)
+
+    def prune(self) -> None:
+        """Drop what leads neither to a write nor to a result that is worth storing."""
+        for node in sorted(self.nodes - self.cores, reverse=True):
+            root = self.memories.root(node)
+            used = any(x > node for x in self.memories.accessors(root) & self.nodes)
+            if not (used or root is not node or self._is_worth_storing(node)):
+                self.nodes.remove(node)
+
+    def _is_worth_storing(self, leaf: fx.Node) -> bool:
+        if leaf not in self.results or (self.has_matrix and numel(leaf) < self.output):
+            return False
+        ours = [root for root in self.memories.roots(leaf) if root in self.depths]
+        if numel(leaf) < max(map(numel, ours)):
+            return True
+        widens = any(example(leaf).itemsize > example(root).itemsize for root in ours)
+        if widens and not self.info.of(leaf).kind & ~(Kind.CAST | Kind.COPY | Kind.VIEW):
+            return False
+        return not any(self._escapes(root) for root in ours if root in self.nodes)
+
+    def _escapes(self, root: fx.Node) -> bool:
+        return not self.memories.accessors(root) <= self.nodes
+
+    def upstream(self) -> None:
+        """Later nodes come first, so that all the users of a value are decided before it is."""
+        pending = {root: 0 for node in self.nodes for root in self.memories.roots(node)}
+        while pending and len(self.nodes) < MAX_NODES:
+            depth = pending.pop(node := max(pending))
+            if node not in self.nodes and depth < MAX_DEPTH and self._is_operand(node):
+                self.nodes.add(node)
+                for root in self.memories.roots(node):
+                    pending[root] = max(pending.get(root, 0), depth + 1)
+
+    def _is_operand(self, node: fx.Node) -> bool:
+        """Whether the step should compute it."""
+        info = self.info
+        if not (isinstance(example(node), Tensor) and self.eligible(node)) or info.is_view(node):
+            return False
+        if (about := info.of(node)).sums:
+            narrow = concrete(example(info.sources(node)[0]).shape[-1]) <= MAX_KEYS
+            along_a_row = about.kind & (Kind.REDUCE | Kind.CONTRACTION) == Kind.REDUCE
+            if not (self.has_matrix and narrow and along_a_row):
+                return False
+        return not self._escapes(node)

@@ -12,66 +12,145 @@ y = (new * q).sum(-2)
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
+import sympy
+import torch
 from torch import fx
 
-from fuserope.ir.decode import CAUSAL_CONV, GATED_DELTA
+from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.node_info import numel
+from fuserope.graph.operands import concrete, free_symbols
+from fuserope.graph.rules import Kind
+from fuserope.graph.source_lines import target_name
+from fuserope.graph.trace import is_unpacking, tensor_arguments
+from fuserope.ir.plan import CAUSAL_CONV, GATED_DELTA, MAX_KEYS
 from fuserope.ir.remarks import Reason
-from fuserope.patterns.decode.describe import describe
-from fuserope.patterns.decode.drafts import extract_step
-from fuserope.patterns.decode.growth import StepGrowth
-from fuserope.patterns.decode.memory import Memories
-from fuserope.patterns.decode.seeds import StepSeed, find_seed
+from fuserope.patterns.decode import seeds as proofs
+from fuserope.patterns.decode.growth import MAX_TOKENS, grow
+from fuserope.patterns.decode.memories import Memories
+from fuserope.regions import words
 from fuserope.regions.extraction import Extraction
+from fuserope.regions.growth import gathers
 from fuserope.regions.pattern import Pattern, Words
-from fuserope.regions.region import Refusal, Seed
+from fuserope.regions.region import Placement, Refusal, Region, Seed
+
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int32, torch.int64
 
 
 class DecodeStep(Pattern):
-    noun = "step"
+    noun, excluded, waiting = "step", Kind.INTEGER, False
     advice: ClassVar[Mapping[Reason, str]] = {
-        Reason.UNSUPPORTED_INDEXING: "Keep the batch outermost in every tensor of the step.",
-        Reason.UNSUPPORTED_TENSOR: "Use float32, bfloat16 or float16.",
+        Reason.UNSUPPORTED_TENSOR: "Use float32, bfloat16 or float16, and fixed head sizes.",
         Reason.NEEDS_GRADIENT: "Decode under `torch.no_grad()` or `torch.inference_mode()`.",
         Reason.TOO_LARGE: "Use smaller heads.",
     }
 
-    def seeds(self) -> Iterable[Seed]:
-        self._judged: set[fx.Node] = set()  # a step of several tokens has several seeds
-        memories = Memories(self.flow)
-        hearts = (node for node in self.flow.graph.nodes if self._proven(memories, node))
-        return [Seed((node,), node, frozenset([node])) for node in hearts]
+    @abstractmethod
+    def proven(self, heart: fx.Node) -> Seed | None: ...
 
-    def extract(
-        self, seeds: Sequence[Seed], barred: Container[fx.Node], dropped: dict[fx.Node, Refusal]
-    ) -> Extraction | None:
-        """A step grows in its own IR."""
-        if not (seed := self._proven(Memories(self.flow), seeds[0].source)):
-            return None
-        found = extract_step(self.info, seed, dropped)
-        is_new = not self._judged.issuperset(found.region.nodes)
-        self._judged.update(found.region.nodes)
-        return found if is_new else None
+    @abstractmethod
+    def title(self, seed: Seed) -> str: ...
+
+    @property
+    def memories(self) -> Memories:
+        return Memories(self.info)
+
+    def seeds(self) -> Iterable[Seed]:
+        """They reserve no node, since a step takes in the further tokens of its state."""
+        found = list(filter(None, map(self.proven, self.flow.graph.nodes)))
+        self._hearts = [seed.ends[0] for seed in found]
+        return [replace(seed, core=frozenset()) for seed in found]
+
+    def again(self, seed: Seed) -> Seed | None:
+        return self.proven(seed.ends[0]) if seed.ends[0] in self._hearts_left() else None
+
+    def _hearts_left(self) -> list[fx.Node]:
+        return [heart for heart in self._hearts if heart in self.flow.facts]
+
+    def _later(self, seed: Seed) -> list[Seed]:
+        later = [heart for heart in self._hearts_left() if heart > seed.ends[0]]
+        return list(filter(None, map(self.proven, later[:MAX_TOKENS])))
+
+    def region(self, seeds: Sequence[Seed], barred: Container[fx.Node]) -> Region:
+        (seed,) = seeds
+        for node in sorted(seed.core):
+            if refusal := self._refusal(node, seed.ends[0]):
+                raise refusal
+        later, mode = self._later(seed), self.flow.facts[seed.ends[0]].mode
+
+        def eligible(node: fx.Node) -> bool:
+            about, other = self.info.of(node), self.flow.facts[node].mode
+            if about.problem or is_unpacking(node) or gathers(about.ops):
+                return False
+            alike = (other.grad, other.inference) == (mode.grad, mode.inference)
+            several = isinstance(example(node), tuple | list)
+            return alike and not (several or node in barred or self._refusal(node, node))
+
+        nodes, aliases = self.memories.linked(grow(self.memories, seed, later, eligible), barred)
+        return Region(self.noun, tuple(seeds), tuple(nodes), aliases=aliases)
+
+    def _refusal(self, node: fx.Node, guilty: fx.Node) -> Refusal | None:
+        if self.flow.is_tracked(node):
+            why = "the decode step needs a gradient, and its kernel has no backward pass"
+            return Refusal(Reason.NEEDS_GRADIENT, why, guilty)
+        tensors = tensors_in([example(x) for x in (node, *tensor_arguments(node))])
+        if other := next((x.dtype for x in tensors if x.dtype not in _DTYPES), None):
+            return Refusal(Reason.UNSUPPORTED_TENSOR, f"the step uses {other}", guilty)
+        return None
+
+    def refused(self, seed: Seed, refusal: Refusal) -> Sequence[Seed]:
+        """Its further tokens would be refused for the same reason."""
+        same = {other.ends[0] for other in self._later(seed) if other.source is seed.source}
+        self._hearts = [heart for heart in self._hearts if heart not in same]
+        return super().refused(seed, refusal)
+
+    def pinned(self, region: Region, placement: Placement) -> set[sympy.Symbol]:
+        """All sizes but the batch."""
+        working = [node for node in region.nodes if not self.info.is_view(node)]
+        nodes = (x for node in working for x in (node, *self.info.sources(node)))
+        tensors = tensors_in([example(node) for node in nodes])
+        return free_symbols(*(size for x in tensors for size in x.shape[1:]))
 
     def describe(self, found: Extraction) -> Words:
-        return describe(found.plan)
-
-    def _proven(self, memories: Memories, node: fx.Node) -> StepSeed | None:
-        return find_seed(memories, node, self.kind)
+        layout = self.title(found.region.seeds[0])
+        layout += ", state updated in place" if found.plan.writes else ""
+        working = (node for node in found.region.nodes if not self.info.is_view(node))
+        norms = (name for name in words.norms(found).split(", ") if not name.startswith("sum"))
+        return Words(layout, ", ".join(norms), ", ".join(map(target_name, working)))
 
 
 class CausalConv(DecodeStep):
     kind = CAUSAL_CONV
 
+    def proven(self, heart: fx.Node) -> Seed | None:
+        return proofs.causal_conv(self.memories, heart)
+
+    def title(self, seed: Seed) -> str:
+        sizes = concrete(example(seed.ends[0]).shape)
+        return f"causal convolution step, {max(sizes[1:], default=1)} channels"
+
 
 class GatedDelta(DecodeStep):
     kind = GATED_DELTA
 
-    def _proven(self, memories: Memories, node: fx.Node) -> StepSeed | None:
-        """An outer product that never meets the old state only looks like a step."""
-        if not (seed := super()._proven(memories, node)):
-            return None
-        growth = StepGrowth(seed)
-        return super()._proven(memories, node) if growth.updates_state(growth.goals()) else None
+    def proven(self, heart: fx.Node) -> Seed | None:
+        return proofs.gated_delta(self.memories, heart)
+
+    def title(self, seed: Seed) -> str:
+        shape, keys = [1, *concrete(example(seed.ends[0]).shape)], _keys(seed)
+        return f"gated delta step, {shape[-3]} heads of {keys}×{shape[-2] * shape[-1] // keys}"
+
+    def region(self, seeds: Sequence[Seed], barred: Container[fx.Node]) -> Region:
+        if (keys := _keys(seeds[0])) > MAX_KEYS:
+            why = f"keys have {keys} channels, and at most {MAX_KEYS} fit"
+            raise Refusal(Reason.TOO_LARGE, why, seeds[0].ends[0])
+        return super().region(seeds, barred)
+
+
+def _keys(seed: Seed) -> int:
+    heart, recall = seed.ends
+    return numel(heart) // numel(recall)

@@ -5,173 +5,164 @@ It decides only whether to fuse. What is then computed is the model's own expres
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from fuserope.compat.symbols import hint
+from fuserope.compat.tracing import pytree
 from fuserope.graph.examples import example
-from fuserope.graph.trace import Slot, Step, Trace
-from fuserope.ir.decode import (
-    AXES,
-    BATCH,
-    CAUSAL_CONV,
-    GATED_DELTA,
-    HEAD,
-    KEY,
-    VALUE,
-    Apply,
-    Digit,
-    Load,
-    Position,
-    Result,
-    axes_of,
-    reachable,
-)
-from fuserope.patterns.decode.addresses import Strided, linear
-from fuserope.patterns.decode.evaluate import Blocked, StepEvaluator
-from fuserope.patterns.decode.memory import Memories
-from fuserope.patterns.decode.rules import MAX_COLUMNS, is_short_depthwise
+from fuserope.graph.node_info import numel
+from fuserope.graph.operands import concrete, free_symbols
+from fuserope.graph.rules import op_name
+from fuserope.graph.trace import Slot
+from fuserope.graph.translate import Translator
+from fuserope.graph.walk import reached
+from fuserope.ir import values
+from fuserope.ir.elements import Evaluator
+from fuserope.ir.index import Affine, Box, Var
+from fuserope.ir.plan import MAX_COLUMNS
+from fuserope.ir.primitives import formulas
+from fuserope.ir.sizes import Hints
+from fuserope.ir.values import Unsupported, Value
+from fuserope.patterns.decode.memories import Memories
+from fuserope.regions.region import Seed
 
-aten = torch.ops.aten
-Extents = tuple[int, int, int, int]
+MAX_EXAMINED = 96
+_FACTORS = {"mul": ("self", "other"), "addcmul": ("tensor1", "tensor2"), "bmm": ("self", "mat2")}
+_TELLING = {*_FACTORS, "convolution", "sum", "cat"}
 
 
-@dataclass(frozen=True)
-class StepSeed:
-    """A depthwise convolution over a window, or the outer product `k·dᵀ` of a delta rule."""
-
-    node: fx.Node
-    kind: str
-    evaluator: StepEvaluator
-    positions: list[Position]
-    values: list[int]
-    state: Load
-    """How the old state is read."""
-
-
-def tilings(shape: Sequence[int], extents: Extents) -> Iterator[list[Position]]:
-    """The ways to cover a tensor with the axes, each element once, with `BATCH` outermost."""
-    size, dense = math.prod(shape), Strided.row_major(shape)
-    orders: list[Sequence[int | None]]
-    if extents[KEY] > 1:
-        columns, orders = 1, [AXES, (BATCH, HEAD, VALUE, KEY), (BATCH, HEAD, VALUE)]
-    else:  # None stands for the columns of a window
-        columns, orders = size // math.prod(extents), [(BATCH, VALUE, None), (BATCH, None, VALUE)]
-    for order in orders:
-        sizes = [columns if axis is None else extents[axis] for axis in order]
-        if math.prod(sizes) != size or not 0 < columns <= MAX_COLUMNS:
-            continue
-        steps = dict(zip(order, Strided.row_major(sizes).strides))
-        terms = [(Digit(axis, 1, extents[axis]), steps[axis]) for axis in order if axis is not None]
-        places = [dense.locate(linear(n * steps.get(None, 0), terms)) for n in range(columns)]
-        if None not in places:
-            yield [place for place in places if place is not None]
-
-
-def find_seed(memories: Memories, node: fx.Node, kind: str) -> StepSeed | None:
-    extents = _conv_extents if kind == CAUSAL_CONV else _delta_extents
-    prove = _window_state if kind == CAUSAL_CONV else _recalled_state
+def _steps(memories: Memories, node: fx.Node) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each ATen op of `node` with its arguments and its `result`."""
     trace = memories.flow.facts[node].trace
-    if not trace or not any(step.op in _HEARTS[kind] for step in trace.steps):
-        return None
-    if not memories.trace(node) or not isinstance(example(node), Tensor):
-        return None
-    if any(0 in map(hint, tensor.shape) for tensor in trace.tensors):
-        return None
-    for sizes in extents(trace, example(node)):
-        for positions in tilings(memories.view(node).place.shape, sizes):
-            evaluator = StepEvaluator(memories, memories.flow.facts[node].mode, sizes, set())
-            values = _evaluate(evaluator, node, positions)
-            if values and (state := prove(evaluator, values[-1])):
-                return StepSeed(node, kind, evaluator, positions, values, state)
-    return None
-
-
-_HEARTS = {
-    CAUSAL_CONV: (aten.convolution.default, aten.sum.dim_IntList),
-    GATED_DELTA: (aten.mul.Tensor, aten.bmm.default, aten.addcmul.default, aten.addcmul_.default),
-}
-
-
-def _evaluate(evaluator: StepEvaluator, node: fx.Node, positions: list[Position]) -> list[int]:
-    while evaluator.sees_through(node):
-        try:
-            return evaluator.written(node, evaluator.memories.view(node), positions)
-        except Blocked as blocked:
-            if blocked.node in evaluator.barriers:
-                break
-            evaluator.barriers.add(blocked.node)
-    return []
-
-
-def _shapes(step: Step, trace: Trace) -> dict[str, tuple[int, ...]]:
-    slots = {name: slot for name, slot in step.arguments.items() if isinstance(slot, Slot)}
-    slots["result"] = step.results[0]
-    return {name: tuple(map(hint, trace.tensors[x.index].shape)) for name, x in slots.items()}
-
-
-def _conv_extents(trace: Trace, result: Tensor) -> Iterator[Extents]:
-    for step in trace.steps:
-        if step.op is aten.convolution.default:
-            shapes = _shapes(step, trace)
-            if is_short_depthwise(step, shapes) and shapes["input"][1] > 1:
-                yield shapes["input"][0], 1, 1, shapes["input"][1]
-        elif step.op is aten.sum.dim_IntList:
-            shapes = _shapes(step, trace)
-            kept = [size for size in shapes["result"] if size > 1]
-            short = 1 < math.prod(shapes["self"]) // math.prod(kept) <= MAX_COLUMNS
-            if len(shapes["self"]) == 3 and short and len(kept) in (1, 2):
-                yield math.prod(kept[:-1]), 1, 1, kept[-1]
-
-
-def _is_outer_product(step: Step, trace: Trace) -> bool:
-    if step.op not in _HEARTS[GATED_DELTA]:
-        return False
-    shapes = _shapes(step, trace)
-    if step.op is aten.bmm.default:
-        return shapes["self"][2] == 1
-    factors = ("self", "other") if step.op is aten.mul.Tensor else ("tensor1", "tensor2")
-    return all(1 < math.prod(shapes.get(n, ())) < math.prod(shapes["result"]) for n in factors)
-
-
-def _delta_extents(trace: Trace, result: Tensor) -> Iterator[Extents]:
-    sizes = [size for size in map(hint, result.shape) if size > 1]
-    if not 2 <= len(sizes) <= 4 or not any(_is_outer_product(s, trace) for s in trace.steps):
+    if not (trace and isinstance(example(node), Tensor)):
         return
-    *lead, rows, columns = sizes
-    if len(lead) == 1 and result.ndim > 3 and hint(result.shape[0]) > 1:
-        lead.append(1)  # one head
-    batch, heads = (1, 1, *lead)[-2:]
-    yield from dict.fromkeys([(batch, heads, rows, columns), (batch, heads, columns, rows)])
+    for step in (step for step in trace.steps if op_name(step.op) in _TELLING):
+        given = {**step.arguments, "result": step.results[0]}
+        yield op_name(step.op), pytree.tree_map_only(Slot, lambda x: trace.tensors[x.index], given)
 
 
-def _recalled_state(evaluator: StepEvaluator, update: int) -> Load | None:
-    """The matrix from which the update subtracts what is recalled: one that it sums over keys."""
-    for number in reachable(evaluator.values, [update]):
-        value = evaluator.values[number]
-        if isinstance(value, Apply) and value.op == "sum":
-            matrices = [
-                x for x in evaluator.loads_of(number) if {KEY, VALUE} <= axes_of(x.position)
-            ]
-            if matrices:
-                return max(matrices, key=lambda x: (len(axes_of(x.position)), -x.source))
+def _upstream(memories: Memories, start: fx.Node) -> list[fx.Node]:
+    """The nodes nearby that have a rule. It does not look behind a sum."""
+    info = memories.info
+
+    def producers(node: fx.Node) -> list[fx.Node]:
+        if node is not start and info.of(node).sums:
+            return []
+        own = memories.roots(node)
+        found = (x for x in info.producers(node) if memories.root(x) in own)
+        return [x for x in found if info.supported(x)]
+
+    return list(itertools.islice(reached([start], producers), MAX_EXAMINED))
+
+
+def gated_delta(memories: Memories, heart: fx.Node) -> Seed | None:
+    """`heart` is an outer product. A factor comes from a sum over the matrix that it is added to.
+
+    The seed's ends are the heart and that sum, and its source is the old state.
+    """
+    info = memories.info
+    if not (_is_outer_product(memories, heart) and info.supported(heart)):
+        return None
+    size = numel(heart)
+
+    def matrices(node: fx.Node) -> list[fx.Node]:
+        """The nodes of the state's size that `node` is computed from, and their memories."""
+
+        def before(node: fx.Node) -> list[fx.Node]:
+            found = info.producers(node) if info.supported(node) else []
+            return [x for x in found if numel(x) == size]
+
+        return list(itertools.islice(reached([node], before), 1, MAX_EXAMINED))
+
+    def after(node: fx.Node) -> list[fx.Node]:
+        users = memories.accessors(memories.root(node))
+        return [x for x in users if x > node and info.supported(x) and numel(x) == size]
+
+    factors = _upstream(memories, heart)
+    joins = sorted(itertools.islice(reached([heart], after), MAX_EXAMINED))
+    for recall in (x for x in factors if info.of(x).sums and 1 < numel(x) < size):
+        states = {memories.root(x) for x in matrices(recall)}
+        if join := next((x for x in joins if states & set(map(memories.root, matrices(x)))), None):
+            between = [x for x in _upstream(memories, join) if x >= recall]
+            core = {heart, recall, join}
+            for node in sorted(between):
+                if not core.isdisjoint(info.producers(node)):
+                    core.add(node)
+            working = frozenset(x for x in core if not info.is_view(x))
+            return Seed((heart, recall), min(states), working)
     return None
 
 
-def _window_state(evaluator: StepEvaluator, output: int) -> Load | None:
-    """The history of a window whose oldest and newest columns come from different tensors."""
-    result = evaluator.values[output]
-    if not isinstance(result, Result):
+def _is_outer_product(memories: Memories, node: fx.Node) -> bool:
+    for op, given in _steps(memories, node):
+        factors = [given[name] for name in _FACTORS.get(op, ())]
+        if factors and all(isinstance(x, Tensor) for x in factors):
+            *sizes, size = (math.prod(concrete(x.shape)) for x in (*factors, given["result"]))
+            outer = op != "bmm" or concrete(factors[0].shape[2]) == 1
+            if outer and all(1 < n < size for n in sizes):
+                return 2 <= sum(n > 1 for n in concrete(example(node).shape)) <= 4
+    return False
+
+
+def causal_conv(memories: Memories, heart: fx.Node) -> Seed | None:
+    """`heart` sums over a window, whose oldest and newest columns come from different tensors.
+
+    The seed's source is the tensor that holds the oldest.
+    """
+    info = memories.info
+    if (dim := _window_dimension(memories, heart)) is None or not info.supported(heart):
         return None
-    columns = result.call.buffers[0].stores
-    oldest, newest = (
-        [x for x in evaluator.loads_of(columns[end].value) if VALUE in axes_of(x.position)]
-        for end in (0, -1)
-    )
-    history = [x for x in oldest if x.source not in {other.source for other in newest}]
-    token = [x for x in newest if x.source not in {other.source for other in oldest}]
-    return min(history, key=lambda load: load.source) if history and token else None
+    window = info.sources(heart)[0]
+    work = (x for x in _upstream(memories, heart) if not info.is_view(x))
+    nodes, aliases = memories.linked({heart, *(x for x in work if not info.of(x).sums)}, ())
+    if any(_joins_many_tokens(memories, node) for node in nodes):
+        return None
+    translator = Translator(memories.flow, None, aliases)
+    try:
+        for node in nodes[:-1]:
+            translator.run(node)
+        oldest, newest = _sources_of_the_ends(translator.value(window), dim)
+    except Unsupported:
+        return None
+    if not (oldest - newest and newest - oldest):
+        return None
+    return Seed((heart,), translator.inputs[min(oldest - newest)], frozenset([heart]))
+
+
+def _window_dimension(memories: Memories, node: fx.Node) -> int | None:
+    """Counted from the end."""
+    for op, given in _steps(memories, node):
+        if op == "convolution":
+            return -1
+        if op == "sum" and len(given.get("dim") or ()) == 1 and given["self"].dim() == 3:
+            (dim,) = given["dim"]
+            return dim % 3 - 3 if concrete(given["self"].shape[dim]) <= MAX_COLUMNS else None
+    return None
+
+
+def _joins_many_tokens(memories: Memories, node: fx.Node) -> bool:
+    """A number of tokens that varies from call to call is a prefill."""
+    cats = (given for op, given in _steps(memories, node) if op == "cat")
+    later = ((x, cat["dim"]) for cat in cats for x in cat["tensors"][1:] if x.dim() > 1)
+    return any(free_symbols(x.shape[dim]) for x, dim in later)
+
+
+def _sources_of_the_ends(window: Value, dim: int) -> list[set[int]]:
+    """The inputs that vary along the channels, in the first column and in the last."""
+    rank = len(window.shape)
+    others = [d for d in range(rank) if d != dim % rank and window.shape[d] > 1]
+    if not others:
+        raise Unsupported("it has one channel")
+    window = values.rewrite([window], lambda _, new: formulas.expand(new))[window]
+    channel, found = Var("channel", window.shape[others[-1]]), []
+    for column in (0, window.shape[dim] - 1):
+        at = [Affine()] * rank
+        at[dim], at[others[-1]] = Affine(column), Affine.of(channel)
+        pieces = Evaluator(Hints(()), "cpu").pieces(window, Box((channel,), tuple(at)))
+        terms = values.in_order(term for _, term in pieces)
+        found.append({x.attrs[0] for x in terms if x.op == "load" and x.vars})
+    return found

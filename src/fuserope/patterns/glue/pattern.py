@@ -30,18 +30,18 @@ from fuserope.patterns.glue.clusters import clusters, device_of
 from fuserope.patterns.glue.outside import outside
 from fuserope.regions import words
 from fuserope.regions.extraction import Extraction
+from fuserope.regions.growth import gathers
 from fuserope.regions.pattern import Pattern, Setting, Words
 from fuserope.regions.region import Refusal, Region, Seed
 
 MAX_ARGUMENTS = 64
 """Of any op, in torch's dispatcher."""
-_GATHERS = {"index", "index_select", "gather"}
 _PLAIN_BODIES = *RUN_ONCE, "cond", "while_loop"
 """Other higher-order ops, such as FlexAttention, run their bodies under `vmap` or compile them."""
 
 
 class Glue(Pattern):
-    kind, remark, excluded, whole = "glue", Glued, Kind.NONE, True
+    kind, remark, excluded, whole = "glue", Glued, Kind.CONTRACTION, True
 
     def __init__(self, info: GraphInfo, setting: Setting, remarks: list[Remark]) -> None:
         super().__init__(info, setting, remarks)
@@ -97,7 +97,7 @@ class Glue(Pattern):
         writes = any(map(self.flow.is_foreign, self.flow.facts[node].writes))
         if (tracked and writes) or self.flow.facts[node].mode.tangents:
             return "it needs a gradient"
-        if about.ops & _GATHERS:
+        if gathers(about.ops):
             return "a kernel could not report an index that is out of range"
         if "bmm" in about.ops:
             return "it is a matrix product"

@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import fuserope
-from fuserope.kernels.decode import loops
+from fuserope.kernels.codegen import cpp
+from fuserope.kernels.launch import executable
 from fuserope.testing import assert_fuses
 
 from support.decode_steps import (
@@ -19,13 +20,12 @@ from support.decode_steps import (
     recur,
     rolled,
     values_first,
-    wrong_sign_and_order,
 )
 
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(loops, "MIN_ELEMENTS", 0)
+    monkeypatch.setattr(cpp, "MIN_ELEMENTS", 0)
 
 
 def in_cpp(step, *args):
@@ -36,8 +36,16 @@ def in_cpp(step, *args):
 
 @pytest.mark.parametrize("step", [*DELTA_STEPS, recur])
 def test_each_spelling(step, any_size):
-    sums_the_new_state = step is not wrong_sign_and_order
-    assert in_cpp(step, *delta_inputs("cpu")) == sums_the_new_state
+    assert in_cpp(step, *delta_inputs("cpu"))
+
+
+def test_a_state_that_is_read_in_another_order_is_not_overwritten_early(any_size):
+    def reversed_keys(q, k, v, gate, beta, state):
+        out, new = recur(q, k, v, gate, beta, state)
+        state.copy_(new + state.flip(-2))
+        return out
+
+    assert not in_cpp(reversed_keys, *delta_inputs("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +80,7 @@ def test_without_the_loops_inductor_compiles_the_step(any_size, monkeypatch, fre
     def fail(*args, **kwargs):
         raise OSError("no compiler")
 
-    monkeypatch.setattr(loops, "build", fail)
+    monkeypatch.setattr(executable, "build", fail)
     assert not in_cpp(plain, *delta_inputs("cpu"))
 
 

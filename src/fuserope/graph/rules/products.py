@@ -1,0 +1,48 @@
+"""Rules for the matrix products and convolutions that are small enough to be written out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fuserope.graph.operands import Operand, Site, concrete
+from fuserope.graph.rules.table import Kind, rule
+from fuserope.ir import values
+from fuserope.ir.plan import MAX_COLUMNS, MAX_KEYS
+from fuserope.ir.values import Unsupported, Value
+
+
+def _is_plain(out: Site, x: Operand) -> bool:
+    return out.fake.is_floating_point() and x.fake.dtype == out.dtype
+
+
+def _by_library(out: Site, op: str, tensors: list[Operand], *numbers: int) -> Value:
+    args = [*(x.value for x in tensors), *map(values.number, numbers)]
+    strides = [x.strides_in(x.value.shape) for x in tensors]
+    return values.make(op, args, strides, out.shape, out.dtype)
+
+
+@rule(Kind.COMBINE, "bmm")
+def _bmm(out: Site, self: Operand, mat2: Operand) -> Value:
+    _, rows, inner, columns = concrete((*self.fake.shape, mat2.fake.shape[2]))
+    thin = inner <= 2 or (1 in (rows, columns) and inner <= MAX_KEYS)
+    if not (thin and inner and _is_plain(out, self)):
+        raise Unsupported("it is a matrix product")
+    return _by_library(out, "matmul_by_two" if inner == 2 else "matmul", [self, mat2])
+
+
+@rule(Kind.COMBINE, "convolution")
+def _convolution(
+    out: Site, input: Operand, weight: Operand, bias: Operand | None, **settings: Any
+) -> Value:
+    """Over each channel alone, and over no more than a window."""
+    shape, given = concrete(input.fake.shape), {k: concrete(v) for k, v in settings.items()}
+    short = len(shape) == 3 and shape[2] <= MAX_COLUMNS and not given["padding"][0]
+    depthwise = 1 < shape[1] == concrete(weight.fake.shape[0]) == given["groups"]
+    if not (short and depthwise and _is_plain(out, input)) or given["transposed"]:
+        raise Unsupported("it is a convolution")
+    steps = [out.symbols.size(settings[name][0]) for name in ("stride", "dilation")]
+    if not all(isinstance(n, int) for n in (*steps, input.value.shape[2], weight.value.shape[2])):
+        raise Unsupported("its window is dynamic")
+    if bias is None:
+        return _by_library(out, "depthwise", [input, weight], 0, *steps)
+    return _by_library(out, "depthwise", [input, weight, bias], *steps)

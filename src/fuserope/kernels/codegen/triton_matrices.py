@@ -1,0 +1,75 @@
+"""Prints the section of a gated-delta step, whose tile is a block of one head's matrix.
+
+Triton gives each tile a layout, and passes it on to the tiles that it meets. Moving a matrix to
+the layout of a vector would cost more than the step, so vectors and numbers are kept from that.
+"""
+
+from __future__ import annotations
+
+from fuserope.ir.expr import Expr
+from fuserope.ir.index import Var
+from fuserope.kernels.codegen.triton_arithmetic import type_name
+from fuserope.kernels.codegen.triton_section import SectionPrinter, lane_width
+from fuserope.kernels.schedule.sections import Section
+from fuserope.kernels.schedule.tiling import Tile
+
+
+class MatrixPrinter(SectionPrinter):
+    column: Var | None = None
+
+    def section(self, section: Section, tile: Tile, program: str, together: int = 1) -> None:
+        """A small batch is bound by latency, so the order matters.
+
+        First all loads, then what can be computed while the state is on its way, then the new
+        state and its store, and last the output.
+        """
+        self.column = column = section.column
+        if not column:
+            return super().section(section, tile, program, together)
+        code, memory = self.code, self.memory
+        memory.height, memory.row_masks = tile.rows, []
+        self.stored = {assignment.value for assignment in section.assignments}
+        blocks = -(-column.extent // memory.height)
+        self._digits(section.rows[:-1], code.let("row", f"{program} // {blocks}"))
+        first = f"{program} % {blocks} * {memory.height}"
+        memory.coordinates[column] = at = code.let("i", f"{first} + {self._steps(memory.height)}")
+        if column.extent % memory.height:
+            memory.row_masks = [code.let("live", f"{at} < {column.extent}")]
+        late: set[Expr] = set()
+        for term in section.terms:
+            if term.op == "load":
+                self.term(term)
+            if (column in term.vars and lane_width(term)) or not late.isdisjoint(term.args):
+                late.add(term)
+        code.line("tl.debug_barrier()")  # it also keeps the loads from sinking to their first use
+        for term in (term for term in section.terms if term not in late):
+            self.term(term)
+        for a in sorted(section.assignments, key=lambda a: -a.lanes.width):
+            memory.store([(a.place, a.lanes, self._operand(a.value, a.lanes.width))])
+
+    def _text(self, term: Expr) -> str:
+        """What all columns share is one row high."""
+        memory = self.memory
+        if not self.column or self.column in term.vars | term.binds:
+            return super()._text(term)
+        before, memory.height, memory.row_masks = (memory.height, memory.row_masks), 1, []
+        if term.op == "lane_sum" or (term.op == "joined" and term.attrs[0] == 2):
+            width = term.attrs[0]
+            row = f"tl.reshape({memory.whole(self.term(term.args[0]), width)}, ({width},))"
+            text = f"tl.full((1, 1), tl.sum({row}, 0), {type_name(term.dtype)})"
+        else:
+            text = super()._text(term)
+        memory.height, memory.row_masks = before
+        return text
+
+    def _operand(self, term: Expr, width: int) -> str:
+        """A vector meets a matrix through one dimension."""
+        if not self.column:
+            return super()._operand(term, width)
+        tile, height = self.term(term), self.memory.height
+        rows = height if self.column in term.vars else 1
+        lanes = max(lane_width(term), self.copies[term])
+        if (rows, lanes) in ((height, width), (1, 1)) or min(rows, lanes) > 1:
+            return tile
+        flat = f"tl.reshape(tl.broadcast_to({tile}, ({rows}, {lanes})), ({rows * lanes},))"
+        return self.code.let("v", flat + ("[:, None]" if rows > 1 else "[None, :]"))

@@ -1,1 +1,0 @@
-"""Generates and runs the kernels of the decode steps' plans."""
