@@ -14,6 +14,8 @@ from benchmarks.networks import build
 from benchmarks.timing import DEVICE
 
 DEPTHS = {"longcat": (10, 20), "qwen3_decode": (28,)}
+SAVEABLE = "TENSOR_MATCH", "SHAPE_ENV", "GLOBAL_STATE"
+"""torch cannot save some of the other guards on a transformers model, under any backend."""
 
 
 @torch.no_grad()
@@ -32,7 +34,10 @@ def artifact(step, path):
     torch._dynamo.config.enable_aot_compile = True
     want = hidden_states(network, tokens)
     if step == "save":
-        compiled = torch.compile(hidden_states, backend="fuserope_eager", fullgraph=True)
+        options = {"guard_filter_fn": lambda guards: [x.guard_type in SAVEABLE for x in guards]}
+        compiled = torch.compile(
+            hidden_states, backend="fuserope_eager", fullgraph=True, options=options
+        )
         compiled.aot_compile(((network, tokens), {})).save_compiled_function(path)
     with open(path, "rb") as file:
         load = partial(torch.compiler.load_compiled_function, file, f_globals=globals())

@@ -15,6 +15,7 @@ from fuserope.compat import artifacts
 from fuserope.ir.inputs import InputMemory
 from fuserope.ir.plan_text import StoredOp
 from fuserope.ir.schedule import Schedule
+from fuserope.kernels.custom_ops.batch import building
 from fuserope.kernels.custom_ops.plan_op import PlanOp
 from fuserope.kernels.custom_ops.prepare import op_of
 from fuserope.passes.snapshot import Snapshot
@@ -89,9 +90,10 @@ class Artifact(artifacts.SerializableCallable):
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> Artifact:
         ops, by_inductor, body, schedule, original, inputs = pickle.loads(data)
-        for text in ops:
-            op_of(StoredOp.loads(text))
-        compiled = artifacts.load_compiled(body) if by_inductor else None
-        module = None if by_inductor else artifacts.load_graph(body)
+        with building(stored := list(map(StoredOp.loads, ops))):
+            for op in stored:
+                op_of(op)
+            compiled = artifacts.load_compiled(body) if by_inductor else None
+            module = None if by_inductor else artifacts.load_graph(body)
         unfused = functools.partial(artifacts.load_graph, original)
         return cls(Parts(compiled, module, schedule, unfused, inputs), data)

@@ -41,7 +41,8 @@ class HiddenGradient(Exception):
 
 
 def example(node: fx.Node) -> Any:
-    return node.meta.get("example_value", node.meta.get("val"))
+    meta = node.meta
+    return meta["example_value"] if "example_value" in meta else meta.get("val")
 
 
 def set_example(node: fx.Node, value: Any) -> fx.Node:

@@ -19,7 +19,13 @@ from torch import fx
 
 from fuserope.compat.dtensor import is_conversion, is_dtensor
 from fuserope.compat.symbols import SYMBOLIC
-from fuserope.compat.tracing import HigherOrderOperator, OpOverload, inner_tensors, storage_key
+from fuserope.compat.tracing import (
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    inner_tensors,
+    storage_key,
+)
 from fuserope.graph.examples import example, is_item, reads_metadata, tensors_in
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import Mode, Trace, Tracer, is_unpacking, tensor_arguments
@@ -49,8 +55,9 @@ class Facts:
 
 def storages(node: fx.Node) -> frozenset[Storage]:
     """The memory behind the tensors that `node` returns."""
-    tensors = tensors_in(example(node))
-    return frozenset(storage_key(inner) for x in tensors for inner in inner_tensors(x))
+    if type(value := example(node)) is FakeTensor:  # nearly always, and this is asked very often
+        return frozenset((storage_key(value),))
+    return frozenset(storage_key(inner) for x in tensors_in(value) for inner in inner_tensors(x))
 
 
 class Flow:

@@ -6,6 +6,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor, fx
 
@@ -39,7 +40,7 @@ class NodeInfo:
     data: frozenset[int] | None = None
     """The positions of the tensor arguments that matter for more than their shape and dtype."""
 
-    @property
+    @cached_property
     def is_view(self) -> bool:
         return not self.problem and not self.kind & ~(Kind.VIEW | Kind.INTEGER)
 
@@ -127,8 +128,8 @@ class GraphInfo:
         """The arguments whose data `node` uses."""
         if is_unpacking(node):
             return node.all_input_nodes[:1]
-        data = self.of(node).data
-        return [x for i, x in enumerate(tensor_arguments(node)) if data is None or i in data]
+        data, given = self.of(node).data, tensor_arguments(node)
+        return given if data is None else [x for i, x in enumerate(given) if i in data]
 
     def reads(self, node: fx.Node) -> set[Storage]:
         return {storage for source in self.sources(node) for storage in storages(source)}

@@ -24,6 +24,8 @@ _ANY_SCALAR = 3
 
 def concrete(value: Any) -> Any:
     """`value` with each symbolic number replaced by the one that it had while tracing."""
+    if type(value) is int or (type(value) is torch.Size and all(type(n) is int for n in value)):
+        return value
     if isinstance(value, torch.SymInt) and value.node.hint is None:
         return int(value.node.expr.xreplace({s: guessed(s, value) for s in free_symbols(value)}))
     if isinstance(value, SYMBOLIC):

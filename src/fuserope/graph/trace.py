@@ -99,6 +99,9 @@ class Trace:
     random: bool
 
 
+_PLAIN = frozenset([int, str, type(None), Slot, torch.dtype])
+
+
 def tensor_arguments(node: fx.Node) -> list[fx.Node]:
     """The distinct nodes that give `node` a tensor, in order of appearance."""
     return [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
@@ -115,13 +118,16 @@ def is_unpacking(node: fx.Node) -> bool:
 
 def fingerprint(value: Any) -> Hashable:
     """A key under which equal arguments meet. It tells 1 from 1.0 and 0.0 from -0.0."""
+    if type(value) in _PLAIN:
+        return value  # type: ignore[no-any-return]
     if isinstance(value, Tensor):
         layout = fingerprint(value.shape), fingerprint(value.stride())
         return *layout, value.dtype, value.device, value.is_conj(), distribution(value)
     if isinstance(value, SYMBOLIC):
         return value.node.expr
     if isinstance(value, (tuple, list)):
-        return isinstance(value, list), *map(fingerprint, value)
+        plain = _PLAIN.issuperset(map(type, value))
+        return isinstance(value, list), *(value if plain else map(fingerprint, value))
     if isinstance(value, dict):
         return tuple((name, fingerprint(item)) for name, item in value.items())
     if isinstance(value, slice):

@@ -5,6 +5,7 @@ The only simplifications are those that keep every bit, signed zeros included.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +53,13 @@ def load(slot: int, index: Index, dtype: torch.dtype) -> Expr:
 
 
 def number(value: float, dtype: torch.dtype) -> Expr:
-    return node("number", (), dtype, (torch.tensor(value, dtype=dtype, device="cpu").item(),))
+    return node("number", (), dtype, (_rounded(value, repr(value), dtype),))
+
+
+@functools.lru_cache(maxsize=4096)
+def _rounded(value: float, text: str, dtype: torch.dtype) -> float:
+    """`text` tells 0.0 from -0.0."""
+    return torch.tensor(value, dtype=dtype, device="cpu").item()
 
 
 def cast(x: Expr, dtype: torch.dtype) -> Expr:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +36,7 @@ from fuserope.passes.localise import localise
 from fuserope.passes.overwrite import overwrite_inputs
 from fuserope.passes.schedule import schedule
 from fuserope.passes.snapshot import Snapshot
+from fuserope.passes.straighten import straighten
 
 log = logging.getLogger("fuserope")
 
@@ -46,6 +49,7 @@ PASSES: list[Callable[[Flow, Context], None]] = [
     hoist_tables,
     hoist_counters,
     cheapen_attention,
+    straighten,
     fuse,
     overwrite_inputs,
     decompose_for_inductor,
@@ -75,7 +79,7 @@ def rewrite(
 
 def _rewrite_hopefully(module: fx.GraphModule, context: Context) -> bool:
     """Kernels are built meanwhile, and checked at the end. Returns whether all have passed."""
-    with Builders() as builders:
+    with Builders() as builders, _young_objects_only():
         context.batch = batch = Batch(builders)
         try:
             _run_passes(module, context)
@@ -87,6 +91,16 @@ def _rewrite_hopefully(module: fx.GraphModule, context: Context) -> bool:
         if isinstance(remark, Replacement) and (made := by_name.get(remark.op)):
             context.remarks[place] = replace(remark, exact=made.exact, kernel_source=made.source)
     return settled is not None
+
+
+@contextmanager
+def _young_objects_only() -> Iterator[None]:
+    """A collection of cycles would walk all that Dynamo has just made, several times over."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
 
 
 def _run_passes(module: fx.GraphModule, context: Context) -> None:

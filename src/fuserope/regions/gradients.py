@@ -15,7 +15,6 @@ from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.walk import reached
 from fuserope.ir.gradient import differentiable
-from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.region import Refusal
@@ -115,7 +114,7 @@ class GradientRules:
         return [node for node in self.flow.graph.nodes if "get_data_attr" in target_name(node)]
 
     def _live(self, found: Extraction) -> list[bool]:
-        if isinstance(found.plan, Plan) and any(found.needs_grad):
+        if any(found.needs_grad):
             return differentiable(found.plan, found.needs_grad)
         return [False] * len(found.plan.outputs)
 

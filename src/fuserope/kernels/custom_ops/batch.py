@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
+
+import torch
 
 from fuserope.compat.caches import compile_threads
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.foresight import is_capturing
+from fuserope.ir.plan_text import StoredOp
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.custom_ops import prepare
 from fuserope.kernels.custom_ops.library import DEFINING
@@ -41,6 +45,30 @@ def _builds_ahead(request: Request) -> bool:
     )
 
 
+@contextmanager
+def building(ops: Sequence[StoredOp]) -> Iterator[None]:
+    """Builds the kernels of loaded plans meanwhile, as far as they are known before a call."""
+    with Builders() as builders:
+        builds = []
+        for op in ops if torch.cuda.is_available() else ():
+            if op.plan.device == "cuda" and not (op.plan.symbols or op.plan.numbers):
+                device = torch.device("cuda", torch.cuda.current_device())
+                request = Request(op.plan, device, (), (), op.exact, op.inductor)
+                with real_execution(), suppress(Unsupported):
+                    if _builds_ahead(request):
+                        builds += _start(builders, request) or []
+        yield
+        wait(builds)
+
+
+def _start(builders: Builders, request: Request) -> list[Future[None]] | None:
+    """None if an earlier process has built and checked them."""
+    programs = programs_needed(request)
+    if programs and prepare.verdict_on(request, programs[0].source).stored():
+        return None
+    return [builders.start(program, Target.of(request.device)) for program in programs]
+
+
 class Batch:
     """No op that it has handed out may be used unless `settle` says so."""
 
@@ -55,10 +83,9 @@ class Batch:
         if any(request.needs_grad) or not _builds_ahead(request) or prepare.is_settled(key):
             return prepare.prepare(request, original)
         with real_execution():
-            programs = programs_needed(request)
-        if programs and prepare.verdict_on(request, programs[0].source).stored():
+            builds = _start(self.builders, request)
+        if builds is None:
             return prepare.prepare(request, original)
-        builds = [self.builders.start(program, Target.of(request.device)) for program in programs]
         with DEFINING:
             op = PlanOp.named(prepare.op_name(request), plan).overload
         self._promises[key] = _Promise(request, original(), builds, Prepared(op, True, ""))

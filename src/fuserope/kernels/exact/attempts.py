@@ -33,8 +33,6 @@ def attempts(request: Request) -> Iterator[Attempt]:
     plan, hints = request.plan, Hints(request.sizes)
     if not runs_kernels(request.device):
         yield from _on_the_cpu(request)
-    elif _is_free(request):
-        yield _inexact(request, contract=True)
     else:
         # The formulas are those of ATen's CUDA kernels; on CPU the bits depend on the position.
         known = probes.confirmed(plan, hints, request.device) if plan.device != "cpu" else set()
@@ -47,9 +45,6 @@ def attempts(request: Request) -> Iterator[Attempt]:
 def programs_needed(request: Request) -> list[Program]:
     """What the first attempt on a GPU will build if all goes well. Raises `Unsupported`."""
     plan, hints, device = request.plan, Hints(request.sizes), request.device
-    if _is_free(request):
-        _inexact(request)
-        return []
     hoped = FormulaChoice(request.exact, probes.confirmed(plan, hints, device, hopeful=True))
     return [*_fitted(request, hoped)[1].programs, *probes.programs_needed(plan, hints, device)]
 
@@ -60,16 +55,10 @@ def backward_attempts(request: Request) -> Iterator[Attempt]:
     yield Attempt(kernels, _draw(request), "", samples.tolerance(request.plan))
 
 
-def _is_free(request: Request) -> bool:
-    """A step of a small batch is bound by latency, so ATen's order and roundings cost time."""
-    return request.plan.kind in STEPS and not request.exact
-
-
 def _on_the_cpu(request: Request) -> Iterator[Attempt]:
     plan, draw = request.plan, _draw(request)
     if plan.kind not in STEPS and _gets_loops(request):
-        # Never called exact: some versions of GCC contract a rotation whatever their flags say.
-        yield _inexact(request)
+        yield _loops(request)
         return
     shown = FormulaChoice(False, ()).fitted(plan, request.sizes, _SHOWN)[1].source
     if plan.kind not in STEPS or request.exact:
@@ -81,7 +70,7 @@ def _on_the_cpu(request: Request) -> Iterator[Attempt]:
             raise KernelFailure(Reason.LEFT_TO_INDUCTOR, detail)
     elif _gets_loops(request):
         with suppress(Unsupported):
-            yield _inexact(request)
+            yield _loops(request)
     yield Attempt(None, draw, shown, inlined=request.inductor)
 
 
@@ -141,10 +130,10 @@ def _with_kernels(request: Request, proposal: FormulaChoice) -> Attempt:
     )
 
 
-def _inexact(request: Request, contract: bool = False) -> Attempt:
-    """Kernels that sum in their own order."""
+def _loops(request: Request) -> Attempt:
+    """They sum in their own order, and some versions of GCC contract whatever their flags say."""
     choice, lowered = _fitted(request, FormulaChoice(False, (), ordered=False))
-    kernels = _executable(request.plan, choice, contract)
+    kernels = _executable(request.plan, choice)
     return Attempt(kernels, _draw(request), lowered.source, samples.tolerance(request.plan))
 
 

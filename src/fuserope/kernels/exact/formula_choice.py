@@ -51,6 +51,7 @@ class FormulaChoice:
             value
             for value, choice in self.choices(plan, hints).items()
             if choice not in (None, BY_ATEN) and (value, choice) not in self.confirmed
+            if value.op != "depthwise"  # it is not probed where cuDNN runs it
         ]
 
     def delegated(self, plan: Plan, hints: Hints) -> list[Value]:

@@ -32,6 +32,8 @@ from fuserope.kernels.schedule.wide_rows import RowShape, is_wide, row_shape
 
 MAX_LANES = 16384
 CACHE_LINE = 128
+SQUARE = 64
+"""The side of a tile that is transposed."""
 INTERLEAVINGS = (2, 4, 8)
 """Steps at which neighbouring pieces are read or written as one contiguous run."""
 
@@ -57,6 +59,8 @@ class Section:
     run: int
     """The most neighbouring elements that one row of a load or store covers."""
     shape: RowShape | None = None
+    transposes: bool = False
+    """Whether a load runs along the last of `rows`, and the stores along the lanes."""
     column: Var | None = None
     """If set, the last of `rows`, and a tile varies along no other. See `steps`."""
     assignments: list[Assignment] = field(default_factory=list)
@@ -81,6 +85,8 @@ class _Piece:
     """Whether a program needs all the lanes, for a statistic or for a sum over rows."""
     far: frozenset[Hashable]
     """The names of the variables whose steps in the target are a cache line or more."""
+    across: Hashable = None
+    """The name of the row variable along which a load runs, if it does not run along the lanes."""
 
     @property
     def rows(self) -> list[Var]:
@@ -99,11 +105,11 @@ def schedule(
     for store in stores:
         # A wide row fills the registers, so it shares a section only with those who share its work.
         statistic = _shared_statistic(store.value, wide)
-        for piece in _pieces(store, layouts[store.slot], evaluator):
+        for piece in _pieces(store, layouts, evaluator):
             extents = tuple(sorted((var.extent for var in piece.rows), key=str))
             width = math.prod(var.extent for var in piece.lanes)
-            alone = not (statistic or piece.whole_rows) and width > MAX_RUN
-            groups[extents, statistic, alone and width].append(piece)
+            alone = not (statistic or piece.whole_rows) and (width > MAX_RUN or piece.across)
+            groups[extents, statistic, width if alone else 0].append(piece)
     sections = []
     for (extents, statistic, _), group in groups.items():
         shape, run, sums = None, MAX_LANES, [piece for piece in group if piece.whole_rows]
@@ -117,7 +123,8 @@ def schedule(
         elif tiled:
             run = _run(group := _fitted(group))
         order = partial(_walking_order, hints=hints)
-        sections.append(section := Section(_row_variables(order(group[0])), run, shape))
+        rows = _row_variables(order(group[0]))
+        sections.append(section := Section(rows, run, shape, tiled and bool(group[0].across)))
         _assign(section, group, windows or TileEvaluator(hints, device, run, bool(shape)), order)
     for section in sections:
         _check_bounds([*section.terms, *(a.place for a in section.assignments)], layouts, hints)
@@ -151,8 +158,8 @@ def _check_bounds(terms: Iterable[Expr], layouts: Sequence[Layout], hints: Hints
         _check_bounds(in_order(var.source for var in variables if var.source), layouts, hints)
 
 
-def _pieces(store: Store, layout: Layout, evaluator: Evaluator) -> list[_Piece]:
-    hints = evaluator.hints
+def _pieces(store: Store, layouts: Sequence[Layout], evaluator: Evaluator) -> list[_Piece]:
+    hints, layout = evaluator.hints, layouts[store.slot]
 
     def classify(box: Box) -> _Piece | None:
         if isinstance(evaluator, WindowEvaluator):
@@ -179,10 +186,29 @@ def _pieces(store: Store, layout: Layout, evaluator: Evaluator) -> list[_Piece]:
         line = CACHE_LINE // layout.dtype.itemsize
         steps = {var: abs(hints.of(distance)) for var, distance in address.terms}
         far = frozenset(var.name for var in box.vars[:-1] if steps.get(var, line) >= line)
-        return _Piece(store, box, tuple(lanes), step, bool(statistics) or store.summed, far)
+        whole_rows = bool(statistics) or store.summed
+        across = None if whole_rows or step > 1 else _across(term, box, lanes, layouts, hints)
+        return _Piece(store, box, tuple(lanes), step, whole_rows, far, across)
 
     box = Box.whole("at", store.value.shape, _memory_order(store, layout, hints))
     return [piece for _, piece in index.pieces(box, classify) if piece]
+
+
+def _across(
+    term: Expr, box: Box, lanes: Sequence[Var], layouts: Sequence[Layout], hints: Hints
+) -> Hashable:
+    """For a transposition. Raises `Split` until its lanes are whole tiles."""
+    if not lanes or lanes[0].extent < SQUARE:
+        return None
+    (lane,) = lanes
+    for load in (x for x in in_order([term]) if x.op == "load" and lane in x.vars):
+        steps = dict(index.dot(load.attrs[1], layouts[load.attrs[0]].strides).terms)
+        rows = [var for var in box.vars if steps.get(var) == 1 and hints.of(var.extent) >= SQUARE]
+        if rows and lane not in rows:
+            if lane.extent % SQUARE:
+                raise Split(lane, lane.extent - lane.extent % SQUARE)
+            return rows[0].name
+    return None
 
 
 def _memory_order(store: Store, layout: Layout, hints: Hints) -> list[int]:
@@ -201,7 +227,9 @@ def _fitted(group: list[_Piece]) -> list[_Piece]:
         # which wastes no lanes.
         step = max(piece.step for piece in group)
         deep = any(value.op == "total" for p in group for value in in_order([p.store.value]))
-        inner = min(width[0] & -width[0], (8 if deep else 128) // step)
+        inner = min(
+            width[0] & -width[0], (8 if deep else SQUARE if group[0].across else 128) // step
+        )
         if inner < width[0] and (inner * step >= 4 or width[0] > 4 * MAX_RUN):
             return [_with_lanes_as_rows(piece, inner) for piece in group]
     return [part for piece in group for part in _in_runs(piece)]
@@ -231,7 +259,8 @@ def _walking_order(piece: _Piece, hints: Hints) -> list[Var]:
     """
     far = [var for var in piece.rows if var.name in piece.far]
     near = [var for var in piece.rows if var not in far]
-    return sorted(far, key=lambda var: -hints.of(var.extent)) + near
+    order = sorted(far, key=lambda var: -hints.of(var.extent)) + near
+    return sorted(order, key=lambda var: var.name == piece.across)
 
 
 def _run(group: list[_Piece]) -> int:

@@ -30,11 +30,13 @@ def state_tile(heads: Size, keys: int, columns: int, hints: Hints) -> tuple[int,
     count = heads * columns
     wanted = 16 if hints.less(count, 2**15) else 32 if hints.less(count, 2**17) else 64
     width = min(columns, wanted, max(8192 // keys, 4))
-    return width, warps_for(keys * width)
+    return width, max(keys * width // 2048, 1)
 
 
-def warps_for(elements: int) -> int:
-    return max(elements // 2048, 1)
+def whole_tile(keys: int, columns: int) -> tuple[int, int]:
+    """For a norm of the output. Few warps, so that a multiprocessor holds two such programs."""
+    width = next_power_of_two(columns)
+    return width, max(keys * width // 4096, 1)
 
 
 def lane_count(terms: list[Expr]) -> int:

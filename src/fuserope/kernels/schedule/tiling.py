@@ -10,9 +10,9 @@ import sympy
 
 from fuserope.ir.order import WARP
 from fuserope.ir.plan import Layout
-from fuserope.ir.sizes import Hints, Size, next_power_of_two, product
-from fuserope.kernels.schedule.sections import Section
-from fuserope.kernels.schedule.steps import state_tile, warps_for
+from fuserope.ir.sizes import Hints, Size, product
+from fuserope.kernels.schedule.sections import SQUARE, Section
+from fuserope.kernels.schedule.steps import state_tile, whole_tile
 
 VECTOR_BYTES = 16
 TERMS_PER_ROW = 16
@@ -46,7 +46,7 @@ def choose(
             continue
         # One vector per thread keeps every load of the tile in one layout.
         rows = max(WARP * warps * vector // _itemsize(section, layouts) // section.run, 1)
-        rows = 1 if section.shape else rows
+        rows = 1 if section.shape else max(rows, SQUARE) if section.transposes else rows
         count = hints.of(section.row_count)
         totals = [product(v.extent for v in t.attrs) for t in section.terms if t.op == "total"]
         if any(assignment.summed for assignment in section.assignments):
@@ -64,7 +64,7 @@ def _block(section: Section, hints: Hints) -> tuple[int, int]:
     """The columns and the warps of a matrix's tile."""
     *heads, columns = (var.extent for var in section.rows)
     if any(term.op == "turned" for term in section.terms):
-        return next_power_of_two(columns), warps_for(next_power_of_two(columns) * section.run)
+        return whole_tile(section.run, columns)
     return state_tile(product(heads), section.run, columns, hints)
 
 
@@ -84,8 +84,8 @@ def _itemsize(section: Section, layouts: Sequence[Layout]) -> int:
 def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[int, int]:
     """The number of warps, and the bytes of a row that one thread holds.
 
-    Small programs are the fastest, down to 1 KB for each tensor. Below that, a GPU cannot start
-    them as fast as its memory could serve them.
+    Small programs are the fastest, down to 1 KB for each tensor of a rotation, and 2 KB for one
+    load and one store. Below that, a GPU cannot start them as fast as its memory could serve them.
     """
     assignments, terms, itemsize = section.assignments, section.terms, _itemsize(section, layouts)
     ops, row_bytes = {term.op for term in terms}, section.run * itemsize
@@ -93,6 +93,8 @@ def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[i
         return 4, VECTOR_BYTES
     if section.shape:
         return section.shape.warps, VECTOR_BYTES
+    if section.transposes:
+        return 4, VECTOR_BYTES
     if ops & {"cosine", "sine"}:  # a thread computes these one after another
         return 4, itemsize
     if row_bytes > WARP * VECTOR_BYTES:
@@ -110,7 +112,7 @@ def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[i
     busy = "fold" in ops and wider_table and used_bytes == row_bytes
     if (used_bytes % VECTOR_BYTES or small or busy) and 2 * row_bytes <= WARP * VECTOR_BYTES:
         return 4, VECTOR_BYTES // 2
-    return 2, VECTOR_BYTES
+    return 2 if len(assignments) > 1 else 4, VECTOR_BYTES
 
 
 def turns(sections: Sequence[Section], tiles: Sequence[Tile]) -> list[int] | None:

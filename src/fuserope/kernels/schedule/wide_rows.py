@@ -41,4 +41,6 @@ def row_shape(statistic: Value, rows: int) -> RowShape | None:
         return RowShape(run, 4, streams=False)
     if width <= ONE_WARP:
         return RowShape(128, 1)
+    if width < (2048 if order.chained else 4096):
+        return RowShape(run, 2)
     return RowShape(run, 4) if order.chained else RowShape(max(run, 1024), 4)

@@ -79,11 +79,14 @@ def free_repeats(info: GraphInfo, node: fx.Node, inherited: float) -> float:
     )
 
 
+def has_turned_rows(x: Tensor) -> bool:
+    """Whether it is large, and its last dimension is far from contiguous."""
+    turned = x.dim() and concrete(x.shape[-1]) > 1 and concrete(x.stride(-1)) > 2
+    return bool(turned) and distinct_elements(x) >= LARGE
+
+
 def is_turned(info: GraphInfo, node: fx.Node) -> bool:
-    """Whether it has a large tensor whose last dimension is far from contiguous."""
-    tensors = tensors_in([example(x) for x in (node, *info.sources(node))])
-    large = (x for x in tensors if distinct_elements(x) >= LARGE)
-    return any(concrete(x.shape[-1]) > 1 and concrete(x.stride(-1)) > 2 for x in large)
+    return any(map(has_turned_rows, tensors_in([example(x) for x in (node, *info.sources(node))])))
 
 
 def is_slow_alone(info: GraphInfo, node: fx.Node) -> bool:
@@ -91,7 +94,7 @@ def is_slow_alone(info: GraphInfo, node: fx.Node) -> bool:
     about = info.of(node)
     if about.ops & _NORMS:
         return True
-    if numel(node) < LARGE or about.kind & (Kind.REDUCE | Kind.BLANK) or is_turned(info, node):
+    if numel(node) < LARGE or about.kind & (Kind.REDUCE | Kind.BLANK):
         return False
     tensors = tensors_in([example(x) for x in (node, *info.sources(node))])
     layouts = {(concrete(x.shape), _steps(x)) for x in tensors if x.dim()}
