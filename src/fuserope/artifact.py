@@ -12,6 +12,7 @@ from typing import Any
 from torch import fx
 
 from fuserope.compat import artifacts
+from fuserope.compat.tracing import graph_modules
 from fuserope.ir.inputs import InputMemory
 from fuserope.ir.plan_text import StoredOp
 from fuserope.ir.schedule import Schedule
@@ -71,7 +72,7 @@ class Artifact(artifacts.SerializableCallable):
         parts = fn._parts
         module, schedule = parts.module, parts.schedule
         assert module
-        graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
+        graphs = (x.graph for x in graph_modules(module))
         targets = {node.target for graph in graphs for node in graph.nodes}
         if any(getattr(target, "has_history", False) for target in targets):
             message = (

@@ -114,7 +114,7 @@ def test_a_norm_that_gradients_keep_outside():
 def test_the_write_back_of_a_decode_step():
     def step(*args):
         out, new = recur(*args)
-        args[-1].copy_(new.flip(0))
+        args[-1].copy_(new.cumsum(0))
         return out
 
     report = explain(step, *delta_inputs("cpu"))

@@ -12,7 +12,7 @@ from torch._dynamo.aot_compile_types import (
 )
 from torch._dynamo.precompile_context import BackendCacheArtifact, PrecompileContext
 
-from fuserope.compat.tracing import FakeTensorMode
+from fuserope.compat.tracing import FakeTensorMode, graph_modules
 
 __all__ = ["SerializableCallable"]
 
@@ -35,7 +35,7 @@ def dump_graph(module: fx.GraphModule) -> bytes:
     """Drops the metadata of `module`."""
     from torch.fx._graph_pickler import GraphPickler, Options
 
-    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+    for part in graph_modules(module):
         part.meta = {}
         for node in part.graph.nodes:
             node.meta, node.type = {}, None
@@ -47,7 +47,7 @@ def load_graph(data: bytes) -> fx.GraphModule:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     module: Any = GraphPickler.loads(data, FakeTensorMode(shape_env=ShapeEnv()))
-    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+    for part in graph_modules(module):
         part.recompile()
     return module  # type: ignore[no-any-return]
 

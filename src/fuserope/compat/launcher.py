@@ -28,11 +28,11 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 Launcher = Callable[..., None]
 
 
-class _Recording(threading.local):
+class _Early(threading.local):
     active = False
 
 
-_recording = _Recording()
+_early = _Early()
 
 
 @contextmanager
@@ -41,11 +41,11 @@ def early_launches() -> Iterator[None]:
 
     Such a launch costs more host time, so it is for the recording of a CUDA graph.
     """
-    _recording.active = True
+    _early.active = True
     try:
         yield
     finally:
-        _recording.active = False
+        _early.active = False
 
 
 def static_launcher(
@@ -74,7 +74,7 @@ def static_launcher(
         enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
             watched(programs, *args)
-        elif waits and _recording.active:
+        elif waits and _early.active:
             _launch_early(function, programs, warps, shared, codes, args + unused, stream(device))
         else:
             run(function, programs, 1, 1, warps, shared, codes, args + unused, stream(device))

@@ -55,6 +55,11 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
+def graph_modules(root: torch.nn.Module) -> list[torch.fx.GraphModule]:
+    """`root`, and the bodies of its higher-order ops."""
+    return [module for module in root.modules() if isinstance(module, torch.fx.GraphModule)]
+
+
 def has_address(tensor: torch.Tensor) -> bool:
     """Whether the real tensor that this fake one stands for has a `data_ptr`."""
     plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)

@@ -20,6 +20,7 @@ from fuserope.compat.tracing import (
     FakeTensorMode,
     HigherOrderOperator,
     enable_python_dispatcher,
+    graph_modules,
     pytree,
     storage_key,
     without_guards,
@@ -99,7 +100,7 @@ def refresh_examples(root: fx.GraphModule, inputs: Sequence[Any]) -> None:
     """
     arguments = root.graph.find_nodes(op="placeholder")
     if not any("val" in node.meta for node in arguments):
-        for graph in (x.graph for x in root.modules() if isinstance(x, fx.GraphModule)):
+        for graph in (module.graph for module in graph_modules(root)):
             _undo_false_copies(graph)
         return
     modes = {x.fake_mode for x in tensors_in(list(map(example, arguments)))}  # type: ignore[attr-defined]
@@ -123,8 +124,8 @@ def refresh_examples(root: fx.GraphModule, inputs: Sequence[Any]) -> None:
         with without_guards(mode):
             return x.detach().requires_grad_(tracked)
 
-    for module in root.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+    for module in graph_modules(root):
+        for node in module.graph.nodes:
             node.meta.pop("example_value", None)
             old = example(node)
             runs = node.op == "call_function" and not isinstance(node.target, HigherOrderOperator)

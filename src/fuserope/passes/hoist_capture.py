@@ -27,7 +27,7 @@ from fuserope.compat.dynamo_patch import SKIPS, incompatibility, last_read_back
 from fuserope.compat.foresight import Foresight
 from fuserope.compat.frames import Frame
 from fuserope.compat.lengths import unknown_symbols
-from fuserope.compat.tracing import FakeTensor, HigherOrderOperator
+from fuserope.compat.tracing import FakeTensor, HigherOrderOperator, graph_modules
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow
 from fuserope.graph.foresight import foresee
@@ -236,7 +236,7 @@ class Capture:
         output = module.graph.output_node()
         sites = {s: self.origins[x] for x in items for s in unknown_symbols(example(x))}
         unused = set(sites)
-        graphs = [x.graph for x in module.modules() if isinstance(x, fx.GraphModule)]
+        graphs = [x.graph for x in graph_modules(module)]
         for node in (node for graph in graphs for node in graph.nodes) if sites else ():
             for symbol in unknown_symbols(tensors_in(example(node))) & sites.keys():
                 self._fail(sites[symbol], "a shape depends on the value")

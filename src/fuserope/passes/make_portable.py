@@ -9,13 +9,14 @@ import operator
 
 from torch import fx
 
+from fuserope.compat.tracing import graph_modules
 from fuserope.graph.examples import example, set_example, tensors_in
 from fuserope.kernels.custom_ops.plan_op import PlanOp
 from fuserope.kernels.custom_ops.portable import portable_call
 
 
 def make_portable(root: fx.GraphModule) -> None:
-    for module in (module for module in root.modules() if isinstance(module, fx.GraphModule)):
+    for module in graph_modules(root):
         graph = module.graph
         for node in list(graph.nodes):
             if not (family := PlanOp.family(node.target)):

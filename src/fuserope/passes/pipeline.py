@@ -23,6 +23,7 @@ from fuserope.ir.sizes import byte_length
 from fuserope.kernels.custom_ops.batch import Batch
 from fuserope.kernels.custom_ops.library import short_name
 from fuserope.kernels.launch.builders import Builders
+from fuserope.passes.align_products import align_products
 from fuserope.passes.attention import cheapen_attention
 from fuserope.passes.context import Context
 from fuserope.passes.definitions import inline_definitions
@@ -50,6 +51,7 @@ PASSES: list[Callable[[Flow, Context], None]] = [
     hoist_counters,
     cheapen_attention,
     straighten,
+    align_products,
     fuse,
     overwrite_inputs,
     decompose_for_inductor,

@@ -7,13 +7,14 @@ import operator
 from torch import fx
 
 from fuserope.compat.exporting import copy_calling_convention
+from fuserope.compat.tracing import graph_modules
 
 
 class Snapshot:
     """The graphs of a module and of its nested modules, as they are now."""
 
     def __init__(self, root: fx.GraphModule) -> None:
-        modules = [module for module in root.modules() if isinstance(module, fx.GraphModule)]
+        modules = graph_modules(root)
         self.root = root
         self.graphs = {module: _copy(module.graph) for module in modules}
 

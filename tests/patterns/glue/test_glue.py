@@ -5,9 +5,13 @@ import math
 import pytest
 import torch
 
+from fuserope.kernels.exact.formula_choice import FormulaChoice
+from fuserope.kernels.launch.executable import Executable
+from fuserope.patterns.glue.pattern import Glue
 from fuserope.testing import assert_glue
 
 from support import glue
+from support.plans import cuda_plan
 
 pytestmark = pytest.mark.filterwarnings("error:fuserope")
 
@@ -68,3 +72,25 @@ def test_an_op_that_checks_its_integers_stays(device):
 
     report = assert_glue(encode, torch.tensor([3, -1, 4], device=device))
     assert "one_hot" in {record.op for record in report.outside}
+
+
+def with_statistics(x, y):
+    """As a backward pass calls the norms."""
+    layer = torch.native_layer_norm(x + y, x.shape[-1:], None, None, 1e-5)
+    return *layer, torch.ops.aten._fused_rms_norm(layer[0], x.shape[-1:], None, 1e-6)[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [128, 3072])
+def test_the_statistics_of_a_norm_have_atens_bits(width):
+    x, y, *_ = glue.inputs(600, width, torch.bfloat16, "cuda")
+    assert_glue(with_statistics, x, y, count=1, outside=0)
+
+
+@pytest.mark.parametrize("width", [128, 1536])
+def test_a_kernel_stores_the_statistics_of_a_norm(width, kernel_device):
+    x, y = torch.randn(2, 3, width).unbind()
+    plan = cuda_plan(with_statistics, x, y, pattern=Glue)
+    kernel = Executable(plan, FormulaChoice(False, ()).lower, lambda _: None)
+    got = kernel.run([x.to(kernel_device), y.to(kernel_device)])
+    torch.testing.assert_close(got, with_statistics(x, y), check_device=False)

@@ -20,6 +20,8 @@ from fuserope.ir.values import Unsupported, Value, cast, pointwise
 
 MAX_WIDTH = 16384
 """The most channels that a statistic may span."""
+_STATISTICS = {"rms_norm": ["rms_scale"], "layer_norm": ["layer_mean", "layer_scale"]}
+"""A backward pass needs them."""
 
 
 def _rows(x: Operand, dims: list[int] | None) -> tuple[Value, Shape]:
@@ -117,7 +119,11 @@ def _norm(out: Site, op: str, x: Operand, shape: list[Any], eps: Any, *affine: A
         for given, absent in affine
     ]
     args = [rows, *parameters, out.number(eps)]
-    return [values.reshape(values.make(op, args, [strides], rows.shape, out.dtype), out.shape)]
+    results = [values.make(op, args, [strides], rows.shape, out.dtype)]
+    for name, fake in zip(_STATISTICS[op] if x.fake.is_cuda else (), out.results[1:]):
+        column = (*rows.shape[:-1], 1)
+        results.append(values.make(name, [rows, args[-1]], [strides], column, fake.dtype))
+    return [values.reshape(y, out.symbols.shape(fake)) for y, fake in zip(results, out.results)]
 
 
 @rule(Kind.REDUCE, "_fused_rms_norm")

@@ -9,6 +9,7 @@ on exactly that layout. A kernel uses the formula below, once a probe has shown 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from fuserope.ir.primitives import functions
 from fuserope.ir.primitives.entry import Library
 from fuserope.ir.values import Value, cast, pointwise, reduce, times, wide
 
-NORMS = ("rms_norm", "layer_norm")
+NORMS = ("rms_norm", "layer_norm", "rms_scale", "layer_mean", "layer_scale")
+"""The last three are the statistics that the CUDA kernels of the first two also return."""
 MOMENTS = ("var", "std", "running_mean")
 SUMS = ("sum", "sum_across")
 """For the second, eager's operand had the summed dimension in another place than the last."""
@@ -125,13 +127,20 @@ def _inverse_deviation(squares: Value, count: int, eps: Value) -> Value:
     return pointwise("rsqrt", pointwise("add", _divided(squares, count), eps))
 
 
+def _rms_scale(order: Any, x: Value, eps: Value) -> Value:
+    return _inverse_deviation(_squares(x, order), x.shape[-1], eps)
+
+
 def _rms_norm(order: Any, x: Value, weight: Value, eps: Value) -> Value:
-    return times(times(_inverse_deviation(_squares(x, order), x.shape[-1], eps), x), weight)
+    return times(times(_rms_scale(order, x, eps), x), weight)
+
+
+def _layer_scale(order: Any, x: Value, eps: Value) -> Value:
+    return _inverse_deviation(_moments(order, x)[1], x.shape[-1], eps)
 
 
 def _layer_norm(order: Any, x: Value, weight: Value, bias: Value, eps: Value) -> Value:
-    mean, squares = _moments(order, x)
-    centred, scale = pointwise("sub", x, mean), _inverse_deviation(squares, x.shape[-1], eps)
+    centred, scale = pointwise("sub", x, _moments(order, x)[0]), _layer_scale(order, x, eps)
     if bias.op == "number":
         return times(times(scale, centred), weight)
     if weight.op == "number":
@@ -152,6 +161,10 @@ def _by_torch(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return norm(x, x.shape[-1:], *parameters, rest[-1])
 
     return reference
+
+
+def _layer_statistic(place: int, _: torch.dtype, x: Tensor, eps: float) -> Tensor:
+    return torch.native_layer_norm(x, x.shape[-1:], None, None, eps)[place]
 
 
 _SUM = Library(
@@ -200,4 +213,9 @@ ENTRIES = {
     ),
     "rms_norm": Library(_rms_norm, _by_torch(F.rms_norm)),
     "layer_norm": Library(_layer_norm, _by_torch(F.layer_norm)),
+    "rms_scale": Library(
+        _rms_scale, lambda _, x, eps: torch.ops.aten._fused_rms_norm(x, x.shape[-1:], None, eps)[1]
+    ),
+    "layer_mean": Library(lambda order, x, _: _moments(order, x)[0], partial(_layer_statistic, 1)),
+    "layer_scale": Library(_layer_scale, partial(_layer_statistic, 2)),
 }

@@ -132,7 +132,7 @@ def schedule(
 
 
 def _shared_statistic(value: Value, statistics: list[Value]) -> Value | None:
-    """The first that `value` uses, or else that needs the same elements of a tensor."""
+    """The first of a row that `value` reduces, or else one that needs the same elements."""
     parts = set(in_order([value]))
     size = product(value.shape)
     alike = (
@@ -141,7 +141,8 @@ def _shared_statistic(value: Value, statistics: list[Value]) -> Value | None:
         if product(statistic.args[0].shape) == size
         and any(x in parts and product(x.shape) == size for x in in_order(statistic.args))
     )
-    return next(itertools.chain((x for x in statistics if x in parts), alike), None)
+    rows = {part.args for part in parts if part.op == "reduce"}
+    return next(itertools.chain((x for x in statistics if x.args in rows), alike), None)
 
 
 def _check_bounds(terms: Iterable[Expr], layouts: Sequence[Layout], hints: Hints) -> None:

@@ -1,0 +1,97 @@
+"""Pads a large product whose rows are not multiples of 16 bytes, where that keeps its bits.
+
+Before:  y = linear(x, w)          After:  y = linear(pad(x), pad(w))[..., :3420].contiguous()
+
+cuBLAS takes three times as long on such rows. Its kernels differ in their tiles, but most of them
+add a row's terms in the same order. The padding of `x` and the copy of `y` end up in the glue.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from fuserope.compat.artifacts import is_packaging
+from fuserope.compat.cuda_graphs import kernel_settings
+from fuserope.compat.dispatch import autocast_off, real_execution
+from fuserope.compat.foresight import is_capturing
+from fuserope.graph.examples import example
+from fuserope.graph.flow import Flow
+from fuserope.graph.operands import free_symbols
+from fuserope.graph.trace import fingerprint
+from fuserope.kernels.cache import LruCache
+from fuserope.kernels.exact import samples
+from fuserope.kernels.target import runs_kernels
+from fuserope.passes.context import Context
+from fuserope.passes.merge_equal import can_reorder, insert, replace_value
+
+MIN_SIZE = 1024
+"""Of each dimension. A smaller product is bound by memory, and the copies would cost more."""
+_MULTIPLE = 8
+_verdicts: LruCache[bool] = LruCache(128)
+
+
+def align_products(flow: Flow, context: Context) -> None:
+    """Not in a graph that is saved, since the check holds for this GPU alone."""
+    if context.inductor or context.portable or is_packaging() or is_capturing():
+        return
+    if not (context.options.glue and can_reorder(flow)):
+        return
+    for node in list(flow.graph.find_nodes(op="call_function", target=F.linear)):
+        operands = [example(x) for x in node.all_input_nodes]
+        if _is_misaligned(flow, node, operands):
+            key = fingerprint(operands), kernel_settings()
+            if _verdicts.get_or_make(key, lambda: _keeps_its_bits(operands)):  # noqa: B023
+                _pad(flow, node)
+
+
+def _is_misaligned(flow: Flow, node: fx.Node, operands: Sequence[Tensor]) -> bool:
+    facts = flow.facts[node]
+    given = [x for x in node.args if x is not None]
+    if not facts.trace or facts.mode.autocast or flow.is_tracked(node):
+        return False
+    if (
+        node.kwargs
+        or given != node.all_input_nodes
+        or [x.dim() for x in operands[1:]] not in ([2], [2, 1])
+    ):
+        return False
+    x, weight = operands[:2]
+    if any(free_symbols(*t.shape) or not t.is_contiguous() or t.itemsize != 2 for t in operands):
+        return False
+    large = min(math.prod(x.shape[:-1]), *weight.shape) >= MIN_SIZE
+    return large and runs_kernels(x.device) and any(n % _MULTIPLE for n in weight.shape)
+
+
+def _paddings(weight: Tensor) -> list[tuple[int, ...]]:
+    """For the input, the weight and the bias."""
+    rows, columns = (-size % _MULTIPLE for size in weight.shape)
+    return [(0, columns), (0, columns, 0, rows), (0, rows)]
+
+
+def _keeps_its_bits(fakes: Sequence[Tensor]) -> bool:
+    """The order of a sum does not depend on its terms, so a million random sums tell."""
+    with real_execution(), autocast_off():
+        generator = torch.Generator(fakes[0].device).manual_seed(0)
+        numbers = (samples.random_numbers(x.numel(), x.dtype, generator, 0) for x in fakes)
+        operands = [flat.view(x.shape) for flat, x in zip(numbers, fakes)]
+        padded = map(F.pad, operands, _paddings(fakes[1]))
+        return torch.equal(F.linear(*padded)[..., : len(fakes[1])], F.linear(*operands))
+
+
+def _pad(flow: Flow, node: fx.Node) -> None:
+    weight = example(node.all_input_nodes[1])
+    padded = tuple(
+        insert(flow, node, "call_function", F.pad, (x, padding)) if any(padding) else x
+        for x, padding in zip(node.all_input_nodes, _paddings(weight))
+    )
+    result = insert(flow, node, "call_function", F.linear, padded)
+    if len(weight) % _MULTIPLE:
+        result = insert(flow, node, "call_method", "narrow", (result, -1, 0, len(weight)))
+        result = insert(flow, node, "call_method", "contiguous", (result,))
+    replace_value(flow, node, result)
+    flow.erase(node)
