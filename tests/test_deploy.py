@@ -12,7 +12,9 @@ from torch._inductor import config
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuserope
+from fuserope.passes import definitions
 
+from support.decode_steps import concatenated, conv_inputs, delta_inputs, gated_norm
 from support.marks import every_other
 from support.programs import rms, rope
 
@@ -73,6 +75,28 @@ def test_a_rewritten_graph_keeps_its_calling_convention_and_its_gradients():
     got, want = (run(x, tables)["y"] for run in (rewritten, function))
     assert torch.equal(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, want)))
+
+
+@pytest.mark.parametrize(
+    ("step", "make"), [(gated_norm, delta_inputs), (concatenated, conv_inputs)]
+)
+def test_a_rewritten_decode_step_updates_its_state(step, make, device):
+    ours = make(device)
+    theirs = [x.clone() for x in ours]
+    rewritten = fuserope.rewrite(make_fx(step, tracing_mode="fake")(*ours))
+    (call,) = fused_calls(rewritten.graph)
+    got, want = (rewritten(*ours), ours), (step(*theirs), theirs)
+    assert "_step" in call
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_the_key_of_the_pass_follows_the_numbers_in_a_definition(monkeypatch):
+    monkeypatch.setattr(definitions, "_FUNCTIONS", {})
+    keys = set()
+    for function in (lambda q, cache: q * 2, lambda q, cache: q * 3):
+        fuserope.define(paged_attention, function)
+        keys.add(fuserope.InductorPass().uuid())
+    assert len(keys) == 2
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -46,9 +47,14 @@ def define(op: Any, function: Callable[..., Any]) -> None:
 
 def definitions_digest() -> list[Any]:
     codes = ((op, getattr(function, "__code__", None)) for op, function in _FUNCTIONS.items())
-    return sorted(
-        (op.name(), code and code.co_code.hex(), code and code.co_names) for op, code in codes
-    )
+    return sorted((op.name(), repr(_content(code))) for op, code in codes)
+
+
+def _content(code: Any) -> Any:
+    """Of a function's code or of one of its constants, equally in every process."""
+    if isinstance(code, CodeType):
+        return code.co_code, code.co_names, [*map(_content, code.co_consts)]
+    return sorted(map(repr, code)) if isinstance(code, frozenset) else code
 
 
 def inline_definitions(flow: Flow, context: Context) -> None:
