@@ -83,9 +83,9 @@ def test_a_rewritten_graph_keeps_its_calling_convention_and_its_gradients():
 def test_a_rewritten_decode_step_updates_its_state(step, make, device):
     ours = make(device)
     theirs = [x.clone() for x in ours]
-    rewritten = fuserope.rewrite(make_fx(step, tracing_mode="fake")(*ours))
+    rewritten = fuserope.rewrite(make_fx(lambda args: step(*args), tracing_mode="fake")(ours))
     (call,) = fused_calls(rewritten.graph)
-    got, want = (rewritten(*ours), ours), (step(*theirs), theirs)
+    got, want = (rewritten(ours), ours), (step(*theirs), theirs)
     assert "_step" in call
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
