@@ -211,8 +211,8 @@ def test_an_artifact_loads_in_a_new_process(way, backend, device, tmp_path):
     save, load = SAVE_AND_LOAD[way]
     script = tmp_path / "script.py"
     steps = f"exec({save!r} if sys.argv[4] == 'save' else {load!r})"
-    unique = SAVED.replace("cache):", f"cache):  # {tmp_path}")  # torch's cache goes by the text
-    script.write_text(f"import sys, torch, fuserope\n{unique}\n{steps}")
+    unique = f"rope.__qualname__ = {str(tmp_path)!r}"  # torch's cache goes by name and line
+    script.write_text(f"import sys, torch, fuserope\n{SAVED}\n{unique}\n{steps}")
     environment = {"TORCH_CACHING_PRECOMPILE": str(int(way == "precompile"))}
     for step in ("save", "load"):
         command = [sys.executable, script, backend, tmp_path, device, step]
