@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks import timing
-from benchmarks.networks import OTHERS, TUNED, build
+from benchmarks.networks import MAIN, OTHERS, build
 
 PRODUCTS = re.compile(r"gemm|gemv|nvjet|cutlass|cublas|flash|fmha|sdpa|fprop|splitk|attend_", re.I)
 EAGER_NUMERICS = {
@@ -81,7 +81,7 @@ def without_graphs():
 
 
 def jobs():
-    return [*(partial(measure, model.__name__) for model in TUNED), partial(without_graphs)]
+    return [*(partial(measure, model.__name__) for model in MAIN), partial(without_graphs)]
 
 
 def other_jobs():

@@ -179,13 +179,12 @@ def olmo_hybrid_decode():
     return network, decode_inputs(network, 8)
 
 
-TUNED = (
+MAIN = (
     *(longcat, qwen_image, z_image, wan),
     *(qwen3_prefill, qwen3_decode, llama_long_decode, llama_batch_decode, qwen25_vision),
 )
 OTHERS = sd35, hunyuan_video, dinov2, qwen3_moe, gemma3, olmo_hybrid_decode
-"""No choice of tiles or costs was made with these in view."""
-MODELS = {build.__name__: build for build in (*TUNED, *OTHERS)}
+MODELS = {build.__name__: build for build in (*MAIN, *OTHERS)}
 
 
 def build(name, *args):

@@ -11,7 +11,8 @@ BARS = {"inductor": "#b4bcc7", "fuserope_eager": "#0b7a5b"}
 
 
 def machine():
-    versions = {d.name: d.version for d in metadata.distributions()}
+    installed = reversed([*metadata.distributions()])  # so that the first on the path counts
+    versions = {d.name: d.version for d in installed}
     packages = "torch", "triton", "transformers", "diffusers", "liger_kernel", "fla-core"
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     return {"card": card, **{name: versions[name] for name in packages if name in versions}}
