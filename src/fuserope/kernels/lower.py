@@ -17,7 +17,8 @@ from fuserope.kernels.cache import LruCache
 from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.codegen.cpp import emit_cpp
 from fuserope.kernels.codegen.triton_kernel import emit
-from fuserope.kernels.schedule.sections import MAX_LANES, Section, Store, schedule, updates_in_place
+from fuserope.kernels.schedule.pieces import MAX_LANES, Store
+from fuserope.kernels.schedule.sections import Section, schedule, updates_in_place
 from fuserope.kernels.target import Target
 
 BY_ATEN = "by ATen"

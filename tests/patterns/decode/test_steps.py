@@ -196,6 +196,20 @@ def test_layers_of_one_cache_share_an_op(device):
     assert "in place" in report.fused[0].layout
 
 
+@pytest.mark.parametrize(("tokens", "calls"), [(8, 1), (26, 2)])
+def test_the_tokens_of_one_state_share_a_call(tokens, calls):
+    def step(q, k, v, gate, beta, state):
+        outputs, new = [], state
+        for token in range(tokens):
+            out, new = recur(q, k, v[token], gate, beta, new)
+            outputs.append(out)
+        state.copy_(new)
+        return outputs
+
+    q, k, v, *rest = delta_inputs("cpu", heads=2, keys=4, values=6)
+    assert_fuses(step, q / 2, k / 2, torch.randn(tokens, *v.shape), *rest, count=calls)
+
+
 def returns_the_state(*args):
     return recur(*args)
 

@@ -15,7 +15,7 @@ from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, Size, span
 from fuserope.kernels.codegen.code import Code
 from fuserope.kernels.schedule.lanes import Lanes, lanes_of
-from fuserope.kernels.schedule.sections import INTERLEAVINGS
+from fuserope.kernels.schedule.pieces import INTERLEAVINGS
 
 
 @dataclass(frozen=True)

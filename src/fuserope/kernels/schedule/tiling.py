@@ -11,7 +11,8 @@ import sympy
 from fuserope.ir.order import WARP
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, Size, product
-from fuserope.kernels.schedule.sections import SQUARE, Section
+from fuserope.kernels.schedule.pieces import SQUARE
+from fuserope.kernels.schedule.sections import Section
 from fuserope.kernels.schedule.steps import state_tile, whole_tile
 
 VECTOR_BYTES = 16

@@ -22,7 +22,7 @@ from fuserope.patterns.decode.memories import Memories
 from fuserope.regions.growth import MAX_DEPTH, MAX_NODES
 from fuserope.regions.region import Seed
 
-MAX_TOKENS = 7
+MAX_TOKENS = 24
 
 
 def grow(

@@ -72,8 +72,14 @@ class DecodeStep(Pattern):
         return [heart for heart in self._hearts if heart in self.flow.facts]
 
     def _later(self, seed: Seed) -> list[Seed]:
-        later = [heart for heart in self._hearts_left() if heart > seed.ends[0]]
-        return list(filter(None, map(self.proven, later[:MAX_TOKENS])))
+        """The further tokens of its state, and the step after them."""
+        hearts = [heart for heart in self._hearts_left() if heart > seed.ends[0]]
+        found: list[Seed] = []
+        for other in filter(None, map(self.proven, hearts[:MAX_TOKENS])):
+            found.append(other)
+            if other.source is not seed.source:
+                break
+        return found
 
     def region(self, seeds: Sequence[Seed], barred: Container[fx.Node]) -> Region:
         (seed,) = seeds
