@@ -196,18 +196,28 @@ def test_layers_of_one_cache_share_an_op(device):
     assert "in place" in report.fused[0].layout
 
 
+def each_token(q, k, tokens, gate, beta, state):
+    outputs, new = [], state
+    for v in tokens.unbind():
+        out, new = recur(q, k, v, gate, beta, new)
+        outputs.append(out)
+    state.copy_(new)
+    return outputs
+
+
+def token_inputs(tokens, device):
+    q, k, v, *rest = delta_inputs(device, heads=2, keys=8, values=6)
+    return q / 2, k / 2, torch.randn(tokens, *v.shape, device=device), *rest
+
+
 @pytest.mark.parametrize(("tokens", "calls"), [(8, 1), (26, 2)])
 def test_the_tokens_of_one_state_share_a_call(tokens, calls):
-    def step(q, k, v, gate, beta, state):
-        outputs, new = [], state
-        for token in range(tokens):
-            out, new = recur(q, k, v[token], gate, beta, new)
-            outputs.append(out)
-        state.copy_(new)
-        return outputs
+    assert_fuses(each_token, *token_inputs(tokens, "cpu"), count=calls)
 
-    q, k, v, *rest = delta_inputs("cpu", heads=2, keys=4, values=6)
-    assert_fuses(step, q / 2, k / 2, torch.randn(tokens, *v.shape), *rest, count=calls)
+
+def test_many_tokens_sum_in_their_own_order_unless_exact(kernel_device):
+    report = assert_fuses(each_token, *token_inputs(9, kernel_device), count=1, options=FAST)
+    assert report.fused[0].kernel_source.count("tl.sum") == 2 * 9
 
 
 def returns_the_state(*args):

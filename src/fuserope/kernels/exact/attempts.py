@@ -11,14 +11,14 @@ from typing import Any
 from fuserope.ir.plan import STEPS, Plan
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import Hints
-from fuserope.ir.values import Unsupported
+from fuserope.ir.values import Unsupported, Value
 from fuserope.kernels.codegen import cpp
 from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.exact import probes, samples
 from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.kernels.exact.request import Attempt, KernelFailure, Request
 from fuserope.kernels.exact.samples import Draw
-from fuserope.kernels.exact.step_limits import after_the_state, why_inductor_keeps
+from fuserope.kernels.exact.step_limits import after_the_state, has_many_tokens, why_inductor_keeps
 from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.lower import Lowered
 from fuserope.kernels.target import Target, runs_kernels
@@ -34,7 +34,7 @@ def attempts(request: Request) -> Iterator[Attempt]:
     else:
         # The formulas are those of ATen's CUDA kernels; on CPU the bits depend on the position.
         known = probes.confirmed(plan, hints, request.device) if plan.device != "cpu" else set()
-        first, cautious = FormulaChoice(request.exact, known), FormulaChoice(True, ())
+        first, cautious = _proposal(request, known), FormulaChoice(True, ())
         yield _with_kernels(request, first)
         if not request.whole and first.choices(plan, hints) != cautious.choices(plan, hints):
             yield replace(_with_kernels(request, cautious), variant="cautious")
@@ -43,8 +43,12 @@ def attempts(request: Request) -> Iterator[Attempt]:
 def programs_needed(request: Request) -> list[Program]:
     """What the first attempt on a GPU will build if all goes well. Raises `Unsupported`."""
     plan, hints, device = request.plan, Hints(request.sizes), request.device
-    hoped = FormulaChoice(request.exact, probes.confirmed(plan, hints, device, hopeful=True))
+    hoped = _proposal(request, probes.confirmed(plan, hints, device, hopeful=True))
     return [*_fitted(request, hoped)[1].programs, *probes.programs_needed(plan, hints, device)]
+
+
+def _proposal(request: Request, known: set[tuple[Value, Any]]) -> FormulaChoice:
+    return FormulaChoice(request.exact, known, request.exact or not has_many_tokens(request.plan))
 
 
 def backward_attempts(request: Request) -> Iterator[Attempt]:

@@ -1,4 +1,4 @@
-"""Where fusing a decode step, or the norm after it, does not pay."""
+"""Where fusing a decode step, taking in its norm, or keeping ATen's order does not pay."""
 
 from __future__ import annotations
 
@@ -7,8 +7,14 @@ from fuserope.ir.primitives.formulas import REDUCTIONS, SUMS
 from fuserope.ir.sizes import Hints, product
 from fuserope.ir.values import Value, in_order
 
+MAX_SUMS = 16
 LARGE_CONVOLUTION = 2**12
 """Channels times rows. Below this, a step's time on the CPU is mostly that of calling ATen."""
+
+
+def has_many_tokens(plan: Plan) -> bool:
+    """Triton's time to compile sums in ATen's order grows faster than their number."""
+    return plan.kind == GATED_DELTA and sum(value.op in SUMS for value in plan.values) > MAX_SUMS
 
 
 def why_inductor_keeps(step: Plan, hints: Hints) -> str | None:
