@@ -60,9 +60,9 @@ def test_a_verdict_is_kept_and_a_damaged_one_is_made_again(fresh_verdicts, monke
         return len(checks)
 
     assert [checks_in_a_new_process() for _ in range(2)] == [2, 0]
-    file = min(tmp_path.iterdir())
-    file.write_bytes(file.read_bytes()[:-3])
-    assert [checks_in_a_new_process(version) for version in "112"] == [1, 0, 2]
+    for file in tmp_path.iterdir():
+        file.write_bytes(file.read_bytes()[:-3])
+    assert [checks_in_a_new_process(version) for version in "112"] == [2, 0, 2]
 
 
 def test_a_builder_fills_the_cache_that_this_process_reads(monkeypatch, tmp_path):
