@@ -6,10 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.ranks import CHECKS, RANKS
+import pytest
+
+from support.marks import every_other
+from support.ranks import OTHERS, QUICK, RANKS
 
 
-def test_two_ranks(tmp_path):
+@pytest.mark.parametrize("names", every_other([QUICK, OTHERS]))
+def test_two_ranks(names, tmp_path):
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
     settings = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
@@ -19,7 +23,7 @@ def test_two_ranks(tmp_path):
     }
     command = [sys.executable, "-m", "support.ranks"]
     ranks = [
-        subprocess.Popen([*command, str(rank), str(tmp_path)], env=os.environ | settings)
+        subprocess.Popen([*command, str(rank), str(tmp_path), *names], env=os.environ | settings)
         for rank in range(RANKS)
     ]
     try:
@@ -31,5 +35,5 @@ def test_two_ranks(tmp_path):
         outcomes = json.loads((tmp_path / f"{rank}.json").read_text())
         problems = [f"{name}: {text}" for name, text in outcomes.items() if text != "passed"]
         assert not problems, "\n".join(problems)
-        assert list(outcomes) == list(CHECKS)
+        assert list(outcomes) == names
     assert codes == [0] * RANKS

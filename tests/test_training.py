@@ -5,11 +5,12 @@ import torch
 
 import fuserope
 
+from support.marks import every_other
 from support.training import STEPS, assert_follows, assert_fused, causal_lm, loss_curve, task
 from support.zoo import CASES
 
 
-@pytest.mark.parametrize("name", ["qwen3", "flux"])
+@pytest.mark.parametrize("name", every_other(["qwen3", "flux"]))
 @pytest.mark.parametrize("backend", ["fuserope_eager", "fuserope"])
 def test_the_loss_curve_is_eagers(backend, name, device, deterministic):
     if (backend, name, device) == ("fuserope", "flux", "cpu"):

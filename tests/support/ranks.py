@@ -1,6 +1,6 @@
 """What each of two gloo processes runs for tests/test_distributed.py.
 
-One pair of processes runs all the checks, because starting them takes longer than most checks.
+One pair of processes runs many checks, because starting them takes longer than most checks.
 """
 
 import json
@@ -162,16 +162,18 @@ CHECKS = {
     "ddp": ddp,
     **{f"fsdp, {name}": partial(fsdp, name) for name in ("qwen3", "flux")},
 }
+QUICK = ["dtensor, heads", "dtensor, uneven shards", "parallel plan", "ddp", "fsdp, qwen3"]
+OTHERS = [name for name in CHECKS if name not in QUICK]
 
 
-def main(rank, folder):
+def main(rank, folder, names):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     mesh, outcomes = init_device_mesh("cpu", (RANKS,)), {}
-    for name, check in CHECKS.items():
+    for name in names:
         torch.compiler.reset()
         torch.manual_seed(0)
         try:
-            check(mesh)
+            CHECKS[name](mesh)
             outcomes[name] = "passed"
         except Exception:
             outcomes[name] = traceback.format_exc()
@@ -180,4 +182,4 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
