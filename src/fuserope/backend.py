@@ -15,6 +15,7 @@ from fuserope.compat.caches import source_digest
 from fuserope.compat.exporting import warn_on_export
 from fuserope.compat.versions import warn_if_untested
 from fuserope.ir.remarks import Missed
+from fuserope.kernels.launch.builders import warm_up
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
 from fuserope.passes.hoist_capture import Capture, forget, why_stock
@@ -90,6 +91,7 @@ def _observe(backend: Any, options: Mapping[str, Any]) -> Capture | None:
     """Called before Dynamo traces a frame, whichever backend it is for."""
     if not isinstance(backend, Backend):
         return None
+    warm_up()
     try:
         ours, _ = split_options(options, backend.defaults)
     except (TypeError, ValueError):  # The backend raises this again, where the user expects it.

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -37,6 +38,17 @@ def cache_folder() -> Path | None:
     if torch.compiler.config.force_disable_caches:
         return None
     return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir(), "fuserope")
+
+
+@functools.cache
+def triton_key() -> Future[str]:
+    """Triton hashes its library of some 400 MB before it first looks into its cache.
+
+    A call begins that in another thread. Never wait for it: a forked process lacks that thread.
+    """
+    from torch._inductor.runtime import triton_compat
+
+    return ThreadPoolExecutor(1).submit(triton_compat.triton_key)
 
 
 def compile_threads() -> int:

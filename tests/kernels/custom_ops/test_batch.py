@@ -1,14 +1,18 @@
 """Kernels are built side by side and checked at the end, and verdicts outlive the process."""
 
 import logging
+import subprocess
+import sys
+from concurrent.futures import Future
 
 import pytest
 import torch
 
+from fuserope.compat.caches import triton_key
 from fuserope.kernels.custom_ops import batch, prepare
 from fuserope.kernels.exact import samples, verdicts
 from fuserope.kernels.exact.formula_choice import FormulaChoice
-from fuserope.kernels.launch.builders import Builders
+from fuserope.kernels.launch import builders
 from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import Target
 from fuserope.testing import assert_fuses, assert_glue, assert_refuses
@@ -65,15 +69,50 @@ def test_a_verdict_is_kept_and_a_damaged_one_is_made_again(fresh_verdicts, monke
     assert [checks_in_a_new_process(version) for version in "112"] == [2, 0, 2]
 
 
-def test_a_builder_fills_the_cache_that_this_process_reads(monkeypatch, tmp_path):
-    triton = pytest.importorskip("triton")
+@pytest.mark.parametrize("hashed", [False, True])
+def test_a_builder_fills_the_cache_that_this_process_reads(hashed, monkeypatch, tmp_path):
+    triton, key = pytest.importorskip("triton"), Future()
+    if hashed:  # not Triton's own, so the two meet only if the builder has taken it over
+        key.set_result("another key")
+        monkeypatch.setattr(triton.runtime.cache, "triton_key", key.result)
+    monkeypatch.setattr(builders, "triton_key", lambda: key)
     requests, stock, target = [], prepare.prepare, Target("cuda", 90)
     monkeypatch.setattr(prepare, "prepare", lambda *x: requests.append(x[0]) or stock(*x))
     assert_fuses(rope, *arguments("cpu"))
     (program,) = FormulaChoice(False, ()).lower(requests[0].plan, (), target).programs
-    with triton.knobs.cache.scope(), Builders() as builders:
+    with triton.knobs.cache.scope(), builders.Builders() as pool:
         triton.knobs.cache.dir = str(tmp_path)
-        builders.start(program, target).result()
+        pool.start(program, target).result()
         built = list(tmp_path.rglob("*.cubin"))
         kernel_of(program).compile(target)
     assert len(built) == 1 and built == list(tmp_path.rglob("*.cubin"))
+
+
+@pytest.mark.parametrize("on_a_gpu", [False, True])
+def test_triton_is_hashed_ahead_only_once_a_gpu_is_in_use(on_a_gpu, monkeypatch):
+    triton = pytest.importorskip("triton")
+    triton_key.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: on_a_gpu)
+        builders.warm_up()
+    assert triton_key.cache_info().currsize == on_a_gpu
+    assert triton_key().result() == triton.runtime.cache.triton_key()
+
+
+LATE_THREAD = """
+import threading, torch
+from fuserope.kernels.custom_ops import batch
+from fuserope.testing import assert_glue
+
+def serve():
+    threading.main_thread().join()
+    print(len(assert_glue(lambda x: x * x + x, torch.randn(4, 8, device={device!r})).glue))
+
+batch.runs_kernels, batch.compile_threads = lambda device: True, lambda: 2
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_still_gets_kernels(device):
+    command = [sys.executable, "-c", LATE_THREAD.format(device=device)]
+    assert subprocess.check_output(command, text=True).split() == ["1"]

@@ -22,7 +22,7 @@ from fuserope.kernels.custom_ops.plan_op import PlanOp
 from fuserope.kernels.custom_ops.prepare import Eager, Prepared
 from fuserope.kernels.exact.attempts import programs_needed
 from fuserope.kernels.exact.request import KernelFailure, Request
-from fuserope.kernels.launch.builders import Builders
+from fuserope.kernels.launch.builders import Builders, has_threads
 from fuserope.kernels.target import Target, interpreting, runs_kernels
 
 log = logging.getLogger("fuserope")
@@ -42,6 +42,7 @@ def _builds_ahead(request: Request) -> bool:
         runs_kernels(request.device)
         and not (interpreting() or is_capturing())
         and compile_threads() > 1
+        and has_threads()
     )
 
 

@@ -10,13 +10,26 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from fuserope.compat.caches import compile_threads
+import torch
+
+from fuserope.compat.caches import compile_threads, triton_key
 from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.launch import worker
 from fuserope.kernels.launch.executable import signature_of
-from fuserope.kernels.target import Target
+from fuserope.kernels.target import HAS_TRITON, Target
 
 MAX_WORKERS = 16
+
+
+def has_threads() -> bool:
+    """Python's pools take no work once the main thread has ended, though a server may go on."""
+    return threading.main_thread().is_alive()
+
+
+def warm_up() -> None:
+    """Begins what the first kernel would wait for, even if Triton's cache has it."""
+    if HAS_TRITON and torch.cuda.is_initialized() and has_threads():
+        triton_key()
 
 
 class Builders(ExitStack):
@@ -60,8 +73,9 @@ def _spawn() -> subprocess.Popen[str]:
     import triton
 
     settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": triton.knobs.cache.dir}
+    known = [key.result()] if (key := triton_key()).done() else []
     return subprocess.Popen(
-        [sys.executable, worker.__file__],
+        [sys.executable, worker.__file__, *known],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -46,6 +46,10 @@ def build(
 
 
 if __name__ == "__main__":
+    import triton.runtime.cache
+
+    if len(sys.argv) > 1:  # the parent has hashed Triton already
+        triton.runtime.cache.triton_key = lambda: sys.argv[1]
     for line in sys.stdin:
         text, kernel, *settings = json.loads(line)
         build(define(text, kernel), *settings)
