@@ -74,6 +74,29 @@ def test_an_op_that_checks_its_integers_stays(device):
     assert "one_hot" in {record.op for record in report.outside}
 
 
+def inverse_order(x, steps):
+    """As in transformers' mixtures of experts."""
+    order = x.argsort()
+    steps.add_(1)
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(x), device=x.device)
+    return inverse
+
+
+def filled_in_two_steps(x, steps):
+    rows = x.new_empty(2, len(x))
+    rows[0] = x * 2 + 1
+    torch.cummax(x, 0, out=(rows[1], torch.empty_like(x, dtype=torch.int64)))
+    return rows
+
+
+@pytest.mark.parametrize("function", [inverse_order, filled_in_two_steps])
+def test_a_tensor_that_is_filled_later_is_made_outside(function, device, deterministic):
+    """With deterministic algorithms, what `empty` leaves in it is never zero by chance."""
+    args = torch.randn(6, device=device), torch.tensor(1, device=device)
+    assert_glue(function, *args, count=1)
+
+
 def with_statistics(x, y):
     """As a backward pass calls the norms."""
     layer = torch.native_layer_norm(x + y, x.shape[-1:], None, None, 1e-5)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import sympy
 from torch import Tensor, fx
@@ -24,7 +25,12 @@ from fuserope.graph.operands import free_symbols
 from fuserope.graph.rules import Kind
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import is_unpacking
+from fuserope.ir import values
+from fuserope.ir.elements import Evaluator
+from fuserope.ir.index import Box
+from fuserope.ir.primitives import formulas
 from fuserope.ir.remarks import Glued, Reason, Remark
+from fuserope.ir.sizes import Hints
 from fuserope.patterns.glue import costs
 from fuserope.patterns.glue.clusters import clusters, device_of
 from fuserope.patterns.glue.outside import outside
@@ -135,6 +141,9 @@ class Glue(Pattern):
             why = "a fused op takes its device from a tensor, and it has none"
             self._apart.add(min(core))  # so that it is barred at once
             raise Refusal(Reason.UNSUPPORTED_TENSOR, why, min(core))
+        if blank := _unfilled_blank(found):
+            self._apart.add(blank)
+            raise Refusal(Reason.UNSUPPORTED_TENSOR, "a later op has yet to fill it", blank)
         if len(plan.inputs) + plan.numbers + plan.symbols > MAX_ARGUMENTS:
             raise Refusal(Reason.TOO_LARGE, "it has too many operands", max(core))
         return found
@@ -165,6 +174,19 @@ class Glue(Pattern):
             self.remarks += outside(
                 self.info, lambda n: self._why_not(n) or self._parted.get(n, "")
             )
+
+
+def _unfilled_blank(found: Extraction) -> fx.Node | None:
+    """An `empty` tensor that shows in a result. Such elements cannot be compared with eager's."""
+    evaluator = Evaluator(Hints(list(found.symbols.free.values())), found.plan.device)
+    for value in (output.value for output in found.plan.outputs):
+        if blanks := [x for x in values.in_order([value]) if x.op == "nothing"]:
+            expanded = values.rewrite([value], lambda _, new: formulas.expand(new))[value]
+            with suppress(values.Unsupported):
+                pieces = evaluator.pieces(expanded, Box.whole("at", value.shape))
+                if any(term.op == "nothing" for _, term in pieces):
+                    return found.origins[blanks[0]]
+    return None
 
 
 def _from(node: fx.Node) -> Iterator[fx.Node]:
