@@ -7,7 +7,7 @@ what the buffer holds. That makes in-place code functional, whichever way it is 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,10 +15,11 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.fx.node import map_aggregate
 
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.symbols import SYMBOLIC
-from fuserope.compat.tracing import FakeTensor, pytree
+from fuserope.compat.tracing import FakeTensor
 from fuserope.graph.constants import constant
 from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow, storages
@@ -214,11 +215,12 @@ class Translator:
 
         def apply(base: Value | None = None) -> list[Any]:
             given = {name: value for name, value in step.arguments.items() if name != "out"}
-            operands = pytree.tree_map_only(Slot, partial(operand, base=base), given)
+            operands = map_aggregate(
+                given, lambda x: operand(x, base) if isinstance(x, Slot) else x
+            )
             made = rule.apply(Site(results, self.symbols, partial(self._number, node)), **operands)
             made = made if isinstance(made, list) else [made]
-            for value in values.in_order(v for v in made if isinstance(v, Value)):
-                self.origins.setdefault(value, node)
+            self._credit(node, (v for v in made if isinstance(v, Value)))
             return made
 
         if step.op._schema.is_mutable:
@@ -251,7 +253,10 @@ class Translator:
             buffer.writes.append(Write(self._read(target, self._input(buffer.outside)), new))
         assert buffer.value is not None
         buffer.value = values.written(view, buffer.value, new)
-        for value in values.in_order([buffer.value]):
+        self._credit(node, [buffer.value])
+
+    def _credit(self, node: fx.Node, made: Iterable[Value]) -> None:
+        for value in values.in_order(made, lambda v: () if v in self.origins else v.args):
             self.origins.setdefault(value, node)
 
 
