@@ -12,13 +12,15 @@ from typing import Any
 
 def define(source: str, name: str, keeps_text: bool = False) -> Any:
     """The `@triton.jit` function `name` of generated code, which is never written to disk."""
-    file = f"<fuserope {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    digest = hashlib.sha256(source.encode()).hexdigest()
+    file = f"<fuserope {digest[:16]}>"
     scope: dict[str, Any] = {"__name__": "fuserope.generated"}
     # Triton reads a function's text through `inspect`: on decoration, or when interpreting it.
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     exec(compile(source, file, "exec"), scope)
     if not keeps_text:
         del linecache.cache[file]
+    scope[name].hash = digest + name  # the text is complete, so Triton need not walk it for a key
     return scope[name]
 
 
