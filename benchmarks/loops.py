@@ -38,7 +38,7 @@ def generate(family):
         ).logits  # fmt: skip
 
     calls = {backend: contender(backend) for backend in CONTENDERS[1:]}
-    yield from compare(f"generate, {family}", calls, contender("eager")(), 1, 2, profiled=False)
+    yield from compare(f"generate, {family}", calls, contender("eager")(), 1, 6, profiled=False)
 
 
 def denoise():
@@ -69,10 +69,14 @@ def denoise():
     ]
 
 
-def endurance():
-    """What 10,000 calls of 500 shapes, with CUDA graphs, add to the memory after 2,000."""
+def endurance(contender):
+    """What 10,000 calls of 500 shapes, with CUDA graphs, add to the memory after 2,000.
+
+    Ten shapes first come after that, and eager shows what ATen's own libraries keep for them.
+    """
     network, draw = language_model("qwen3", 2, 256, 512, 8), random.Random(0)
-    run = torch.compile(network, backend="fuserope_eager", mode="reduce-overhead", dynamic=True)
+    settings = {"backend": contender, "mode": "reduce-overhead", "dynamic": True}
+    run = network if contender == "eager" else torch.compile(network, **settings)
     tokens, marks = torch.randint(1024, (5, 110), device=DEVICE), []
     for call in range(1, 10_001):
         run(tokens[: draw.randint(1, 5), : draw.randint(10, 109)].clone(), use_cache=False)
@@ -81,7 +85,7 @@ def endurance():
             marks.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
     yield
     grown = {name: (new - old) / 1e6 for name, old, new in zip(("host_mb", "gpu_mb"), *marks)}
-    yield [{"case": "10,000 calls", "contender": "fuserope_eager", **grown}]
+    yield [{"case": "10,000 calls", "contender": contender, **grown}]
 
 
 def training_step(name):
@@ -106,4 +110,5 @@ def training_step(name):
 def jobs():
     generations = [partial(generate, family) for family in ("qwen3-0.6b", "qwen3.5")]
     training = [partial(training_step, name) for name in ("qwen3_prefill", "longcat")]
-    return [*generations, *training, partial(denoise), partial(endurance)]
+    servers = [partial(endurance, contender) for contender in ("eager", "fuserope_eager")]
+    return [*generations, *training, partial(denoise), *servers]
