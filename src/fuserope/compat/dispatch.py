@@ -57,3 +57,6 @@ def is_watched() -> bool:
 
 
 is_profiling = torch._C._autograd._profiler_enabled
+
+same_addresses = torch._C._tensors_data_ptrs_at_indices_equal
+"""Takes three lists: tensors, addresses, and the places at which to compare them."""

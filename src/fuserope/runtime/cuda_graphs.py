@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fuserope.compat.cuda_graphs import kernel_settings, recording, unowned
-from fuserope.compat.dispatch import is_watched
+from fuserope.compat.dispatch import is_watched, same_addresses
 from fuserope.ir.schedule import Capturing
 from fuserope.ir.sizes import byte_length
 from fuserope.runtime.results import Results
@@ -97,6 +98,8 @@ class Replays:
         self.plan, self.give_up, self.broken = plan, give_up, False
         self.recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self.sightings: dict[Hashable, int] = {}
+        self.places = list(range(len(plan.bound)))
+        self.latest: tuple[list[Any], bytes] = [0] * len(plan.bound), b""
 
     def __call__(self, *args: Any) -> Any:
         plan = self.plan
@@ -115,12 +118,20 @@ class Replays:
     def _key(self, args: Sequence[Any]) -> Hashable:
         plan, pick = self.plan, args.__getitem__
         return (
-            *map(Tensor.data_ptr, map(pick, plan.bound)),
+            self._addresses(list(map(pick, plan.bound))),
             *map(_alignment, map(pick, plan.copied)),
             *map(repr, map(pick, plan.numbers)),
             *(repr(args[place].item()) for place in plan.on_host),
             *kernel_settings(),
         )
+
+    def _addresses(self, tensors: list[Any]) -> bytes:
+        """There are hundreds, which seldom change. Bytes keep their hash."""
+        latest = self.latest
+        if not same_addresses(tensors, latest[0], self.places):
+            found = list(map(Tensor.data_ptr, tensors))
+            self.latest = latest = found, array("Q", found).tobytes()
+        return latest[1]
 
     def _record(self, key: Hashable, args: Sequence[Any], pool: _Pool) -> _Recording | None:
         """cuBLAS and cuDNN set themselves up for each thread, which a capture does not allow."""

@@ -7,6 +7,7 @@ so that a write to one changes another. And forward-mode AD may be on, which our
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import warnings
 from bisect import bisect_left, bisect_right
@@ -16,11 +17,14 @@ from typing import Any
 from torch import Tensor
 
 from fuserope.compat.autograd import in_dual_level
+from fuserope.compat.dispatch import same_addresses
 from fuserope.compat.tracing import FakeTensor, inner_tensors
 from fuserope.ir.inputs import InputMemory
 from fuserope.ir.sizes import byte_length
 
 Run = Callable[..., Any]
+
+MAX_MOVING = 16
 
 
 def guarded(rewritten: Run, original: Callable[[], Run], inputs: Sequence[InputMemory]) -> Run:
@@ -45,6 +49,34 @@ def guarded(rewritten: Run, original: Callable[[], Run], inputs: Sequence[InputM
     return run
 
 
+class _Cleared:
+    """The memory of a call without an overlap. The first `written` inputs are the written ones.
+
+    A later call is as harmless if only the `moving` inputs lie elsewhere, away from all writes.
+    """
+
+    def __init__(
+        self, starts: list[Any], lengths: list[int], written: int, earlier: _Cleared | None
+    ) -> None:
+        self.starts, self.lengths, self.moving = starts, lengths, set[int]()
+        if earlier:
+            now, before = zip(starts, lengths), zip(earlier.starts, earlier.lengths)
+            moved = itertools.compress(itertools.count(), map(operator.ne, now, before))
+            moving = earlier.moving.union(i for i in moved if i >= written)
+            self.moving = moving if len(moving) <= MAX_MOVING else set()
+        self.steady = sorted(set(range(len(starts))) - self.moving)
+        self.first_bytes = sorted(starts[:written])
+        self.ends = sorted(map(operator.add, starts[:written], lengths))
+
+    def covers(self, tensors: list[Any], lengths: list[int]) -> bool:
+        expected = self.lengths.copy()
+        for i in self.moving:
+            start, expected[i] = tensors[i].data_ptr(), lengths[i]
+            if bisect_left(self.first_bytes, start + lengths[i]) > bisect_right(self.ends, start):
+                return False
+        return lengths == expected and same_addresses(tensors, self.starts, self.steady)
+
+
 class _Overlaps:
     """A model has hundreds of inputs, so the usual case runs no Python loop over them."""
 
@@ -55,8 +87,7 @@ class _Overlaps:
         self.parts = [(i, x.part) for i, x in enumerate(self.inputs) if x.part is not None]
         self.lengths = [x.length or 0 for x in self.inputs]
         self.dynamic = [i for i, x in enumerate(self.inputs) if x.length is None]
-        self.cleared: Any = None
-        """The latest addresses and lengths that were found to be apart."""
+        self.cleared: _Cleared | None = None
 
     def occur_in(self, args: Sequence[Any]) -> bool:
         tensors = list(self.pick(args))
@@ -64,13 +95,15 @@ class _Overlaps:
             tensors[i] = inner_tensors(tensors[i])[part]
         if isinstance(tensors[0], FakeTensor):  # DDP runs each piece once while it compiles
             return False
-        starts, lengths = list(map(Tensor.data_ptr, tensors)), self.lengths.copy()
+        lengths, cleared = self.lengths.copy(), self.cleared
         for i in self.dynamic:
             lengths[i] = byte_length(tensors[i])
-        if (starts, lengths) != self.cleared:
-            if self._intersect(starts, list(map(operator.add, starts, lengths))):
-                return True
-            self.cleared = starts, lengths
+        if cleared and cleared.covers(tensors, lengths):
+            return False
+        starts = list(map(Tensor.data_ptr, tensors))
+        if self._intersect(starts, list(map(operator.add, starts, lengths))):
+            return True
+        self.cleared = _Cleared(starts, lengths, self.written, cleared)
         return False
 
     def _intersect(self, starts: list[int], ends: list[int]) -> bool:
