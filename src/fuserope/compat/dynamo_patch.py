@@ -24,6 +24,7 @@ from torch import fx
 from torch._dynamo import convert_frame, exc, variables
 
 from fuserope.compat import foresight
+from fuserope.compat.collector import young_objects_only
 from fuserope.compat.foresight import Foresight, guard_value
 from fuserope.compat.frames import Frame, made_by_the_frame, stack_of
 from fuserope.compat.library_paths import PathObserver, stepper
@@ -108,7 +109,7 @@ def install(start: Start) -> None:
         call.arguments["compiler_fn"] = _Observed(compiler, observer)
         while True:
             try:
-                with _hooks(), _quiet(observer):
+                with _hooks(), _quiet(observer), young_objects_only():
                     return stock(*call.args, **call.kwargs)
             except Exception as error:
                 if not observer.retry(error, not call.arguments["one_graph"]):

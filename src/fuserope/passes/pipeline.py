@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, fx
 
+from fuserope.compat.collector import young_objects_only
 from fuserope.compat.tracing import has_address, inner_tensors, storage_key
 from fuserope.graph.examples import HiddenGradient, example, refresh_examples
 from fuserope.graph.flow import Flow
@@ -35,6 +34,7 @@ from fuserope.passes.hoist_tables import hoist_tables
 from fuserope.passes.inline import decompose_for_inductor
 from fuserope.passes.localise import localise
 from fuserope.passes.overwrite import overwrite_inputs
+from fuserope.passes.rejoin import rejoin
 from fuserope.passes.schedule import schedule
 from fuserope.passes.snapshot import Snapshot
 from fuserope.passes.straighten import straighten
@@ -50,6 +50,7 @@ PASSES: list[Callable[[Flow, Context], None]] = [
     hoist_tables,
     hoist_counters,
     cheapen_attention,
+    rejoin,
     straighten,
     align_products,
     fuse,
@@ -81,7 +82,7 @@ def rewrite(
 
 def _rewrite_hopefully(module: fx.GraphModule, context: Context) -> bool:
     """Kernels are built meanwhile, and checked at the end. Returns whether all have passed."""
-    with Builders() as builders, _young_objects_only():
+    with Builders() as builders, young_objects_only():
         context.batch = batch = Batch(builders)
         try:
             _run_passes(module, context)
@@ -93,16 +94,6 @@ def _rewrite_hopefully(module: fx.GraphModule, context: Context) -> bool:
         if isinstance(remark, Replacement) and (made := by_name.get(remark.op)):
             context.remarks[place] = replace(remark, exact=made.exact, kernel_source=made.source)
     return settled is not None
-
-
-@contextmanager
-def _young_objects_only() -> Iterator[None]:
-    """A collection of cycles would walk all that Dynamo has just made, several times over."""
-    with ExitStack() as stack:
-        if not gc.get_freeze_count():
-            gc.freeze()
-            stack.callback(gc.unfreeze)
-        yield
 
 
 def _run_passes(module: fx.GraphModule, context: Context) -> None:
