@@ -13,6 +13,7 @@ from fuserope.ir import values
 from fuserope.ir.sizes import Hints, Shape
 from fuserope.ir.values import Value
 
+GLUE = "glue"
 GATED_DELTA, CAUSAL_CONV = STEPS = "gated_delta_step", "causal_conv_step"
 """The kinds of plan that update a state. `kernels.schedule.steps` lays them out."""
 MAX_KEYS = 1024

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from fuserope.ir import values
-from fuserope.ir.plan import Layout, Output, Plan
+from fuserope.ir.plan import GLUE, Layout, Output, Plan
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, Shape, Size, dense_strides, product
 from fuserope.ir.values import Unsupported, Value, in_order
@@ -19,6 +19,7 @@ from fuserope.kernels.codegen.cpp import emit_cpp
 from fuserope.kernels.codegen.triton_kernel import emit
 from fuserope.kernels.schedule.pieces import MAX_LANES, Store
 from fuserope.kernels.schedule.sections import Section, schedule, updates_in_place
+from fuserope.kernels.schedule.tiling import launches
 from fuserope.kernels.target import Target
 
 BY_ATEN = "by ATen"
@@ -118,8 +119,8 @@ class _Stages:
         stores += [Store(write.target, write.value) for write in self.plan.writes]
         programs = []
         while stores:
-            program, stores = self._stage(stores)
-            programs += [program] if program else []
+            stage, stores = self._stage(stores)
+            programs += stage
         allocations, assumptions = tuple(self.layouts[self.given :]), tuple(self.hints.assumptions)
         return Lowered(self.by_aten, self.tables, allocations, tuple(programs), assumptions)
 
@@ -127,8 +128,8 @@ class _Stages:
         self.layouts.append(layout)
         return values.tensor_input(len(self.layouts) - 1, layout.shape, layout.dtype)
 
-    def _stage(self, stores: list[Store]) -> tuple[Program | None, list[Store]]:
-        """One launch, and the stores that are left for the next."""
+    def _stage(self, stores: list[Store]) -> tuple[list[Program], list[Store]]:
+        """The launches that need not wait for one another, and the stores that are left."""
         pending = {v for v in in_order(s.value for s in stores) if self._needs_launch(v)}
         later = [store for store in stores if pending.intersection(in_order([store.value]))]
         now = [store for store in stores if store not in later]
@@ -145,15 +146,18 @@ class _Stages:
             later += [replace(store, value=copy) for copy, store in zip(copies, unsafe)]
             sections = self._schedule(now + list(prepared.values()))
         if not sections:
-            return None, later
+            return [], later
         if self.target.backend == "cpp":
-            return emit_cpp(sections, self.layouts, self.plan.kind), later
-        program, partial_rows = emit(
-            sections, self.layouts, self.hints, self.target, self.plan.kind
-        )
+            return [emit_cpp(sections, self.layouts, self.plan.kind)], later
+        programs, partial_rows = [], dict[int, int]()
+        divisible = self.plan.kind == GLUE and not self.plan.writes
+        for part in launches(sections) if divisible else [sections]:
+            program, rows = emit(part, self.layouts, self.hints, self.target, self.plan.kind)
+            programs.append(program)
+            partial_rows |= rows
         finished = {t: self._finish(t, store, partial_rows) for t, store in prepared.items()}
         new = values.rewrite((s.value for s in later), lambda old, v: finished.get(old, v))
-        return program, [replace(store, value=new[store.value]) for store in later]
+        return programs, [replace(store, value=new[store.value]) for store in later]
 
     def _schedule(self, stores: list[Store]) -> list[Section]:
         tiled = self.target.backend != "cpp"

@@ -7,11 +7,12 @@ import torch
 
 from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.kernels.launch.executable import Executable
+from fuserope.kernels.target import Target
 from fuserope.patterns.glue.pattern import Glue
 from fuserope.testing import assert_glue
 
 from support import glue
-from support.plans import cuda_plan
+from support.plans import cuda_plan, programs
 
 pytestmark = pytest.mark.filterwarnings("error:fuserope")
 
@@ -117,3 +118,28 @@ def test_a_kernel_stores_the_statistics_of_a_norm(width, kernel_device):
     kernel = Executable(plan, FormulaChoice(False, ()).lower, lambda _: None)
     got = kernel.run([x.to(kernel_device), y.to(kernel_device)])
     torch.testing.assert_close(got, with_statistics(x, y), check_device=False)
+
+
+def two_streams(text, image, text_delta, image_delta, scale, shift):
+    x = torch.cat([text + text_delta, image + image_delta])
+    return x, torch.nn.functional.layer_norm(x, scale.shape) * scale + shift
+
+
+def stream_inputs(rows, device="cpu"):
+    shapes = [(40, 3072), (rows, 3072)] * 2 + [(3072,)] * 2
+    return [torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(8, 1), (600, 2)])
+def test_long_sections_of_many_rows_are_kernels_of_their_own(rows, launches):
+    plan = cuda_plan(two_streams, *stream_inputs(rows), pattern=Glue)
+    assert len(programs(plan, Target("cuda", 90))) == launches
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_call_of_two_launches_is_replayed_whole(mode):
+    compiled = torch.compile(two_streams, backend="fuserope_eager", mode=mode)
+    for args in (stream_inputs(600, "cuda") for _ in range(4)):
+        torch.testing.assert_close(compiled(*args), two_streams(*args), rtol=0, atol=0)
+    assert_glue(two_streams, *args, count=1, outside=0)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fuserope.compat.autograd import register_history
-from fuserope.ir.plan import STEPS
+from fuserope.ir.plan import GLUE, STEPS
 from fuserope.ir.plan_text import StoredOp
 from fuserope.kernels.custom_ops.history import Gradients, History, recorder
 from fuserope.kernels.custom_ops.library import LIBRARY, define
@@ -21,7 +21,7 @@ from fuserope.kernels.custom_ops.plan_op import PlanOp, unpacked
 from fuserope.kernels.custom_ops.prepare import op_of
 from fuserope.kernels.reference import Reference
 
-KINDS = "rope", "glue", *STEPS
+KINDS = "rope", GLUE, *STEPS
 MAX_RESULTS = 4
 """Of an op that writes. torch lets no such op return a list, so each number has its own."""
 

@@ -121,13 +121,13 @@ def _source(plan: Plan, lowered: Lowered, device: torch.device) -> str:
         constants += _grid(number, program)
         lines.append(_launch(plan, number, program, buffers))
     body = _function("call(args, offered)", [*lines, f"return {outputs}"])
-    if len(lowered.programs) == 1 and not given and len(made) == returned and not interpreting():
-        body += [*_replayer(plan, lowered.programs[0], tables), "call.replayer = replayer"]
+    if lowered.programs and not given and len(made) == returned and not interpreting():
+        body += [*_replayer(plan, lowered.programs, tables), "call.replayer = replayer"]
     header = f"bind({', '.join(['key', 'lengths', *constants])})"
     return "\n".join(_function(header, [*body, "return call"]))
 
 
-def _replayer(plan: Plan, program: Program, tables: Sequence[str]) -> list[str]:
+def _replayer(plan: Plan, programs: Sequence[Program], tables: Sequence[str]) -> list[str]:
     """Its caller keeps the device current, and the versions of the tensors that are written."""
     inputs = range(len(plan.inputs))
     addresses = [*(f"p{n}" for n in inputs), *(f"y{n}" for n in range(len(plan.outputs)))]
@@ -137,7 +137,7 @@ def _replayer(plan: Plan, program: Program, tables: Sequence[str]) -> list[str]:
         f"if ({' | '.join(addresses[: len(inputs)])}) & 15: return False",
         *(f"p{n} += offset{n}" for n in inputs),
         f"if {_overlap(plan)}: return False",
-        _launch(plan, 0, program, buffers),
+        *(_launch(plan, number, program, buffers) for number, program in enumerate(programs)),
         "return True",
     ]
     replay = _function(f"replay({', '.join(addresses)})", lines)

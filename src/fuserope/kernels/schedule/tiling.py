@@ -22,6 +22,7 @@ SUMMING_PROGRAMS = 6
 """For each multiprocessor: as many as fit at once. Each leaves a partial row to be summed."""
 SMALL_BYTES = 2**17
 MAX_ROUND = 256
+MANY_LOADS = 16
 
 
 @dataclass(frozen=True)
@@ -131,3 +132,22 @@ def turns(sections: Sequence[Section], tiles: Sequence[Tile]) -> list[int] | Non
     scale = math.lcm(*(ratio.q for ratio in ratios))
     shares = [int(ratio * scale) for ratio in ratios]
     return shares if sum(shares) <= MAX_ROUND else None
+
+
+def launches(sections: Sequence[Section]) -> list[list[Section]]:
+    """The sections that share each launch. Only long ones of many wide rows are kept apart.
+
+    Triton takes three times as long for two of those in one kernel as for one, whereas two kernels
+    are built side by side. Sections along the same tokens stay together, for `turns`.
+    """
+
+    def is_long(section: Section) -> bool:
+        return bool(section.shape) and sum(x.op == "load" for x in section.terms) > MANY_LOADS
+
+    long = [section for section in sections if is_long(section)]
+    many_rows = any(section.shape and section.shape.streams for section in long)
+    summed = any(a.summed for section in sections for a in section.assignments)
+    if summed or not many_rows or len({section.rows[:1] for section in long}) == 1:
+        return [list(sections)]
+    rest = [section for section in sections if not is_long(section)]
+    return [[long[0], *rest], *([section] for section in long[1:])]

@@ -28,6 +28,7 @@ from fuserope.graph.trace import is_unpacking
 from fuserope.ir import values
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.index import Box
+from fuserope.ir.plan import GLUE
 from fuserope.ir.primitives import formulas
 from fuserope.ir.remarks import Glued, Reason, Remark
 from fuserope.ir.sizes import Hints
@@ -47,7 +48,7 @@ _PLAIN_BODIES = *RUN_ONCE, "cond", "while_loop"
 
 
 class Glue(Pattern):
-    kind, remark, excluded, whole = "glue", Glued, Kind.CONTRACTION, True
+    kind, remark, excluded, whole = GLUE, Glued, Kind.CONTRACTION, True
 
     def __init__(self, info: GraphInfo, setting: Setting, remarks: list[Remark]) -> None:
         super().__init__(info, setting, remarks)
