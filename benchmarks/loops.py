@@ -1,6 +1,7 @@
 """Whole models in their loops: `generate`, denoising, a training step, and a long-lived server."""
 
 import gc
+import itertools
 import os
 import random
 from functools import partial
@@ -70,19 +71,18 @@ def denoise():
 
 
 def endurance(contender):
-    """What 10,000 calls of 500 shapes, with CUDA graphs, add to the memory after 2,000.
+    """What 10,000 calls of 500 shapes, with CUDA graphs, add to the memory.
 
-    Ten shapes first come after that, and eager shows what ATen's own libraries keep for them.
+    Each shape has come twice before, since ATen keeps about 1.4 MB for it, in eager too.
     """
     network, draw = language_model("qwen3", 2, 256, 512, 8), random.Random(0)
-    settings = {"backend": contender, "mode": "reduce-overhead", "dynamic": True}
-    run = network if contender == "eager" else torch.compile(network, **settings)
-    tokens, marks = torch.randint(1024, (5, 110), device=DEVICE), []
-    for call in range(1, 10_001):
-        run(tokens[: draw.randint(1, 5), : draw.randint(10, 109)].clone(), use_cache=False)
-        if call in (2_000, 10_000):
-            gc.collect()
-            marks.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
+    run = torch.compile(network, backend=contender, mode="reduce-overhead", dynamic=True)
+    shapes, marks = list(itertools.product(range(1, 6), range(10, 110))), []
+    for calls in (draw.sample(2 * shapes, 1_000), draw.choices(shapes, k=10_000)):
+        for shape in calls:
+            run(torch.randint(1024, shape, device=DEVICE), use_cache=False)
+        gc.collect()
+        marks.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
     yield
     grown = {name: (new - old) / 1e6 for name, old, new in zip(("host_mb", "gpu_mb"), *marks)}
     yield [{"case": "10,000 calls", "contender": contender, **grown}]
@@ -110,5 +110,4 @@ def training_step(name):
 def jobs():
     generations = [partial(generate, family) for family in ("qwen3-0.6b", "qwen3.5")]
     training = [partial(training_step, name) for name in ("qwen3_prefill", "longcat")]
-    servers = [partial(endurance, contender) for contender in ("eager", "fuserope_eager")]
-    return [*generations, *training, partial(denoise), *servers]
+    return [*generations, *training, partial(denoise), partial(endurance, "fuserope_eager")]
