@@ -48,10 +48,16 @@ def _entry(pointer, offset, present, default):
 
 
 @triton.jit
+def _flag(condition):
+    """Triton's interpreter takes a comparison of scalars for an integer, and then for no mask."""
+    return tl.full((), 1, tl.int1) & condition
+
+
+@triton.jit
 def _slot(indices, offset, present, row, slots, pad_slot_id):
     """A row's slot, and whether it is a real one."""
     slot = _entry(indices, offset, present, row)
-    real = present & (slot >= 0) & (slot < slots)
+    real = _flag(present) & (slot >= 0) & (slot < slots)
     if indices is not None:
         real = real & (slot != pad_slot_id)
     return slot, real
@@ -90,7 +96,7 @@ def causal_conv1d(
 
     start, length, real = _tokens_of(row, starts, starts_stride, rows, tokens)
     slot, live = _slot(indices, row * indices_stride, real, row, slots, pad_slot_id)
-    has_state = _entry(has_initial, row * has_initial_stride, row < rows, 1) != 0
+    has_state = _flag(_entry(has_initial, row * has_initial_stride, row < rows, 1) != 0)
     count = _entry(accepted, row * accepted_stride, row < rows, 1)
     live = live & (length > 0)
     if accepted is not None:
@@ -180,7 +186,7 @@ def gated_delta_rule(
     inside = is_key[:, None] & is_value[None, :]
 
     start, length, real = _tokens_of(row, starts, starts_stride, rows, tokens)
-    has_state = _entry(has_initial, row * has_initial_stride, row < rows, 1) != 0
+    has_state = _flag(_entry(has_initial, row * has_initial_stride, row < rows, 1) != 0)
     count = _entry(accepted, row * accepted_stride, row < rows, 1)
     live = real & (length > 0)
     if SNAPSHOTS:
