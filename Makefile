@@ -9,6 +9,9 @@ TESTS ?= not slow
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
+# The workers fill all cores, so an idle OpenMP thread must not spin.
+test: export OMP_WAIT_POLICY ?= PASSIVE
+
 # Triton chooses between its compiler and its interpreter on import, hence two passes.
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal -m "$(TESTS)"
