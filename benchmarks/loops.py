@@ -70,13 +70,13 @@ def denoise():
     ]
 
 
-def endurance(contender):
+def endurance():
     """What 10,000 calls of 500 shapes, with CUDA graphs, add to the memory.
 
     Each shape has come twice before, since ATen keeps about 1.4 MB for it, in eager too.
     """
     network, draw = language_model("qwen3", 2, 256, 512, 8), random.Random(0)
-    run = torch.compile(network, backend=contender, mode="reduce-overhead", dynamic=True)
+    run = torch.compile(network, backend="fuserope_eager", mode="reduce-overhead", dynamic=True)
     shapes, marks = list(itertools.product(range(1, 6), range(10, 110))), []
     for calls in (draw.sample(2 * shapes, 1_000), draw.choices(shapes, k=10_000)):
         for shape in calls:
@@ -85,7 +85,7 @@ def endurance(contender):
         marks.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
     yield
     grown = {name: (new - old) / 1e6 for name, old, new in zip(("host_mb", "gpu_mb"), *marks)}
-    yield [{"case": "10,000 calls", "contender": contender, **grown}]
+    yield [{"case": "10,000 calls", "contender": "fuserope_eager", **grown}]
 
 
 def training_step(name):
@@ -110,4 +110,4 @@ def training_step(name):
 def jobs():
     generations = [partial(generate, family) for family in ("qwen3-0.6b", "qwen3.5")]
     training = [partial(training_step, name) for name in ("qwen3_prefill", "longcat")]
-    return [*generations, *training, partial(denoise), partial(endurance, "fuserope_eager")]
+    return [*generations, *training, partial(denoise), partial(endurance)]

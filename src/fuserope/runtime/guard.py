@@ -59,12 +59,14 @@ class _Cleared:
         self, starts: list[Any], lengths: list[int], written: int, earlier: _Cleared | None
     ) -> None:
         self.starts, self.lengths, self.moving = starts, lengths, set[int]()
-        if earlier:
+        if earlier and starts[:written] == earlier.starts[:written]:
             now, before = zip(starts, lengths), zip(earlier.starts, earlier.lengths)
             moved = itertools.compress(itertools.count(), map(operator.ne, now, before))
             moving = earlier.moving.union(i for i in moved if i >= written)
             self.moving = moving if len(moving) <= MAX_MOVING else set()
-        self.steady = sorted(set(range(len(starts))) - self.moving)
+        self.steady = list(range(len(starts)))
+        for i in sorted(self.moving, reverse=True):
+            del self.steady[i]
         self.first_bytes = sorted(starts[:written])
         self.ends = sorted(map(operator.add, starts[:written], lengths))
 
