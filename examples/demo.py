@@ -1,5 +1,6 @@
 """A Qwen3 with random weights: no bit changes, most ops are gone, and on a GPU it is faster."""
 
+import os
 import time
 
 import torch
@@ -63,4 +64,5 @@ def main():
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
     main()
