@@ -205,7 +205,7 @@ SAVE_AND_LOAD = {
 }
 
 
-@pytest.mark.parametrize("backend", ["fuserope", "fuserope_eager"])
+@pytest.mark.parametrize("backend", every_other(["fuserope_eager", "fuserope"]))
 @pytest.mark.parametrize("way", every_other(SAVE_AND_LOAD))
 def test_an_artifact_loads_in_a_new_process(way, backend, device, tmp_path):
     save, load = SAVE_AND_LOAD[way]

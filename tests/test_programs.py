@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.check_programs import check
+from support.marks import every_other
 from support.programs import CASES
 
 TOO_SLOW_TO_INTERPRET = {"axis_above_65535"}
@@ -32,7 +33,7 @@ def test_eager_backend_has_eagers_bits(name, device):
 
 @pytest.mark.parametrize("kernel_device", ["cpu"], indirect=True)
 @pytest.mark.interpreted
-@pytest.mark.parametrize("name", [name for name in CASES if name not in TOO_SLOW_TO_INTERPRET])
+@pytest.mark.parametrize("name", every_other(n for n in CASES if n not in TOO_SLOW_TO_INTERPRET))
 def test_interpreted_kernels_have_eagers_bits(name, kernel_device):
     problem, _ = check(CASES[name], "fuserope_eager", kernel_device, bitwise=True)
     assert problem is None

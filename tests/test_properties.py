@@ -25,7 +25,7 @@ def test_rotations_fuse_and_everything_has_eagers_bits(seed, device):
     assert all(record.exact for record in check(seed, device).fused)
 
 
-@pytest.mark.parametrize("seed", range(200, 215))
+@pytest.mark.parametrize("seed", every_other(range(200, 215)))
 def test_with_dynamic_shapes(seed, device):
     assert all(record.exact for record in check(seed, device, dynamic=True).fused)
 

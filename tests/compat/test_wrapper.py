@@ -13,6 +13,7 @@ from fuserope.kernels.custom_ops.plan_op import PlanOp
 from fuserope.kernels.launch.executable import Executable
 
 from support.check_programs import PREFIX, profiled
+from support.marks import every_other
 from support.programs import rope
 
 
@@ -54,7 +55,7 @@ def test_inductors_code_skips_the_dispatcher_unless_profiled(writes, kernel_devi
     assert sum(event.name.startswith(PREFIX) for event in profiler.events()) == 1
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", every_other([True, False]))
 @pytest.mark.parametrize("fallen_back", [False, True])
 def test_inductor_reuses_buffers_for_our_results(dynamic, fallen_back, kernel_device, monkeypatch):
     def layers(q, cos, sin):

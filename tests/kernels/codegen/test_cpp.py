@@ -6,6 +6,7 @@ import torch
 from fuserope.kernels.codegen import cpp
 from fuserope.testing import assert_fuses
 
+from support.marks import every_other
 from support.programs import rope
 from support.spellings import compose
 
@@ -24,7 +25,7 @@ def arguments(tokens, dtype=torch.bfloat16):
     return [torch.randn(*lead, tokens, 72).to(dtype) for lead in ((4,), (), ())]
 
 
-@pytest.mark.parametrize("seed", range(400, 424))
+@pytest.mark.parametrize("seed", every_other(range(400, 424)))
 def test_random_programs(seed, monkeypatch):
     monkeypatch.setattr(cpp, "MIN_ELEMENTS", 0)
     program = compose(seed, "cpu")

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import fuserope
 
 from support import spellings
+from support.marks import every_other
 from support.programs import rms, rope, rope_qk
 from support.spellings import EXTENTS, NORMS, ROTATIONS, rotate_half
 
@@ -93,14 +94,16 @@ REGIONS = {
 SHAPES = (2, 2, 3, 8), (2, 1, 3, 8), (8,), (3, 4), (3, 4)
 
 
-@pytest.mark.parametrize("name", [n for n in REGIONS if n not in {f.__name__ for f in NARROWING}])
+@pytest.mark.parametrize(
+    "name", every_other(n for n in REGIONS if n not in {f.__name__ for f in NARROWING})
+)
 def test_gradcheck(name, device):
     args = leaves(device, torch.float64, *SHAPES)
     compiled = fused(REGIONS[name], args)
     assert torch.autograd.gradcheck(compiled, args, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", REGIONS)
+@pytest.mark.parametrize("name", every_other(REGIONS))
 def test_backward_kernels(name, kernel_device):
     assert_same_gradients(REGIONS[name], leaves(kernel_device, torch.float32, *SHAPES))
 
@@ -132,7 +135,7 @@ def test_regions_that_compute_in_float32(name):
     assert_same_gradients(REGIONS[name], leaves("cpu", torch.float32, *SHAPES))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", every_other([True, False]))
 def test_weight_gradients_over_many_rows_are_deterministic(dynamic, kernel_device):
     tokens = 3001 if kernel_device == "cuda" else 37
     args = leaves(kernel_device, torch.float32, (1, 4, tokens, 64), (1, 2, tokens, 64), (64,))

@@ -8,6 +8,7 @@ import torch
 import fuserope
 
 from support import zoo
+from support.marks import every_other
 
 transformers = pytest.importorskip("transformers")
 
@@ -65,7 +66,7 @@ def decode_calls(report):
     return [kind for kind in kinds if not kind.startswith("rope")]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", every_other(FAMILIES))
 @torch.no_grad()
 def test_a_decode_step_is_fused_and_keeps_its_bits(name, device):
     model, tokens = build(name, device).bfloat16(), torch.randint(3, 50, (3, 5), device=device)

@@ -12,6 +12,7 @@ from fuserope.patterns.glue.pattern import Glue
 from fuserope.testing import assert_glue
 
 from support import glue
+from support.marks import every_other
 from support.plans import cuda_plan, programs
 
 pytestmark = pytest.mark.filterwarnings("error:fuserope")
@@ -35,7 +36,7 @@ def test_the_kernel_is_right(name, kernel_device):
     assert_glue(glue.ALL[name], *args, count=1, outside=0, options={"fuserope.exact": False})
 
 
-@pytest.mark.parametrize("name", glue.ALL)
+@pytest.mark.parametrize("name", every_other(glue.ALL))
 def test_sizes_may_change(name, device):
     compiled = torch.compile(glue.ALL[name], backend="fuserope_eager", dynamic=True)
     report = assert_glue(glue.ALL[name], *glue.inputs(11, 96, torch.bfloat16, device), dynamic=True)
