@@ -3,7 +3,7 @@
 import pytest
 
 
-def every_other(cases):
-    """Marks the second case, the fourth and so on as slow."""
+def every_other(cases, start=0):
+    """Marks the second case, the fourth and so on as slow. `start=1` marks the others."""
     slow = [pytest.mark.slow]
-    return [pytest.param(case, marks=slow * (place % 2)) for place, case in enumerate(cases)]
+    return [pytest.param(case, marks=slow * (n % 2)) for n, case in enumerate(cases, start)]

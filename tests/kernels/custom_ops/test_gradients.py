@@ -92,18 +92,19 @@ REGIONS = {
     **{f.__name__: f for f in (two_streams, shared_key, across_heads, norm_afterwards, complex128)},
 }
 SHAPES = (2, 2, 3, 8), (2, 1, 3, 8), (8,), (3, 4), (3, 4)
+NARROW = sorted(f.__name__ for f in NARROWING)
+WIDE = [name for name in REGIONS if name not in NARROW]
 
 
-@pytest.mark.parametrize(
-    "name", every_other(n for n in REGIONS if n not in {f.__name__ for f in NARROWING})
-)
+@pytest.mark.parametrize("name", every_other(WIDE))
 def test_gradcheck(name, device):
     args = leaves(device, torch.float64, *SHAPES)
     compiled = fused(REGIONS[name], args)
     assert torch.autograd.gradcheck(compiled, args, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", every_other(REGIONS))
+# The half that gradcheck leaves, so that `make test` differentiates every region.
+@pytest.mark.parametrize("name", every_other(WIDE + NARROW, start=1))
 def test_backward_kernels(name, kernel_device):
     assert_same_gradients(REGIONS[name], leaves(kernel_device, torch.float32, *SHAPES))
 
@@ -130,7 +131,7 @@ def test_token_counts_that_only_a_guard_makes_equal(function, tokens, rows, devi
     assert_same_gradients(function, args, dynamic=True)
 
 
-@pytest.mark.parametrize("name", [f.__name__ for f in sorted(NARROWING, key=str)])
+@pytest.mark.parametrize("name", NARROW)
 def test_regions_that_compute_in_float32(name):
     assert_same_gradients(REGIONS[name], leaves("cpu", torch.float32, *SHAPES))
 
