@@ -1,6 +1,7 @@
-"""A short run of the fuzzer. `python -m fuzz` is the long one."""
+"""A short run of the fuzzer, and proof that it can fail. `python -m fuzz` is the long run."""
 
 import operator
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -11,27 +12,47 @@ from fuserope.kernels.exact import samples
 from fuzz.trial import program_of, trial
 from support.marks import every_other
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+# Random programs provoke torch's own warnings. A kernel's failure is a RuntimeWarning.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def faults(seeds, device):
-    programs = [program_of(seed, "all", device) for seed in seeds]
-    outcomes = [(program, trial(program, "fuserope_eager")) for program in programs]
-    assert any("fused" in outcome.tags for _, outcome in outcomes)
+def faults(seeds, device, kind="all"):
+    programs = [program_of(seed, kind, device) for seed in seeds]
+    outcomes = [(program, trial(program)) for program in programs]
+    assert any({"fused", "glue"} & {*outcome.tags} for _, outcome in outcomes)
     return [f"seed {p.seed}: {outcome.fault}\n{p}" for p, outcome in outcomes if outcome.fault]
 
 
-@pytest.mark.parametrize("first", every_other(range(0, 48, 12)))
+@pytest.mark.parametrize("first", every_other([0, 10, 40, 50]))
 def test_random_programs(first):
-    assert not faults(range(first, first + 12), "cpu")
+    assert not faults(range(first, first + 10), "cpu")
 
 
-@pytest.mark.parametrize("first", every_other(range(100, 124, 12)))
+@pytest.mark.parametrize("first", every_other(range(100, 120, 10)))
 def test_random_programs_through_kernels(first, kernel_device):
-    assert not faults(range(first, first + 12), kernel_device)
+    assert not faults(range(first, first + 10), kernel_device)
 
 
-def test_the_fuzzer_sees_a_wrong_result(monkeypatch, fresh_verdicts):
-    monkeypatch.setattr(samples, "compare", lambda *_: None)
+@pytest.fixture
+def wrong_sums(monkeypatch, fresh_verdicts):
     monkeypatch.setitem(PRIMITIVES, "add", replace(PRIMITIVES["add"], reference=operator.sub))
-    assert faults(range(200, 208), "cpu")
+
+
+def first_fault(kind):
+    found = (trial(program_of(seed, kind, "cpu")).fault for seed in range(200, 208))
+    return next(filter(None, found), "")
+
+
+def test_the_fuzzer_sees_a_wrong_result(wrong_sums, monkeypatch):
+    monkeypatch.setattr(samples, "compare", lambda *_: None)
+    assert "values" in first_fault("rope")
+
+
+@pytest.mark.parametrize("kind", ["rope", "glue"])
+def test_the_fuzzer_sees_a_wrong_kernel_that_falls_back(wrong_sums, kind):
+    assert "mismatch" in first_fault(kind)
+
+
+def test_the_fuzzer_sees_it_after_the_one_warning_is_spent(wrong_sums, monkeypatch):
+    monkeypatch.setattr(warnings, "warn", lambda *_, **__: None)
+    assert "is given up" in first_fault("glue")

@@ -1,44 +1,59 @@
 """Compares random programs with eager, until they are through or the time is up.
 
-    PYTHONPATH=tests python -m fuzz --count 1000 --jobs 2 [--device cuda] [--backend fuserope]
+    PYTHONPATH=tests python -m fuzz --count 1000 --jobs 2 [--device cuda] [--seconds 300]
 
 Program n depends on n alone, so `--seed n --count 1 --show` replays it. With TRITON_INTERPRET=1,
 CPU tensors run the generated kernels. Compared are bits (any NaN equals any NaN), dtypes, strides,
-aliasing, `requires_grad`, all of each input's storage, the RNG's state and gradients.
+aliasing, `requires_grad`, all of each input's storage, the RNG's state, gradients and whether a
+call raises. A kernel that fails is a fault too, though PyTorch ops then give the right result.
 """
 
 import argparse
-import multiprocessing
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from fuzz.trial import KINDS, quiet_trial
+from fuzz.trial import KINDS, Outcome, quiet_trial
+from support.workers import run_all
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser("python -m fuzz", description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--seed", type=int, nargs="+", default=[0], help="the first program of each run")
+    add("--count", type=int, default=100)
+    add("--kind", default="all", choices=["all", *KINDS])
+    add("--device", default="cpu")
+    add("--jobs", type=int, default=1)
+    add("--seconds", type=float, default=float("inf"), help="time for the whole run")
+    add("--program-seconds", type=float, default=180, help="processor time for one program")
+    add("--inductor", action="store_true", help="with fuserope.exact off, and so a tolerance")
+    add("--show", action="store_true", help="print each program")
+    return parser.parse_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    defaults = dict(seed=0, count=100, jobs=1, seconds=1e9, device="cpu", backend="fuserope_eager")
-    for flag, default in defaults.items():
-        parser.add_argument(f"--{flag}", default=default, type=type(default))
-    parser.add_argument("--kind", default="all", choices=["all", *KINDS])
-    parser.add_argument("--show", action="store_true", help="print each program")
-    options, tally, start = parser.parse_args(), Counter(), time.monotonic()
-    seeds = range(options.seed, options.seed + options.count)
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for seed, outcome in zip(seeds, pool.map(partial(quiet_trial, options), seeds)):
-            tally.update(outcome.tags + ["faults"] * bool(outcome.fault))
-            if outcome.fault or "mismatch" in outcome.tags:
-                print(f"seed {seed}: {outcome.fault or 'refused as a mismatch'}", flush=True)
-            if (seed - options.seed) % 100 == 99:
-                print(dict(tally), flush=True)
-            if time.monotonic() - start > options.seconds:
-                pool.shutdown(cancel_futures=True)
-                break
-    print(f"{dict(tally)} in {time.monotonic() - start:.0f} s")
-    sys.exit(bool(tally["faults"]))
+    options, tally, start = parse_arguments(), Counter(), time.monotonic()
+    seeds = [first + n for first in options.seed for n in range(options.count)]
+    trial, faulty = partial(quiet_trial, options), []
+
+    def sum_up():
+        about = f"{tally['done']} of {len(seeds)} in {time.monotonic() - start:.0f} s"
+        print(f"{about}: {dict(tally)}; {len(faulty)} faults", *sorted(faulty), flush=True)
+
+    for seed, outcome, death in run_all(
+        trial, seeds, options.jobs, options.program_seconds, options.seconds
+    ):
+        outcome = outcome or Outcome([], death)
+        tally.update(["done", *outcome.tags])
+        if outcome.fault:
+            faulty.append(seed)
+            print(f"seed {seed}: {outcome.fault}", flush=True)
+        if tally["done"] % 50 == 0:  # so that a run that is killed has left a summary
+            sum_up()
+    sum_up()
+    sys.exit(bool(faulty) or not tally["programs"])
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from fuzz.program import CONSTANTS, NUMBERS
 def decode(p):
     """`cache` is the state."""
     r, let, D = p.r, p.let, p.D
-    p.calls = [((B, p.calls[0][0][1], S), overlap) for (B, _, S), overlap in p.calls]
-    p.noise, p.outer = p.noise * 1.5, p.outer.replace("train", "no_grad")
+    p.calls = [call._replace(outer=call.outer.replace("train", "no_grad")) for call in p.calls]
+    p.noise, p.reentrant = p.noise * 1.5, None
     if r.random() < 0.6:
         V, n = r.choice([1, 3, 8, 24]), r.choice([*CONSTANTS, "z", "s"])
         p.shapes = lambda B, H: dict(

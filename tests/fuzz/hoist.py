@@ -29,7 +29,7 @@ def hoist(p):
         if r.random() < 0.4:
             c, s = let(f"{c}.to(q.dtype)"), let(f"{s}.to(q.dtype)")
         tables = p.names[start:]
-        x = rotate(p, x, c, s, p.D, how)
+        x = p.maybe_dropped(rotate(p, x, c, s, p.D, how))
         if back:
             d = let(r.choice(["cu[1:] - cu[:-1]"] * 3 + ["cu.diff()"]))
             tables.append(d)

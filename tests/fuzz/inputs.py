@@ -12,11 +12,65 @@ SPECIAL += [65504.0, 1e-20, 1e19]
 INTEGERS = [0, 1, 2, 2, 3, 3, -1, -2, -2, -3, -20, 20]
 
 
-def arguments(p, call):
-    """By name, in the order of the program's parameters."""
-    ((B, H, S), overlap), D = p.calls[call], p.D
-    generator = torch.Generator().manual_seed(p.seed * 2 + call)
-    r = random.Random(p.seed * 2 + call)
+def arguments(p, number, last):
+    """By name, in the order of the program's parameters. `last` has those of the call before."""
+    call, given = p.calls[number], _new_arguments(p, number)
+    if call.same_memory and call.outer != "train" and _layouts(given) == _layouts(last):
+        for name in _layouts(given).keys() - {"w"}:
+            last[name].untyped_storage().copy_(given[name].untyped_storage())
+            given[name] = last[name]
+    if number and last["w"].shape == given["w"].shape and "w~q" not in _overlaps(p, number):
+        given["w"] = _changed(last["w"], given["w"], call.weight)
+    elif p.in_module:
+        given["w"] = torch.nn.Parameter(given["w"], requires_grad=False)
+    return given
+
+
+def _overlaps(p, number):
+    return [call.overlap for call in p.calls[number - 1 : number + 1]]
+
+
+def _layouts(given):
+    """Of the tensors other than the weight, and which of them share memory."""
+    tensors = {n: x for n, x in given.items() if isinstance(x, torch.Tensor) and n != "w"}
+    homes = [x.untyped_storage()._cdata for x in tensors.values()]
+    return {
+        name: (x.shape, x.stride(), x.storage_offset(), x.dtype, _kind(x), homes.index(home))
+        for (name, x), home in zip(tensors.items(), homes)
+    }
+
+
+def _kind(x):
+    return x.requires_grad, x.is_inference(), x.untyped_storage().nbytes()
+
+
+@torch.no_grad()
+def _changed(w, new, change):
+    """The weight stays one object, as under an optimizer, `load_state_dict` or `half`."""
+    if change == "replaced" or w.grad_fn or w.is_inference():
+        return torch.nn.Parameter(new, False) if isinstance(w, torch.nn.Parameter) else new
+    w.requires_grad_(False).grad = None
+    if change == "in place":
+        w.copy_(new)
+    elif change == "data in place":
+        w.data.copy_(new)
+    elif change == "data":
+        w.data = new.to(w.dtype)
+    elif change == "dtype":
+        w.data = w.data.to(torch.bfloat16 if w.dtype == torch.float16 else torch.float16)
+    elif change == "strides":
+        w.data = torch.stack([w, w], -1)[..., 1]
+    return w
+
+
+def _new_arguments(p, number):
+    call, D = p.calls[number], p.D
+    B, H, S = call.sizes
+    generator = torch.Generator().manual_seed(p.seed * 16 + number)
+    r = random.Random(p.seed * 16 + number)
+    # Calls that share memory have one offset and the same numbers, or no graph would be replayed.
+    first = max(n for n in range(number + 1) if not p.calls[n].same_memory)
+    steady, shift = random.Random(p.seed * 16 + first), 1 + first % 3
 
     def randn(name, *shape):
         x = torch.randn(shape, generator=generator, dtype=torch.float64)
@@ -38,7 +92,7 @@ def arguments(p, call):
             "bshd": lambda x: randn(x, B, S, H, D).transpose(1, 2),
             "packed": lambda x: randn(x, B, S, 3 * H, D)[:, :, H : 2 * H].transpose(1, 2),
             "gaps": lambda x: randn(x, B, H, S, 2 * D)[..., ::2],
-            "offset": lambda x: randn(x, size + 3)[1 + call : 1 + call + size].view(B, H, S, D),
+            "offset": lambda x: randn(x, size + 3)[shift : shift + size].view(B, H, S, D),
         }[p.layout]
         shapes = dict(cos=(S, D), sin=(S, D), w=(D,), z=(), cache=(B, H, S + 4, D))
         given = {"q": make("q"), "k": make("k")}
@@ -49,9 +103,10 @@ def arguments(p, call):
     given["pos"] = kinds[p.positions].to(p.device)
     given["inv"] = torch.rand(D, generator=generator).to(p.device)
     given["cu"] = torch.randint(1, 9, (4,), generator=generator).cumsum(0).int().to(p.device)
-    if overlap and p.outer != "train":
-        _overlay(given, overlap, D)
-    return given | {"s": r.choice([0.25, 0.1, 1e-6, 0.0, -0.0, 3.3]), "n": r.choice(INTEGERS)}
+    if call.overlap and call.outer != "train":
+        _overlay(given, call.overlap, D)
+    numbers = steady.choice([0.25, 0.1, 1e-6, 0.0, -0.0, 3.3]), steady.choice(INTEGERS)
+    return given | dict(zip("sn", numbers))
 
 
 def _overlay(given, overlap, shift):

@@ -5,6 +5,9 @@ import random
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from fuzz.calls import draw_calls
 
 FLOATS = ["torch.float32"] * 3 + ["torch.bfloat16"] * 3 + ["torch.float16"] * 2 + ["torch.float64"]
 CONSTANTS = ["0.5", "2", "-1", "0.0", "-0.0", "0", "1", "1.0", "True", "0.1", "1e-40", "1e39"]
@@ -12,15 +15,17 @@ CONSTANTS += ["70000.0", "16777217"]
 NUMBERS = [*CONSTANTS, "2**40+1", "float('inf')", "float('nan')", "s", "s", "n", "z", "z"]
 NUMBERS += ["q.shape[2]"]
 PARAMETERS = "q, k, cos, sin, w, z, cache, pos, inv, cu, s, n"
-OVERLAPS = [None] * 5 + ["k=q", "k~q", "cos~q", "sin=cos", "cache~k", "w~q", "k~cache", "sin~k"]
-OVERLAPS += ["cos~cache", "inv~cache"]
-"""With `=`, the first starts where the second does. With `~`, it starts a little further in."""
 MODES = [
     "with torch.no_grad():",
     "with torch.enable_grad():",
     "with torch.autocast(DEV, torch.bfloat16):",
     "with torch.autocast(DEV, enabled=False):",
 ]
+CALLERS = """class Model(torch.nn.Module):
+    def forward(self, {parameters}):
+        {held}
+        return {call}
+"""
 
 
 @torch.library.custom_op("fuzz::use", mutates_args=())
@@ -43,7 +48,7 @@ class Program:
         r = self.r = random.Random(seed)
         self.seed, self.device = seed, device
         self.lines, self.names, self.kept, self.count = [], [], [], 0
-        self.D = r.choice([2, 4, 8, 8, 12, 16, 16, 32, 64])
+        self.D = r.choice([2, 4, 8, 8, 12, 16, 16, 32, 64, 128])
         usual = r.choice(FLOATS)
         self.types = {
             name: eval(usual if r.random() < 0.75 else r.choice(FLOATS))
@@ -51,36 +56,46 @@ class Program:
         }
         self.noise = r.choice([0, 0.05, 0.1, 0.2])
         self.dynamic = r.choice([False, False, None, True, True])
-        self.outer = r.choice(
-            ["no_grad", "no_grad", "grad", "inference", "autocast", *["train"] * 3]
+        self.mode = r.choice([None, "reduce-overhead"])
+        self.calls = draw_calls(r, self.dynamic, replays=bool(self.mode))
+        training = self.calls[0].outer == "train"
+        self.reentrant = r.choice(
+            [None, None, False, False, True] if training else [None] * 19 + [False]
         )
+        """How the program is checkpointed. None if it is not."""
+        self.dropout = r.choice([0, 0.3] if training else [0] * 4 + [0.3])
+        self.in_module = r.random() < 0.5
+        """Whether `w` is a module's parameter, which Dynamo guards less than an argument."""
         self.layout = r.choice(["plain", "plain", "bshd", "packed", "offset", "gaps"])
-        self.special = r.random() < 0.5 and self.outer != "train"
-        first = self._size(), max(self._size(), 1), self._size()
-        same = self.dynamic is False or r.random() < 0.3
-        second = first if same else (self._size(), first[1], self._size())
-        self.calls = [(first, r.choice([None] * 15 + OVERLAPS)), (second, r.choice(OVERLAPS))]
+        self.special = r.random() < 0.5 and not training
         self.positions = r.choice(["plain"] * 4 + ["negative", "int32", "duplicate"])
         if self.positions == "duplicate" and device != "cpu":  # eager's own result would vary
             self.positions = "plain"
         self.shapes = None
         """From batch and heads to the shape of each input, if those are not RoPE's."""
         body(self)
-        self.source = "\n    ".join([f"def f({PARAMETERS}):", *self.lines]) + "\n"
+        self.source = "\n    ".join([f"def f({PARAMETERS}):", *self.lines]) + "\n" + self._callers()
 
     def __str__(self):
-        about = f"{self.outer} dynamic={self.dynamic} {self.layout} D={self.D} {self.calls}"
-        return f"{about} pos={self.positions} special={self.special} {self.types}\n{self.source}"
+        about = f"dynamic={self.dynamic} mode={self.mode} {self.layout} D={self.D}"
+        about += f" pos={self.positions} special={self.special} {self.types}"
+        return "\n".join([about, *map(str, self.calls), self.source])
 
-    def _size(self):
-        return self.r.choice([0, 1, 1, 1] + [2, 3, 4, 5] * 4)
+    def _callers(self):
+        call = f"f({PARAMETERS})"
+        if self.reentrant is not None:
+            call = f"checkpoint(f, {PARAMETERS}, use_reentrant={self.reentrant})"
+        held = "w = self.w" if self.in_module else "pass"
+        return CALLERS.format(parameters=PARAMETERS, held=held, call=call)
 
-    def function(self):
+    def module(self):
+        """A new one, with code that Dynamo has not seen."""
         name = f"<fuzz {self.seed}>"
-        scope = dict(torch=torch, F=F, use=use, bump=bump, DEV=self.device, __name__="fuzzed")
+        scope = dict(torch=torch, F=F, use=use, bump=bump, checkpoint=checkpoint)
+        scope |= dict(DEV=self.device, __name__="fuzzed")
         linecache.cache[name] = (len(self.source), None, self.source.splitlines(True), name)
         exec(compile(self.source, name, "exec"), scope)
-        return scope["f"]
+        return scope["Model"]()
 
     def do(self, line):
         if self.r.random() < self.noise / 4:
@@ -96,6 +111,11 @@ class Program:
         self.names.append(name)
         self.do(f"{name} = {text}")
         return name
+
+    def maybe_dropped(self, x):
+        if self.r.random() >= self.dropout:
+            return x
+        return self.let(f"F.dropout({x}, {self.r.choice([0.1, 0.5])})")
 
     def disturb(self):
         r = self.r

@@ -117,7 +117,7 @@ def stream(p, x, c, s, shared):
                 ]
             )
         )
-    x = norm(p, x) if normed == 1 else x
+    x = p.maybe_dropped(norm(p, x) if normed == 1 else x)
     if partial and D >= 4:
         y = rotate(p, let(f"{x}[..., :{D // 4 * 2}]"), c, s, D // 4 * 2, how)
         y = let(f"torch.cat([{y}, {x}[..., {D // 4 * 2}:]], -1)")
@@ -147,7 +147,7 @@ def stream(p, x, c, s, shared):
                 ]
             )
         )
-    return y
+    return p.maybe_dropped(y)
 
 
 def some_tokens(p, c, s, shared):

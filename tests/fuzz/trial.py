@@ -1,21 +1,20 @@
 """Tries one program."""
 
-import contextlib
 import copy
 import logging
 import warnings
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
-
-import fuserope
 
 from fuzz.decode import decode
 from fuzz.glue import glue
 from fuzz.hoist import hoist
-from fuzz.observe import difference, observe
+from fuzz.observe import difference, observations
 from fuzz.program import Program
 from fuzz.rope import rope
+from support.fallbacks import watching
 
 KINDS = {"rope": rope, "hoist": hoist, "decode": decode, "glue": glue}
 MIX = "rope", "hoist", "glue", "decode", "rope", "glue", "rope", "glue"
@@ -31,28 +30,34 @@ def program_of(seed, kind, device):
     return Program(seed, KINDS[kind], device)
 
 
-def trial(program, backend):
-    """A difference is a fault only if torch's own backend of that kind does not have one too."""
-    wanted, on_cpu = [], copy.copy(program)
-    on_cpu.device = "cpu"
-    with contextlib.suppress(Exception):
-        for call in range(2):
-            if program.device != "cpu":  # a bad index there would end the process's use of it
-                observe(on_cpu, on_cpu.function(), call)
-            wanted.append(observe(program, program.function(), call))
-    if not wanted:
-        return Outcome(["invalid in eager"])
-    with fuserope.record() as report:
-        found = _compare(program, backend, wanted)
-    has_gradients = isinstance(wanted[0].gradients, list) and wanted[0].gradients
-    tags = {"programs": True, "fused": report.fused, "hoisted": report.hoisted}
-    tags["glue"] = report.glue
-    tags["fused with gradients"] = report.fused and has_gradients
-    tags["mismatch"] = any(miss.reason == "mismatch" for miss in report.missed)
-    if found and _compare(program, "eager" if "eager" in backend else "inductor", wanted):
-        tags["torch differs too"], found = True, None
-    crashes = (m for m in report.missed if m.reason in ("internal_error", "kernel_failed"))
-    found = found or next((f"{miss.reason}: {miss.detail[:300]}" for miss in crashes), None)
+def trial(program, exact=True):
+    """Unless `exact`, Inductor compiles, and what Inductor alone gets wrong too is no fault."""
+    if program.device != "cpu":
+        program = _as_far_as_it_runs_on_the_cpu(program)
+    wanted = list(observations(program))
+    settings = dict(mode=program.mode) if exact else dict(options={"fuserope.exact": False})
+    replay = torch.cuda.CUDAGraph.replay
+    with (
+        watching() as (report, failures),
+        patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays,
+    ):
+        found = _compare(program, wanted, exact, backend="fuserope_eager", **settings)
+    valid = [seen for seen in wanted if not isinstance(seen, Exception)]
+    tags = {
+        "programs": valid,
+        "invalid in eager": not valid,
+        "fused": report.fused,
+        "hoisted": report.hoisted,
+        "glue": report.glue,
+        "gradients": any(isinstance(seen.gradients, list) and seen.gradients for seen in valid),
+        "replayed": replays.called,
+    }
+    if found and _first_difference(wanted, observations(program), exact):
+        tags["eager does not repeat itself"], found = True, None
+    if found and _compare(program, wanted, exact, backend="eager" if exact else "inductor"):
+        tags["torch differs too"] = True
+        found = f"{found} (so does Dynamo's trace)" if exact else None
+    found = found or next((text[:400] for text in failures), None)
     return Outcome([tag for tag, holds in tags.items() if holds], found)
 
 
@@ -60,21 +65,34 @@ def quiet_trial(options, seed):
     """For the command's worker processes."""
     logging.getLogger("torch").setLevel(logging.CRITICAL)
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
     program = program_of(seed, options.kind, options.device)
     if options.show:
         print(program, flush=True)
-    return trial(program, options.backend)
+    try:
+        return trial(program, not options.inductor)
+    except Exception as error:  # as after an assertion on the device
+        return Outcome([], f"the trial raises {error!r}"[:400])
 
 
-def _compare(program, backend, wanted):
+def _as_far_as_it_runs_on_the_cpu(program):
+    """A bad index would end this process's use of the GPU."""
+    on_cpu, shorter = copy.copy(program), copy.copy(program)
+    on_cpu.device = "cpu"
+    valid = sum(not isinstance(seen, Exception) for seen in observations(on_cpu))
+    shorter.calls = program.calls[:valid]
+    return shorter
+
+
+def _compare(program, wanted, exact, **settings):
+    def compile_it(function):
+        return torch.compile(function, dynamic=program.dynamic, **settings)
+
     torch.compiler.reset()
-    compiled = torch.compile(program.function(), backend=backend, dynamic=program.dynamic)
-    for call, want in enumerate(wanted):
-        try:
-            got = observe(program, compiled, call)
-        except Exception as error:
-            return f"call {call} raises {type(error).__name__}: {str(error)[:300]}"
-        if found := difference(want, got, exact="eager" in backend):
+    return _first_difference(wanted, observations(program, compile_it), exact)
+
+
+def _first_difference(wanted, gotten, exact):
+    for call, (want, got) in enumerate(zip(wanted, gotten)):
+        if found := difference(want, got, exact):
             return f"call {call}, {found}"
     return None
