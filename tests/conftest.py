@@ -6,10 +6,8 @@ import torch
 
 import fuserope  # noqa: F401  registers the backends in a source tree
 from fuserope.kernels import lower
-from fuserope.kernels.cache import LruCache
-from fuserope.kernels.custom_ops import prepare
-from fuserope.kernels.custom_ops.plan_op import PlanOp
-from fuserope.kernels.exact import probes, verdicts
+from fuserope.kernels.custom_ops import plan_op, prepare
+from fuserope.kernels.exact import verify
 from fuserope.kernels.target import interpreting
 
 # Where these are installed, transformers calls them in eager instead of its own PyTorch code.
@@ -52,14 +50,19 @@ def kernel_device(request):
 @pytest.fixture
 def fresh_verdicts(monkeypatch):
     """For a test that makes kernels fail: it sees no earlier verdict, and leaves none behind."""
-    monkeypatch.setattr(prepare, "_prepared", LruCache(8))
-    monkeypatch.setattr(prepare, "failures", LruCache(8))
-    monkeypatch.setattr(probes, "_verdicts", LruCache(8))
-    monkeypatch.setattr(verdicts, "cache_folder", lambda: None)
+
+    def forget():
+        verify.verdicts.clear()
+        for runner in (op.runner for op in plan_op._OPS.values()):
+            runner._variants.clear()
+            runner._bindings.clear()
+            runner.fallback.broken = False
+
+    monkeypatch.setattr(prepare, "_warned", set())
+    monkeypatch.setattr(verify, "cache_folder", lambda: None)
+    forget()
     yield
-    for op in PlanOp._defined.values():
-        for _, fallback in op._devices.values():
-            fallback.broken = False
+    forget()
 
 
 @pytest.fixture

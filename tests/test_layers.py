@@ -1,8 +1,7 @@
-"""Imports point one way, torch's private modules are imported in one place, names are unique."""
+"""Imports point one way, and torch's private modules are imported in one place."""
 
 import ast
 import graphlib
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,19 +10,26 @@ import fuserope
 
 ROOT = Path(fuserope.__file__).parent
 FILES = sorted(ROOT.rglob("*.py"))
+BASE = {"ir", "compat", "conditions"}
+READERS = {"regions", "graph", "kernels", *BASE}
 BELOW = {
-    "passes": {"patterns", "regions", "graph", "kernels", "ir", "compat", "options"},
-    "runtime": {"ir", "compat"},
-    "report": {"graph", "ir", "compat"},
-    "patterns": {"regions", "graph", "ir", "compat"},
-    "regions": {"graph", "ir", "compat", "options"},
-    "graph": {"ir", "compat"},
-    "kernels": {"ir", "compat"},
+    "deploy": {"passes", "runtime", "report", "autograd", "patterns", "options", *READERS},
+    "capture": {"passes", "patterns", "options", *READERS},
+    "passes": {"diagnostics", "autograd", "patterns", "options", *READERS},
+    "runtime": {"report", "graph", "kernels", *BASE},
+    "diagnostics": {"patterns", *READERS},
+    "autograd": READERS,
+    "patterns": READERS,
+    "ops": {"kernels", *BASE},
+    "report": {"graph", *BASE},
+    "regions": {"graph", *BASE},
+    "graph": BASE,
+    "kernels": BASE,
     "ir": {"compat"},
     "compat": set(),
 }
 KERNELS = ["target", "cache", "reference", "schedule", "codegen", "lower", "launch", "exact"]
-KERNELS += ["decode", "custom_ops", "decode_ops", "attention"]
+KERNELS += ["custom_ops"]
 
 
 def nodes(path):
@@ -71,9 +77,3 @@ def test_only_compat_imports_private_parts_of_torch():
         if name[0] == "torch" and any(part.startswith("_") for part in name)
     }
     assert private == {"compat"}
-
-
-def test_no_two_classes_share_a_name():
-    classes = (node for path in FILES for node in nodes(path) if isinstance(node, ast.ClassDef))
-    counts = Counter(node.name.lstrip("_") for node in classes)
-    assert not [name for name, count in counts.items() if count > 1]

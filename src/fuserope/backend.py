@@ -1,38 +1,43 @@
-"""The two `torch.compile` backends."""
+"""The `torch.compile` backend."""
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
-from fuserope.artifact import Artifact, Parts
+from fuserope.artifact import Artifact
+from fuserope.capture.observer import Capture, capture_disabled_reason, capture_remarks, forget
 from fuserope.compat import accelerate_patch, dynamo_patch
 from fuserope.compat.artifacts import is_packaging, offer_to_precompile
-from fuserope.compat.backends import DYNAMO_SIGNALS, Inductor, register_backend, reset_cuda_graphs
-from fuserope.compat.caches import source_digest
+from fuserope.compat.backends import Inductor, register_backend, reset_cuda_graphs
 from fuserope.compat.exporting import warn_on_export
 from fuserope.compat.versions import warn_if_untested
+from fuserope.deploy.inductor import compile_with_inductor
 from fuserope.ir.remarks import Missed
 from fuserope.kernels.launch.builders import warm_up
-from fuserope.options import Options, split_options
+from fuserope.options import split_options
 from fuserope.passes.context import Context
-from fuserope.passes.hoist_capture import Capture, forget, why_stock
-from fuserope.passes.pipeline import abandon, rewrite
+from fuserope.passes.pipeline import compile_passes, run_passes, undone_on_error
 from fuserope.passes.snapshot import Snapshot
-from fuserope.report.graphs import listing
-from fuserope.report.recording import publish, wants_graphs
-from fuserope.report.strict import MissedFusionError, enforce, violations
+from fuserope.report.recording import reported
+from fuserope.report.strict import MissedFusionError
+from fuserope.runtime.analysis import analyse
+from fuserope.runtime.entry import entry_point
+from fuserope.runtime.spec import RuntimeSpec
+
+NAMES = "fuserope", "fuserope_eager"
 
 
 class Backend:
-    """Rewrites Dynamo's graph, then hands it to Inductor or runs it itself."""
+    """Rewrites Dynamo's graph, and runs it as straight-line code or from a CUDA graph."""
 
-    def __init__(self, name: str, *, inductor: bool) -> None:
-        self.__name__ = name
-        self.inductor = inductor
-        self.defaults = Options(exact=not inductor)
+    __name__ = NAMES[0]
+
+    def __init__(self) -> None:
         self._cut_off: dict[int, list[Missed]] = {}
 
     def __call__(
@@ -44,47 +49,49 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         warn_if_untested()
-        ours, theirs = split_options(options or {}, self.defaults)
-        inductor = Inductor(mode, theirs) if self.inductor or mode or theirs else None
-        cuda_graphs = bool(inductor and inductor.wants_cuda_graphs)
-        context = Context(ours, self.inductor, self._cut_off, cuda_graphs)
-        original = Snapshot(module)
-        before = listing(module) if wants_graphs() else {}
-        nodes = len(module.graph.nodes)
-        rewrite(module, inputs, context, original)
-        after = listing(module) if before else {}
-        compiled = None
-        if self.inductor and inductor and not (ours.strict and violations(context.remarks)):
-            try:
-                removed = nodes - len(module.graph.nodes)
-                compiled = inductor.compile(module, inputs, source_digest(), removed)
-            except DYNAMO_SIGNALS:
-                raise
-            except Exception as error:
-                if all(isinstance(remark, Missed) for remark in context.remarks):
-                    raise
-                abandon(module, context, original, error)
-                compiled, after = inductor.compile(module, inputs, source_digest()), before
-        publish(module, context.remarks, before, after)
-        if ours.strict:
-            enforce(context.remarks)
+        ours, theirs = split_options(options or {})
+        context, captured = Context(ours, self._cut_off), capture_remarks(module, ours)
+        if not ours.exact:
+            return compile_with_inductor(module, inputs, Inductor(mode, theirs), context, captured)
+        cuda_graphs = _wants_cuda_graphs(mode, theirs)
+        original, spec = Snapshot(module), RuntimeSpec()
+        with reported(module, context.remarks, ours.strict):
+            with undone_on_error(context, original):
+                passes = compile_passes(ours, saved=is_packaging())
+                flow, changed = run_passes(module, inputs, passes, context, original)
+                spec = analyse(flow, changed, cuda_graphs, context.remarks)
+            context.remarks[:0] = captured
         original.drop_metadata()
-        parts = Parts(compiled, module, context.schedule, original.as_module, context.inputs)
         if not is_packaging():
-            return parts.assemble()
-        offer_to_precompile(module, artifact := Artifact(parts))
+            return entry_point(module, spec, original.as_module)
+        offer_to_precompile(module, artifact := Artifact.of(module, spec, original.as_module))
         return artifact
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
         forget(self)
         self._cut_off.clear()
-        if self.inductor:
-            reset_cuda_graphs()
+        reset_cuda_graphs()
 
 
-fuserope = Backend("fuserope", inductor=True)
-fuserope_eager = Backend("fuserope_eager", inductor=False)
+fuserope = fuserope_eager = Backend()
+
+
+def _wants_cuda_graphs(mode: str | None, options: Mapping[str, Any]) -> bool:
+    """Validates the mode and Inductor's options, and warns of those that have no effect."""
+    wanted = bool(mode or options) and Inductor(mode, options).wants_cuda_graphs
+    if ignored := sorted(options.keys() - {"triton.cudagraphs"}):
+        _warn_of_ignored(", ".join(ignored))
+    return wanted
+
+
+@functools.cache
+def _warn_of_ignored(names: str) -> None:
+    message = (
+        f"fuserope does not use Inductor, and ignores its options ({names}). To compile with "
+        "Inductor, which changes the bits, add the option `fuserope.exact`: False."
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _observe(backend: Any, options: Mapping[str, Any]) -> Capture | None:
@@ -93,17 +100,17 @@ def _observe(backend: Any, options: Mapping[str, Any]) -> Capture | None:
         return None
     warm_up()
     try:
-        ours, _ = split_options(options, backend.defaults)
+        ours, _ = split_options(options)
     except (TypeError, ValueError):  # The backend raises this again, where the user expects it.
         return None
-    return None if why_stock(ours) else Capture(backend, ours, final=(MissedFusionError,))
+    return None if capture_disabled_reason(ours) else Capture(backend, final=(MissedFusionError,))
 
 
 def register() -> None:
     """Make the names known where the entry points are not installed, as in a source tree."""
     warn_if_untested()
-    for backend in (fuserope, fuserope_eager):
-        register_backend(backend.__name__, backend)
+    for name in NAMES:
+        register_backend(name, fuserope)
     dynamo_patch.install(_observe)
     warn_on_export(lambda backend: isinstance(backend, Backend))
-    accelerate_patch.install([fuserope.__name__, fuserope_eager.__name__])
+    accelerate_patch.install(NAMES)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fuserope.backend import Backend, fuserope, fuserope_eager
+from fuserope.backend import NAMES, Backend, fuserope
 from fuserope.compat.isolation import isolated, uncompiled, without_inplace_compiles
 from fuserope.report.recording import recording
 from fuserope.report.report import Report
@@ -19,21 +19,21 @@ def explain(model: Callable[..., Any], /, **compile_kwargs: Any) -> Callable[...
 
         print(fuserope.explain(model)(input_ids))
 
-    `compile_kwargs` go to `torch.compile`; `backend` is "fuserope" (the default) or
-    "fuserope_eager". The compile starts afresh, and leaves other compiled functions as they are.
+    `compile_kwargs` go to `torch.compile`. The compile starts afresh, and leaves other compiled
+    functions as they are.
     """
     if not callable(model):
         raise TypeError(f"explain needs a module or a function, not {type(model).__name__}")
-    backend = find_backend(compile_kwargs.pop("backend", "fuserope"))
+    check_backend(compile_kwargs.pop("backend", "fuserope"))
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        return compile_and_run(model, args, kwargs, backend, compile_kwargs)[0]
+        return compile_and_run(model, args, kwargs, compile_kwargs)[0]
 
     return run
 
 
 def record() -> AbstractContextManager[Report]:
-    """Collect every graph that a fuserope backend compiles inside the block, on any thread.
+    """Collect every graph that fuserope compiles inside the block, on any thread.
 
         with fuserope.record() as report:
             pipeline("a prompt")
@@ -43,23 +43,20 @@ def record() -> AbstractContextManager[Report]:
     return recording(this_thread_only=False)
 
 
-def find_backend(name: object) -> Backend:
-    for backend in (fuserope, fuserope_eager):
-        if name in (backend, backend.__name__):
-            return backend
-    raise ValueError(f"backend must be 'fuserope' or 'fuserope_eager', not {name!r}")
+def check_backend(name: object) -> None:
+    if name not in (fuserope, *NAMES):
+        raise ValueError(f"backend must be 'fuserope', not {name!r}")
 
 
 def compile_and_run(
     model: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    backend: Backend,
     compile_kwargs: Mapping[str, Any],
 ) -> tuple[Report, Any]:
     """Returns the report and the model's result."""
     # Dynamo reuses compiled code only for an equal backend.
-    fresh = Backend(backend.__name__, inductor=backend.inductor)
+    fresh = Backend()
     model = uncompiled(model)
     with (
         isolated(fresh),

@@ -11,8 +11,8 @@ PREFIX = "fuserope."
 
 @dataclass(frozen=True)
 class Options:
-    exact: bool
-    """Where a kernel cannot reproduce ATen's order of summation, let ATen do that step."""
+    exact: bool = True
+    """Keep the uncompiled model's bits. If off, Inductor compiles all but the fused regions."""
     strict: bool = False
     """Make a missed fusion a compile error."""
     capture: bool = True
@@ -21,8 +21,8 @@ class Options:
     """Fuse the norms, activations and other small ops that are no part of a rotation too."""
 
 
-def split_options(given: Mapping[str, Any], defaults: Options) -> tuple[Options, dict[str, Any]]:
-    """Separate our options from Inductor's."""
+def split_options(given: Mapping[str, Any], exact: bool = True) -> tuple[Options, dict[str, Any]]:
+    """Separate our options from Inductor's. `exact` is the default of that option."""
     valid = [PREFIX + field.name for field in fields(Options)]
     ours = {name: value for name, value in given.items() if str(name).startswith("fuserope")}
     for name, value in ours.items():
@@ -30,5 +30,5 @@ def split_options(given: Mapping[str, Any], defaults: Options) -> tuple[Options,
             raise ValueError(f"unknown option {name!r}; the valid ones are {', '.join(valid)}")
         if not isinstance(value, bool):
             raise TypeError(f"option {name!r} must be True or False, not {value!r}")
-    chosen = replace(defaults, **{name.removeprefix(PREFIX): on for name, on in ours.items()})
+    chosen = replace(Options(exact), **{name.removeprefix(PREFIX): on for name, on in ours.items()})
     return chosen, {name: value for name, value in given.items() if name not in ours}

@@ -6,7 +6,6 @@ import torch
 
 from fuserope.__main__ import main
 from fuserope.check import run
-from fuserope.kernels.custom_ops.plan_op import PlanOp
 
 
 def test_every_kind_of_region_is_fused_and_exact(capsys):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._inductor.scheduler import Scheduler
 
-from fuserope.compat import partitions, versions, wrapper
+from fuserope.compat import partitions, versions
 from fuserope.testing import assert_fuses
 
 from support.programs import rope
@@ -25,7 +25,7 @@ def test_an_untested_torch_warns_once(version, count, monkeypatch):
 
 
 def test_the_patches_fit_this_torch():
-    assert versions.misfit(*partitions._NEEDED, *wrapper._NEEDED) is None
+    assert versions.signature_mismatch(*partitions._NEEDED, *wrapper._NEEDED) is None
 
 
 def test_a_changed_scheduler_is_not_patched(monkeypatch):

@@ -9,9 +9,7 @@ import pytest
 import torch
 
 import fuserope
-from fuserope.ir.plan_text import StoredOp, dumps, loads
-from fuserope.kernels.custom_ops.plan_op import PlanOp
-from fuserope.kernels.custom_ops.prepare import op_of
+from fuserope.ir.plan_text import dumps, loads
 
 from support import decode_steps, spellings
 from support.marks import every_other

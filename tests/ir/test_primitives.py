@@ -6,13 +6,11 @@ import pytest
 import torch
 
 from fuserope.ir import values
-from fuserope.ir.gradient import backward_plan
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.primitives import PRIMITIVES, arithmetic, logic
 from fuserope.ir.primitives.entry import Arithmetic
 from fuserope.ir.sizes import Hints, dense_strides
 from fuserope.kernels import reference
-from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.kernels.launch.executable import Executable
 
 LEAVES = {"input", "argument", "number", "table", "full", "nothing", "iota"}

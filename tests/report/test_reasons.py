@@ -16,12 +16,13 @@ from transformers import masking_utils
 
 import fuserope
 from fuserope import Reason
+from fuserope.deploy import inductor_wins
 from fuserope.ir.remarks import ADVISORY
 from fuserope.kernels import reference
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops import prepare as rope_kernels
-from fuserope.passes import fuse, pipeline, schedule
-from fuserope.patterns.rope import inductor_wins
+from fuserope.passes import fuse, pipeline
+from fuserope.runtime import analysis as schedule
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support.stacks import inputs

@@ -8,8 +8,8 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from fuserope.ir.inputs import InputMemory
 from fuserope.runtime import guard
+from fuserope.runtime.spec import InputMemory
 
 from support.compare import assert_as_eager
 from support.decode_steps import delta_inputs, in_place, plain

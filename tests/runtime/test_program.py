@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fuserope.kernels.exact import attempts
 from fuserope.kernels.launch.executable import Executable
-from fuserope.passes import schedule
+from fuserope.runtime import analysis as schedule
 
 from support.check_programs import PREFIX, profiled
 from support.programs import rope

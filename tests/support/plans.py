@@ -9,15 +9,12 @@ from fuserope.graph.examples import call
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.trace import Mode, Tracer
-from fuserope.ir.gradient import backward_plan
 from fuserope.ir.sizes import Hints
-from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.kernels.target import runs_kernels
 from fuserope.options import Options
 from fuserope.passes.snapshot import Snapshot
 from fuserope.patterns.rope.pattern import Rope
 from fuserope.regions.grouping import Grouping
-from fuserope.regions.pattern import Setting
 
 
 def dynamo_graph(function, *args):

@@ -12,7 +12,7 @@ from torch import Tensor
 from fuserope.check.regions import SAMPLES, Sample
 from fuserope.check.timing import copy_floor_us, device_us, input_sets
 from fuserope.explain import record
-from fuserope.kernels.exact.samples import difference
+from fuserope.kernels.exact.verify import difference
 from fuserope.kernels.target import runs_kernels
 
 NO_GPU = "no GPU with Triton, so the plans ran as PyTorch ops: no kernel was tried or timed"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.aot_compile_types import (
-    BundledAOTAutogradSerializableCallable,
     SerializableCallable,
 )
 from torch._dynamo.precompile_context import BackendCacheArtifact, PrecompileContext
@@ -22,13 +22,12 @@ def is_packaging() -> bool:
     return torch._dynamo.config.caching_precompile or torch._functorch.config.bundled_autograd_cache
 
 
-def dump_compiled(compiled: Any) -> bytes:
-    kind = BundledAOTAutogradSerializableCallable
-    return kind.serialize_compile_artifacts(kind(compiled))
-
-
-def load_compiled(data: bytes) -> Any:
-    return BundledAOTAutogradSerializableCallable.deserialize_compile_artifacts(data)
+def compiled_again(module: fx.GraphModule) -> Callable[..., Any]:
+    """Compiles the graph on its first call, or runs it as it is while compiling is forbidden."""
+    compiled = torch.compile(module.forward, backend="fuserope")
+    return lambda *args: (
+        module if torch._dynamo.eval_frame._stance.stance == "fail_on_recompile" else compiled
+    )(*args)
 
 
 def dump_graph(module: fx.GraphModule) -> bytes:

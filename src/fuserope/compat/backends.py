@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,8 +11,9 @@ from torch import fx
 from torch._dynamo.backends import registry
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
+from fuserope.compat.caches import source_digest
 from fuserope.compat.partitions import only_real_inputs
-from fuserope.compat.versions import misfit
+from fuserope.compat.passes import Chained, CustomGraphPass, is_kept_whole
 
 # Raised through a backend to steer Dynamo. They are not failures.
 DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
@@ -37,51 +37,43 @@ class Inductor:
         return bool(self._compiler.config.get("triton.cudagraphs"))
 
     def compile(
-        self, module: fx.GraphModule, inputs: Sequence[Any], salt: str, removed: int = 0
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        post_pass: CustomGraphPass | None = None,
+        cached: bool = True,
     ) -> Any:
-        """`salt` goes into the keys of torch's disk caches. Rewriting has `removed` many nodes."""
-        from torch._functorch import config as autograd_config
+        """`post_pass` runs before the user's own, and sees norms and activations undecomposed."""
         from torch._inductor import config
         from torch._inductor.compile_fx import compile_fx
+        from torch._inductor.decomposition import select_decomp_table
 
-        key = "unsafe_marked_cacheable_functions"
-        patches = self._compiler.config
-        patches[key] = {**patches.get(key, getattr(config, key)), "fuserope": salt}
-        # Before torch 2.14, the gradient of a transposed Q would first be copied to be contiguous.
-        option = "guess_tangent_strides_as_outputs"
-        with autograd_config.patch({option: True} if hasattr(autograd_config, option) else {}):
-            inner = functools.partial(_compile_graph, removed)
-            return compile_fx(module, inputs, inner, config_patches=patches)
-
-
-def _compile_graph(removed: int, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Compiles the forward or the backward graph."""
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx_inner
-
-    wanted = _wants_channels_last(module, removed, kwargs.get("is_inference", False))
-    with config.patch(layout_optimization=wanted), only_real_inputs():
-        return compile_fx_inner(module, *args, **kwargs)
+        patches = dict(self._compiler.config)
+        if not post_pass:
+            return compile_fx(module, inputs, config_patches=patches)
+        hook, salt = "post_grad_custom_post_pass", "unsafe_marked_cacheable_functions"
+        patches[hook] = Chained(post_pass, patches.get(hook, getattr(config, hook)))
+        patches[salt] = {**patches.get(salt, getattr(config, salt)), "fuserope": source_digest()}
+        if not cached:
+            patches["fx_graph_cache"] = patches["fx_graph_remote_cache"] = False
+        table = {op: f for op, f in select_decomp_table().items() if not is_kept_whole(op)}
+        with only_real_inputs():
+            return compile_fx(module, inputs, _compile_graph, patches, table)
 
 
-def _wants_channels_last(module: fx.GraphModule, removed: int, inference: bool) -> bool:
-    """Inductor copies the operands of convolutions to channels-last if the graph has few nodes.
+def _compile_graph(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Compiles the forward or the backward graph.
 
-    That makes a tower slower, so the nodes that were fused away must still count.
+    Inductor moves convolutions to channels-last if a graph has few nodes for each. That slows a
+    vision tower, so it is decided before any node is fused away.
     """
     from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.graph import GraphLowering
 
-    graph, wanted = module.graph, config.layout_optimization
-    convolves = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
-    if convolves and not misfit("torch._inductor.graph:GraphLowering.decide_layout_opt(gm)"):
-        from torch._inductor.graph import GraphLowering
-
-        with graph.inserting_before(graph.output_node()):
-            padding = [graph.call_function(tuple) for _ in range(removed)]
-        wanted = GraphLowering.decide_layout_opt(module, is_inference=inference)
-        for node in padding:
-            graph.erase_node(node)
-    return wanted
+    wanted = GraphLowering.decide_layout_opt(module, is_inference=kwargs.get("is_inference", False))
+    with config.patch(layout_optimization=wanted):
+        return compile_fx_inner(module, *args, **kwargs)
 
 
 def reset_cuda_graphs() -> None:

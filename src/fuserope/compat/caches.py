@@ -1,25 +1,14 @@
-"""torch's cache folder and compile settings, and what else decides the bits of ATen's kernels."""
+"""torch's cache folder and compile settings."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.util
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-
-_KERNEL_PACKAGES = "cutlass", "tvm_ffi"
-"""With these installed, torch replaces some of ATen's kernels."""
-_KERNEL_SWITCHES = (
-    "PYTORCH_SUM",
-    "TORCH_DISABLE_NATIVE",
-    "PYTORCH_JIT",
-    "TRITON_LIBDEVICE",
-    "TRITON_PTXAS",
-)
 
 
 @functools.cache
@@ -55,14 +44,3 @@ def compile_threads() -> int:
     from torch._inductor import config
 
     return int(config.compile_threads or config.decide_compile_threads())
-
-
-@functools.cache
-def surroundings(device: torch.device) -> str:
-    import triton
-
-    gpu = torch.cuda.get_device_properties(device)
-    versions = source_digest(), torch.__version__, torch.version.git_version, triton.__version__
-    packages = [bool(importlib.util.find_spec(name)) for name in _KERNEL_PACKAGES]
-    switches = sorted(item for item in os.environ.items() if item[0].startswith(_KERNEL_SWITCHES))
-    return repr((*versions, gpu.name, gpu.multi_processor_count, packages, switches))

@@ -11,21 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.launcher import early_launches
-from fuserope.compat.lengths import attention_settings
 
 
 def stays_in_place(node: fx.Node) -> bool:
     """Whether Dynamo knows this input as a weight, a buffer, or marked as static."""
     marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return bool(marked) or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
-
-
-def kernel_settings() -> tuple[Any, ...]:
-    """What decides ATen's choice of kernels, and is in none of Dynamo's guards."""
-    c = torch._C
-    convolutions = c._get_cudnn_enabled(), c._get_cudnn_benchmark(), c._get_cudnn_deterministic()
-    precision = c._get_fp32_precision_getter("cuda", "conv")
-    return *attention_settings(), *convolutions, precision, c._get_blas_preferred_backend()
 
 
 @contextmanager

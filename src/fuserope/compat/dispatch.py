@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -26,6 +26,15 @@ def allocator(device: torch.device) -> Allocator:
 def current_index(device: torch.device) -> Callable[[], int | None]:
     """A function that gives the index of the current device of this kind."""
     return torch._C._cuda_getDevice if device.type == "cuda" else lambda: device.index
+
+
+def mark_written(tensors: Sequence[torch.Tensor]) -> None:
+    """Does for a kernel's writes what the dispatcher does for an in-place op."""
+    if not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, tensors)):
+        raise RuntimeError(
+            "Inplace update to inference tensor outside InferenceMode is not allowed"
+        )
+    torch.autograd.graph.increment_version(tensors)
 
 
 def autocast_off() -> AbstractContextManager[Any]:

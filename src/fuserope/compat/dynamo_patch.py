@@ -23,12 +23,12 @@ import torch
 from torch import fx
 from torch._dynamo import convert_frame, exc, variables
 
-from fuserope.compat import foresight
+from fuserope.compat import value_guards
 from fuserope.compat.collector import young_objects_only
-from fuserope.compat.foresight import Foresight, guard_value
 from fuserope.compat.frames import Frame, made_by_the_frame, stack_of
 from fuserope.compat.library_paths import PathObserver, stepper
-from fuserope.compat.versions import misfit
+from fuserope.compat.value_guards import GuardedValue, guard_value
+from fuserope.compat.versions import signature_mismatch
 
 _TENSOR = "torch._dynamo.variables:TensorVariable"
 _TRACER = "torch._dynamo.output_graph:SubgraphTracer"
@@ -42,7 +42,7 @@ _NEEDED = (
     f"{_SIDE_EFFECTS}.check_allowed_side_effect(self, item)",
     "torch._dynamo.variables.builder:wrap_fx_proxy(tx, proxy)",
     f"{_TRANSLATOR}.step(self)",
-    *foresight.NEEDED,
+    *value_guards.NEEDED,
     "torch._dynamo.config:enable_dynamo_decompositions",
 )
 SKIPS = exc.Unsupported, exc.SkipFrame
@@ -58,7 +58,7 @@ class Observer(Protocol):
 
     def read_back(
         self, method: str, tensor: fx.Node, stack: Sequence[Frame], stock_captures: bool
-    ) -> Literal["scalar", "lengths"] | Foresight | None:
+    ) -> Literal["scalar", "lengths"] | GuardedValue | None:
         """How to trace `tensor.item()` or `.tolist()`; None leaves it to Dynamo.
 
         "scalar" makes an `item` node. "lengths" makes a `clone` node, and a list that holds it.
@@ -87,7 +87,7 @@ Start = Callable[[Any, Mapping[str, Any]], Observer | None]
 
 def incompatibility() -> str | None:
     """Why the patch does not fit this version of torch, if it does not."""
-    return misfit(*_NEEDED)
+    return signature_mismatch(*_NEEDED)
 
 
 def install(start: Start) -> None:
@@ -217,7 +217,7 @@ def _call_method(stock: Any) -> Any:
         if observer and plain and tx.output.current_tracer.parent is None:
             captures = tx.one_graph or torch._dynamo.config.capture_scalar_outputs
             kind = observer.read_back(name, self.as_proxy().node, list(stack_of(tx)), captures)
-            if isinstance(kind, Foresight):
+            if isinstance(kind, GuardedValue):
                 guard_value(tx.output.shape_env, kind)
                 return variables.ConstantVariable.create(kind.value)
             if kind == "scalar":

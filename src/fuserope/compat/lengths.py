@@ -1,4 +1,4 @@
-"""Sizes that are unknown while compiling, and attention over packed sequences."""
+"""Sizes that are unknown while compiling."""
 
 from __future__ import annotations
 
@@ -31,26 +31,3 @@ def every_length(fake: Any) -> tuple[torch.SymInt, torch.SymInt]:
         constrain_range(long, min=2)
         mode.fuserope_lengths = short, long
     return mode.fuserope_lengths  # type: ignore[no-any-return]
-
-
-def packed_flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: Tensor,
-    longest: int,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
-    """The kernel behind `varlen_attn`, on [tokens, heads, channels], without its wrappers."""
-    return torch.ops.aten._flash_attention_forward.default(  # type: ignore[no-any-return]
-        q, k, v, offsets, offsets, longest, longest, 0.0, is_causal, False, scale=scale
-    )[0]
-
-
-def attention_settings() -> tuple[Any, ...]:
-    """The global state that decides which attention kernel runs, and how it divides its work."""
-    cuda = torch.backends.cuda
-    switches = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled
-    others = torch.are_deterministic_algorithms_enabled, torch.get_num_threads
-    return *(ask() for ask in (*switches, *others)), *torch._C._get_sdp_priority_order()

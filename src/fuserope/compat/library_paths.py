@@ -13,8 +13,8 @@ from typing import Any, Protocol
 from torch import fx
 from torch._dynamo import variables
 
-from fuserope.compat.foresight import Foresight, guard_capturing, guard_value, is_capturing
 from fuserope.compat.frames import Frame, stack_of
+from fuserope.compat.value_guards import GuardedValue, guard_capturing, guard_value, is_capturing
 
 MASKS = "transformers.masking_utils", "transformers.modeling_attn_mask_utils"
 KERNELS = "transformers.integrations.sdpa_attention", "transformers.integrations.moe"
@@ -28,10 +28,10 @@ _TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
 
 
 class PathObserver(Protocol):
-    def pretends(self, frame: Frame) -> bool:
+    def reports_not_tracing(self, frame: Frame) -> bool:
         """Whether to tell this frame that it runs uncompiled."""
 
-    def branch(self, condition: fx.Node, frame: Frame, may_break: bool) -> Foresight | None:
+    def branch(self, condition: fx.Node, frame: Frame, may_break: bool) -> GuardedValue | None:
         """The value of a condition. None leaves it to Dynamo, which breaks the graph."""
 
 
@@ -64,7 +64,7 @@ def _answer(tx: Any, observer: PathObserver, question: str) -> None:
         return
     if question == "is_tracing" and is_capturing():  # eager says yes then too
         guard_capturing()
-    elif observer.pretends(next(stack_of(tx))):
+    elif observer.reports_not_tracing(next(stack_of(tx))):
         place = -2 if type(tx.stack[-1]).__name__ == "NullVariable" else -1
         tx.stack[place] = variables.UserFunctionVariable(_no)  # type: ignore[arg-type]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fuserope.compat.versions import misfit
+from fuserope.compat.versions import signature_mismatch
 
 _NEEDED = (
     "torch._inductor.scheduler:Scheduler.get_graph_partition_signature(self, partitions)",
@@ -23,7 +23,7 @@ _NEEDED = (
 @contextmanager
 def only_real_inputs() -> Iterator[None]:
     """While Inductor compiles one of our graphs, no partition gets such a `None`."""
-    if misfit(*_NEEDED):
+    if signature_mismatch(*_NEEDED):
         yield
         return
     from torch._inductor.ir import NoneLayout

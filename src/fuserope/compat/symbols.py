@@ -15,7 +15,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SIZE_FUNCTIONS: dict[str, Any] = {
     **{
         name: getattr(sympy, name)
-        for name in ("Add", "Mul", "Pow", "Max", "Min", "Mod", "Rational")
+        for name in ("Add", "Mul", "Pow", "Max", "Min", "Mod", "Rational", "Float")
     },
     **{f"torch {name}": kind for name, kind in vars(functions).items() if isinstance(kind, type)},
 }

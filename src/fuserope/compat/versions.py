@@ -29,7 +29,7 @@ def _warn_once(version: str) -> None:
         )
 
 
-def misfit(*targets: str) -> str | None:
+def signature_mismatch(*targets: str) -> str | None:
     """Why a patch of the `targets` would not fit this torch, or None if it does.
 
     A target is `module:name`, or for a function `module:name(the parameters that it begins with)`.

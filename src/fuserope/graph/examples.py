@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from fuserope.compat.tracing import (
     storage_key,
     without_guards,
 )
+from fuserope.ir.remarks import Reason
 
 aten = torch.ops.aten
 
@@ -37,8 +39,14 @@ _QUERIES = (
 )
 
 
-class HiddenGradient(Exception):
-    """A write through this node gives its argument a gradient, which no later fake value shows."""
+@dataclass
+class Untraceable(Exception):
+    """From `node` on, no fake value tells what eager does. The graph must stay as it is."""
+
+    node: fx.Node
+    reason: Reason
+    why: str
+    advice: str
 
 
 def example(node: fx.Node) -> Any:
@@ -149,7 +157,9 @@ def _undo_false_copies(graph: fx.Graph) -> None:
             if not isinstance(fake, FakeTensor) or storage_key(fake) == storage_key(old[0]):
                 continue
             if old[0].requires_grad and not fake.requires_grad:
-                raise HiddenGradient(node)
+                why = "a write through this dropout adds a gradient"
+                advice = "Write into the dropout's argument instead."
+                raise Untraceable(node, Reason.GRADIENT_DIFFERS, why, advice)
             copies[storage_key(old[0])] = old[0]
         elif not copies or not any(
             isinstance(x, FakeTensor) and storage_key(x) in copies for x in old

@@ -39,6 +39,7 @@ _SWITCHES_INSIDE = {
     "wrap_with_set_grad_enabled": "_set_grad_enabled",
     "wrap_with_autocast": "_enter_autocast",
 }
+_MODE_SWITCHES = ("autocast", "grad_enabled", "inference_mode")
 _RUNS_HOOKS = ("backward", "grad")
 _REBINDS = ("set_", "shallow_copy_data_", "resize_", "resize_as_", "resize_storage_bytes_")
 
@@ -66,9 +67,16 @@ class Flow:
     `children` holds the flows of nested graphs: checkpointed blocks, `autograd.Function` bodies.
     """
 
-    def __init__(self, module: fx.GraphModule, mode: Mode, tracer: Tracer, owner: str = "") -> None:
-        self.owner = owner
-        """For a nested graph, the name of the op that runs it."""
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        mode: Mode,
+        tracer: Tracer,
+        owner: str = "",
+        parent: Flow | None = None,
+    ) -> None:
+        self.owner, self.parent = owner, parent
+        """For a nested graph, the name of the op that runs it and the flow of that op."""
         self.module, self.graph, self.tracer = module, module.graph, tracer
         self.facts: dict[fx.Node, Facts] = {}
         self.creators: dict[Storage, fx.Node] = {}
@@ -225,7 +233,7 @@ class Flow:
         name = str(attribute.target)
         body = getattr(self.module, name, None)
         if isinstance(body, fx.GraphModule) and name not in self.children:
-            self.children[name] = Flow(body, mode, self.tracer, target_name(owner))
+            self.children[name] = Flow(body, mode, self.tracer, target_name(owner), self)
         return self.children.get(name)
 
 
@@ -305,3 +313,17 @@ def _switched(mode: Mode, name: str, args: Any) -> Mode:
             active[device] = dtype
         return replace(mode, autocast=tuple(sorted(active.items(), key=operator.itemgetter(0))))
     return mode
+
+
+def can_reorder(flow: Flow) -> bool:
+    """Work on different streams is ordered by events, which the flow does not follow."""
+    return not any(
+        "stream" in str(node.target).lower() for node in flow.graph.nodes if "call" in node.op
+    )
+
+
+def has_unknown_effect(flow: Flow, node: fx.Node) -> bool:
+    """Whether no work may be moved past `node`."""
+    facts, name = flow.facts[node], getattr(node.target, "__name__", "")
+    known = facts.pure or facts.trace or facts.reads or name.endswith(_MODE_SWITCHES)
+    return node in flow.opaque or not known

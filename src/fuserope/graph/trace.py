@@ -55,9 +55,13 @@ class Mode:
     @contextmanager
     def without_autograd(self) -> Iterator[None]:
         """Apply this mode's autocast, with composite ops decomposed and no graph recorded."""
+        with torch.inference_mode(False), torch.no_grad(), self.autocasting():
+            yield
+
+    @contextmanager
+    def autocasting(self) -> Iterator[None]:
+        """Apply this mode's autocast alone."""
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
             wanted = dict(self.autocast)
             for device in ("cpu", "cuda"):
                 stack.callback(

@@ -11,7 +11,7 @@ from fuserope.ir.index import Affine, Box, Index, Split, Var
 from fuserope.ir.primitives import PRIMITIVES
 from fuserope.ir.primitives.entry import Arithmetic, Basic, Library, Logic, Movement
 from fuserope.ir.sizes import Hints
-from fuserope.ir.values import SCALARS, Unsupported, Value, wide
+from fuserope.ir.values import SCALARS, Unsupported, Value, opmath_dtype
 
 
 class Evaluator:
@@ -42,8 +42,8 @@ class Evaluator:
     def pieces(self, value: Value, box: Box) -> list[tuple[Box, Expr]]:
         return index.pieces(box, lambda part: self.element(value, part.index))
 
-    def statistic(self, value: Value, at: Index) -> Expr:
-        """Says only what the statistic depends on. The kernel generator spells out the sum."""
+    def reduction(self, value: Value, at: Index) -> Expr:
+        """For the last axis. Says only what the result depends on; a schedule spells it out."""
         (operand,) = value.args
         channel = Var(("channel", id(value)), operand.shape[-1])
         found = self.pieces(operand, Box((channel,), (*at[:-1], Affine.of(channel))))
@@ -54,11 +54,11 @@ class Evaluator:
         args = [self.element(arg, at) for arg in value.args]
         if value.op == "select":
             return expr.select(*args)
-        return expr.node(value.op, [expr.cast(x, wide(x.dtype)) for x in args], value.dtype)
+        return expr.node(value.op, [expr.cast(x, opmath_dtype(x.dtype)) for x in args], value.dtype)
 
     def _arithmetic(self, entry: Arithmetic, value: Value, at: Index) -> Expr:
         """ATen widens the operands and rounds the result. For `+`, `-` and `*` that is one step."""
-        op, dtype, math = value.op, value.dtype, wide(value.dtype)
+        op, dtype, math = value.op, value.dtype, opmath_dtype(value.dtype)
         args = [self.element(arg, at) for arg in value.args]
         if entry.simplified and op != "div" and not any(arg.op in SCALARS for arg in value.args):
             return entry.simplified(*args)

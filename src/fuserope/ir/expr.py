@@ -8,12 +8,26 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from fuserope.ir.index import Index, Var
+from fuserope.ir.attributes import Constant
+from fuserope.ir.index import Affine, Index, Var
 from fuserope.ir.values import intern
+
+
+class Access(NamedTuple):
+    """The attributes of a `load`."""
+
+    slot: int
+    at: Index
+
+
+class Position(NamedTuple):
+    """The attributes of a term that is an index: a `position`, or an entry that is `known`."""
+
+    at: Affine
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,7 +36,7 @@ class Expr:
 
     op: str
     args: tuple[Expr, ...]
-    attrs: tuple[Any, ...]
+    attrs: Any
     dtype: torch.dtype
     binds: frozenset[Var]
     """The variables that this node sums over."""
@@ -30,7 +44,13 @@ class Expr:
     vars: frozenset[Var] = field(init=False)
 
     def __post_init__(self) -> None:
-        parts = self.attrs[-1] if self.op in ("load", "position") else self.args
+        parts = (
+            self.attrs.at
+            if self.op == "load"
+            else self.attrs
+            if self.op == "position"
+            else self.args
+        )
         free = frozenset[Var]().union(*(part.vars for part in parts)) - self.binds
         object.__setattr__(self, "vars", free)
 
@@ -42,18 +62,18 @@ def node(
     op: str,
     args: Sequence[Expr],
     dtype: torch.dtype,
-    attrs: Sequence[Any] = (),
+    attrs: tuple = (),
     binds: Sequence[Var] = (),
 ) -> Expr:
-    return intern(Expr, op, tuple(args), tuple(attrs), dtype, frozenset(binds))
+    return intern(Expr, op, tuple(args), attrs, dtype, frozenset(binds))
 
 
 def load(slot: int, index: Index, dtype: torch.dtype) -> Expr:
-    return node("load", (), dtype, (slot, index))
+    return node("load", (), dtype, Access(slot, index))
 
 
 def number(value: float, dtype: torch.dtype) -> Expr:
-    return node("number", (), dtype, (_rounded(value, repr(value), dtype),))
+    return node("number", (), dtype, Constant(_rounded(value, repr(value), dtype)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,7 +88,7 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
     if x.op == "nothing":
         return node("nothing", (), dtype)
     if x.op == "number":
-        return number(x.attrs[0], dtype)
+        return number(x.attrs.number, dtype)
     if x.op == "neg" and x.dtype.is_floating_point and dtype.is_floating_point:
         return neg(cast(x.args[0], dtype))
     if x.op == "cast" and _is_lossless(x.args[0].dtype, x.dtype):
@@ -80,7 +100,7 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
 
 def neg(x: Expr) -> Expr:
     if x.op == "number":
-        return number(-x.attrs[0], x.dtype)
+        return number(-x.attrs.number, x.dtype)
     return x if x.op == "nothing" else x.args[0] if x.op == "neg" else node("neg", (x,), x.dtype)
 
 
@@ -102,14 +122,14 @@ def mul(a: Expr, b: Expr) -> Expr:
             return x
         if x.op == "neg":
             return neg(mul(x.args[0], other))
-        if x.op == "number" and abs(x.attrs[0]) == 1:
-            return other if x.attrs[0] == 1 else neg(other)
+        if x.op == "number" and abs(x.attrs.number) == 1:
+            return other if x.attrs.number == 1 else neg(other)
     return node("mul", (a, b), a.dtype)
 
 
 def div(a: Expr, b: Expr) -> Expr:
-    if a.op == b.op == "number" and b.attrs[0]:
-        return number(a.attrs[0] / b.attrs[0], a.dtype)
+    if a.op == b.op == "number" and b.attrs.number:
+        return number(a.attrs.number / b.attrs.number, a.dtype)
     return a if a.op == "nothing" else node("div", (a, b), a.dtype)
 
 
@@ -119,7 +139,7 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
 
 def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     if condition.op == "number":
-        return chosen if condition.attrs[0] else otherwise
+        return chosen if condition.attrs.number else otherwise
     return node("select", (condition, chosen, otherwise), chosen.dtype)
 
 

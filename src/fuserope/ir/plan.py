@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from fuserope.ir.values import Value
 
 GLUE = "glue"
 GATED_DELTA, CAUSAL_CONV = STEPS = "gated_delta_step", "causal_conv_step"
-"""The kinds of plan that update a state. `kernels.schedule.steps` lays them out."""
+"""The kinds of plan that update a state. A kind only names a plan; see `structure`."""
 MAX_KEYS = 1024
 """A program holds all of a head's keys at once."""
 MAX_COLUMNS = 24
@@ -59,7 +59,7 @@ class Write:
         view = self.target
         while view.op != "input":
             view = view.args[0]
-        return int(view.attrs[0])
+        return int(view.attrs.slot)
 
 
 @dataclass(frozen=True)
@@ -101,21 +101,6 @@ class Plan:
     def returned(self, args: Sequence[Any]) -> list[tuple[Any, Any, torch.dtype]]:
         """The shape, strides and dtype of each result of a call."""
         return [output.layout.resolved(self.sizes(args)) for output in self.outputs]
-
-    def slots_read(self, roots: Iterable[Value]) -> set[int]:
-        return {value.attrs[0] for value in values.in_order(roots) if value.op == "input"}
-
-    def without_unread_inputs(self) -> tuple[Plan, list[int]]:
-        """For a plan that writes to none. Also returns the slots that remain."""
-        kept = sorted(self.slots_read(self.results))
-
-        def renumber(old: Value, new: Value) -> Value:
-            if old.op != "input":
-                return new
-            return values.tensor_input(kept.index(old.attrs[0]), old.shape, old.dtype)
-
-        inputs = tuple(self.inputs[slot] for slot in kept)
-        return replace(self.rewritten(renumber), inputs=inputs), kept
 
     def rewritten(self, rule: Callable[[Value, Value], Value]) -> Plan:
         """The plan with `values.rewrite` applied to its results."""

@@ -68,12 +68,14 @@ class Replacement:
     """Empty if there is none."""
     formula: str
     exact: bool
-    """Whether the results have eager's bits."""
+    """Whether the results have eager's bits, which those of every region have."""
     kernel_source: str
     nodes: tuple[str, ...]
     """Names of the replaced nodes, in the graph before the rewrite."""
     call: str
     """Name of the new node, in the graph after the rewrite."""
+    plan: str = ""
+    """All that the call computes, one primitive to a line."""
 
 
 @dataclass(frozen=True)

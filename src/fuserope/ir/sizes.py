@@ -64,6 +64,8 @@ def size_parts(size: sympy.Basic) -> list[Any]:
     """A name and arguments, from which `size_of` makes `size` again."""
     if size.is_Symbol:
         return ["symbol", int(size.name[1:])]
+    if size.is_Float:
+        return ["Float", float(size)]
     return ["Rational", size.p, size.q] if size.is_Rational else [size_function(size), *size.args]
 
 
@@ -100,6 +102,20 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim], step = step, normal(step * shape[dim])
     return tuple(strides)
+
+
+def match_strides(
+    shape: Sequence[Any], strides: Sequence[int], value: Callable[[Any], int]
+) -> list[Any]:
+    """Each of the `strides` as a product of the symbolic sizes in `shape`, or None if it is none.
+
+    `value` gives the number that a size stands for.
+    """
+    known: dict[int, Any] = {0: 0, 1: 1}
+    for dim in sorted(range(len(shape)), key=strides.__getitem__):
+        if strides[dim] in known:
+            known.setdefault(strides[dim] * value(shape[dim]), known[strides[dim]] * shape[dim])
+    return list(map(known.get, strides))
 
 
 def next_power_of_two(number: int) -> int:

@@ -22,7 +22,21 @@ from typing import Any, TypeVar
 import torch
 
 from fuserope.compat.dispatch import real_execution
-from fuserope.ir.sizes import Shape, Size, normal
+from fuserope.ir.attributes import (
+    Axis,
+    Combiner,
+    Constant,
+    Entries,
+    Gather,
+    NoAttributes,
+    OperandStrides,
+    Order,
+    Parameter,
+    Permutation,
+    Reduction,
+    Slice,
+)
+from fuserope.ir.sizes import Shape, Size, normal, product
 
 T = TypeVar("T")
 SCALARS = ("number", "argument")
@@ -47,7 +61,8 @@ def intern(kind: Callable[..., T], op: str, args: tuple, attrs: tuple, *rest: An
 class Value:
     op: str
     args: tuple[Value, ...]
-    attrs: tuple[Any, ...]
+    attrs: Any
+    """Of the type that the primitive names; see `attributes`."""
     shape: Shape
     dtype: torch.dtype
 
@@ -67,9 +82,16 @@ class Unsupported(Exception):
 
 
 def make(
-    op: str, args: Sequence[Value], attrs: Sequence[Any], shape: Sequence[Size], dtype: torch.dtype
+    op: str, args: Sequence[Value], attrs: tuple, shape: Sequence[Size], dtype: torch.dtype
 ) -> Value:
-    return intern(Value, op, tuple(args), tuple(attrs), tuple(shape), dtype)
+    return intern(Value, op, tuple(args), attrs or NoAttributes(), tuple(shape), dtype)
+
+
+def library(
+    op: str, args: Sequence[Value], strides: Iterable[Shape], shape: Shape, dtype: torch.dtype
+) -> Value:
+    """An ATen op that stays one node; see `primitives.formulas`."""
+    return intern(Value, op, tuple(args), OperandStrides(strides), tuple(shape), dtype)
 
 
 def in_order(
@@ -95,7 +117,7 @@ def rewrite(roots: Iterable[Value], rule: Callable[[Value, Value], Value]) -> di
     return new
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def opmath_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that ATen does arithmetic in."""
     return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
 
@@ -108,30 +130,30 @@ def resized(shape: Shape, dim: int, size: Size) -> Shape:
 
 
 def tensor_input(slot: int, shape: Shape, dtype: torch.dtype) -> Value:
-    return make("input", (), (slot,), shape, dtype)
+    return make("input", (), Parameter(slot), shape, dtype)
 
 
 def number(value: float) -> Value:
-    return make("number", (), (value,), (), torch.float64)
+    return make("number", (), Constant(value), (), torch.float64)
 
 
 def argument(slot: int) -> Value:
-    return make("argument", (), (slot,), (), torch.float64)
+    return make("argument", (), Parameter(slot), (), torch.float64)
 
 
 def table(entries: Sequence[int], shape: Shape) -> Value:
-    return reshape(make("table", (), entries, (len(entries),), torch.int64), shape)
+    return reshape(make("table", (), Entries(entries), (len(entries),), torch.int64), shape)
 
 
 def full(value: float, shape: Shape, dtype: torch.dtype) -> Value:
-    return make("full", (), (value,), shape, dtype)
+    return make("full", (), Constant(value), shape, dtype)
 
 
 def filled(scalar: Value, shape: Shape, dtype: torch.dtype) -> Value:
     """A `number` or an `argument` as a tensor."""
     if scalar.op != "number":
         return times(full(1, shape, dtype), scalar)
-    return full(converted_number(scalar.attrs[0], dtype), shape, dtype)
+    return full(converted_number(scalar.attrs.number, dtype), shape, dtype)
 
 
 def converted_number(value: float, dtype: torch.dtype) -> float:
@@ -146,7 +168,7 @@ def iota(length: Size) -> Value:
 
 
 def nothing(shape: Shape, dtype: torch.dtype) -> Value:
-    """Uninitialised memory, or an absent gradient: zeros that arithmetic may drop."""
+    """Uninitialised memory: zeros that arithmetic may drop."""
     return make("nothing", (), (), shape, dtype)
 
 
@@ -156,14 +178,14 @@ def nothing(shape: Shape, dtype: torch.dtype) -> Value:
 def permute(x: Value, dims: Sequence[int]) -> Value:
     if list(dims) == sorted(dims):
         return x
-    return make("permute", (x,), dims, [x.shape[dim] for dim in dims], x.dtype)
+    return make("permute", (x,), Permutation(dims), [x.shape[dim] for dim in dims], x.dtype)
 
 
 def narrow(x: Value, dim: int, start: Size, length: Size, step: int = 1) -> Value:
     if start == 0 and length == x.shape[dim]:
         return x
     shape = resized(x.shape, dim, normal(length))
-    return make("slice", (x,), (dim, normal(start), step), shape, x.dtype)
+    return make("slice", (x,), Slice(dim, normal(start), step), shape, x.dtype)
 
 
 def reshape(x: Value, shape: Sequence[Size]) -> Value:
@@ -176,24 +198,24 @@ def expand(x: Value, shape: Sequence[Size]) -> Value:
 
 
 def flip(x: Value, dim: int) -> Value:
-    return make("flip", (x,), (dim,), x.shape, x.dtype)
+    return make("flip", (x,), Axis(dim), x.shape, x.dtype)
 
 
 def take(x: Value, dim: int, index: Value, *, wraps: bool) -> Value:
     """Like `torch.gather`. With `wraps`, a negative index counts from the end."""
-    return make("take", (x, index), (dim, wraps), index.shape, x.dtype)
+    return make("take", (x, index), Gather(dim, wraps), index.shape, x.dtype)
 
 
 def cat(parts: Sequence[Value], dim: int) -> Value:
     if len(parts) == 1:
         return parts[0]
     shape = resized(parts[0].shape, dim, normal(sum(part.shape[dim] for part in parts)))
-    return make("cat", parts, (dim,), shape, parts[0].dtype)
+    return make("cat", parts, Axis(dim), shape, parts[0].dtype)
 
 
 def put(base: Value, part: Value, dim: int, start: Size, step: int) -> Value:
     """`base` with a slice replaced by `part`."""
-    return make("put", (base, part), (dim, start, step), base.shape, base.dtype)
+    return make("put", (base, part), Slice(dim, start, step), base.shape, base.dtype)
 
 
 def choose(mask: Value, chosen: Value, otherwise: Value) -> Value:
@@ -224,10 +246,10 @@ def are_apart(a: Value, b: Value) -> bool:
     for x, y in zip(chain(a), chain(b)):
         if x is y and x.op != "take":
             continue
-        if not (x.op == y.op == "slice" and x.attrs[0] == y.attrs[0]):
+        if not (x.op == y.op == "slice" and x.attrs.dim == y.attrs.dim):
             return False
-        ends = [v.attrs[1] + (v.shape[v.attrs[0]] - 1) * v.attrs[2] for v in (x, y)]
-        gaps = normal(x.attrs[1] - ends[1]), normal(y.attrs[1] - ends[0])
+        ends = [v.attrs.start + (v.shape[v.attrs.dim] - 1) * v.attrs.step for v in (x, y)]
+        gaps = normal(x.attrs.start - ends[1]), normal(y.attrs.start - ends[0])
         return any(isinstance(gap, int) and gap > 0 for gap in gaps)
     return False
 
@@ -280,15 +302,20 @@ def times(x: Value, *factors: Value | float) -> Value:
     return functools.reduce(functools.partial(pointwise, "mul"), factors, x)
 
 
-def reduce(x: Value, kind: str = "sum", order: Any = None) -> Value:
-    """A statistic of the last dimension. Without an `order`, any order of summation will do.
-
-    The kinds are `sum`, and with an order also `squares`, `mean` and `deviations` (their sum of
-    squares), each accumulated as ATen does.
-    """
-    return make("reduce", (x,), (kind, order), (*x.shape[:-1], 1), x.dtype)
+def reduce(x: Value, combiner: Combiner, order: Order | None, axes: Sequence[int] = (-1,)) -> Value:
+    axes = tuple(axis % len(x.shape) for axis in axes)
+    shape = [1 if dim in axes else size for dim, size in enumerate(x.shape)]
+    return make("reduce", (x,), Reduction(axes, combiner, order), shape, x.dtype)
 
 
-def total(x: Value, dims: Sequence[int]) -> Value:
-    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
-    return make("total", (x,), dims, shape, x.dtype)
+def row_length(reduction: Value) -> Size:
+    """How many elements each result of a `reduce` combines."""
+    return product(reduction.args[0].shape[axis] for axis in reduction.attrs.axes)
+
+
+def along_last_axis(reduction: Value) -> Value:
+    """The same `reduce`, of a view of its operand in which the reduced axes are one, the last."""
+    (x,), (axes, combiner, order) = reduction.args, reduction.attrs
+    kept = [dim for dim in range(len(x.shape)) if dim not in axes]
+    rows = reshape(permute(x, [*kept, *axes]), [*(x.shape[d] for d in kept), row_length(reduction)])
+    return reshape(reduce(rows, combiner, order), reduction.shape)

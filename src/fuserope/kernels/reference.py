@@ -1,8 +1,7 @@
-"""Runs a plan as PyTorch ops: the CPU path, the fallback, and what Inductor compiles on CPU."""
+"""Runs a plan as PyTorch ops: on the CPU, and for the steps that a kernel leaves to ATen."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,19 +9,14 @@ from torch import Tensor
 
 from fuserope.compat.dispatch import autocast_off
 from fuserope.ir.plan import Plan
-from fuserope.ir.primitives import PRIMITIVES, formulas
+from fuserope.ir.primitives import PRIMITIVES
 from fuserope.ir.primitives.entry import Arithmetic, Invocation, Library, Logic, Primitive
 from fuserope.ir.primitives.movement import gather_index
 from fuserope.ir.values import FLOAT8, Value, in_order, viewed
 
 
-def run(plan: Plan, args: Sequence[Any], *, traced: bool = False) -> list[Tensor]:
-    """With `traced`, autograd or a compiler is watching, and eager's bits are not promised."""
-    return Reference(plan)(args, traced=traced)
-
-
 class Reference:
-    """`run` for a plan that is run often. A tensor is freed after its last use, as in eager."""
+    """Takes the op's arguments. A tensor is freed after its last use, as in eager."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -34,37 +28,32 @@ class Reference:
             for value in needed
         ]
 
-    def __call__(self, args: Sequence[Any], *, traced: bool = False) -> list[Tensor]:
+    def __call__(self, *args: Any) -> list[Tensor]:
         plan = self.plan
-        if traced and any(value.op == "complex_mul" for value in plan.values):
-            real = plan.rewritten(lambda _, v: formulas.expand(v) if v.op == "complex_mul" else v)
-            return run(real, args, traced=True)
         call = Invocation(args, args[len(plan.inputs) :], plan.sizes(args), args[0].device)
         tensors: dict[Value, Any] = {}
         with autocast_off():
             for value, entry, dead in self.steps:
-                tensors[value] = _compute(
-                    call, value, entry, [tensors[x] for x in value.args], traced
-                )
+                tensors[value] = _compute(call, value, entry, [tensors[x] for x in value.args])
                 for arg in dead:
                     del tensors[arg]
-            outputs = self._outputs(call, tensors, traced)
+            outputs = self._outputs(call, tensors)
             self._write(call, tensors)
         return outputs
 
-    def _outputs(self, call: Invocation, tensors: dict[Value, Any], traced: bool) -> list[Tensor]:
+    def _outputs(self, call: Invocation, tensors: dict[Value, Any]) -> list[Tensor]:
         results, taken = [], set()
         for output in self.plan.outputs:
             owner, tensor = viewed(output.value), tensors[output.value]
             shape, strides = map(call.sizes.of_all, (output.layout.shape, output.layout.strides))
-            reusable = owner.op != "input" and owner not in taken and not traced
+            reusable = owner.op != "input" and owner not in taken
             if reusable and _has_strides(tensor, strides) and _fills_its_memory(tensor):
                 taken.add(owner)
                 tensor = tensor.as_strided(shape, strides)
             else:
                 tensor = tensor.new_empty_strided(shape, strides).copy_(tensor)
             tensor = torch.view_as_complex(tensor) if output.layout.complex else tensor
-            results.append(tensor if traced else tensor.detach())
+            results.append(tensor)
         return results
 
     def _write(self, call: Invocation, tensors: dict[Value, Any]) -> None:
@@ -87,12 +76,12 @@ def _takes(target: Value) -> list[Value]:
 def _scatter(view: Tensor, takes: list[Value], tensors: dict[Value, Any], source: Tensor) -> None:
     indices = [gather_index(take, view, tensors[take.args[1]]) for take in takes]
     if len(takes) == 1:
-        view.scatter_(takes[0].attrs[0], indices[0], source)
+        view.scatter_(takes[0].attrs.dim, indices[0], source)
         return
     ranges = (torch.arange(size, device=view.device) for size in source.shape)
     at = list(torch.meshgrid(*ranges, indexing="ij"))
     for take, index in zip(takes, indices):
-        at[take.attrs[0]] = index[tuple(at)]
+        at[take.attrs.dim] = index[tuple(at)]
     view.index_put_(tuple(at), source)
 
 
@@ -101,14 +90,12 @@ def as_bits(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.dtype in FLOAT8 else x
 
 
-def _compute(
-    call: Invocation, value: Value, entry: Primitive, args: list[Any], traced: bool
-) -> Any:
+def _compute(call: Invocation, value: Value, entry: Primitive, args: list[Any]) -> Any:
     if isinstance(entry, Arithmetic | Logic):
         return entry.reference(*args)
     if not isinstance(entry, Library):
         return entry.reference(call, value, *args)
-    for i, strides in enumerate(() if traced else value.attrs):
+    for i, strides in enumerate(value.attrs):
         args[i] = laid_out(args[i], call.sizes.of_all(strides))
     return entry.reference(value.dtype, *args)
 

@@ -49,7 +49,6 @@ class Target:
     backend: str
     """`cuda`, `hip`, `interpreter` or `cpp`."""
     arch: int | str = 0
-    multiprocessors: int = 132
 
     @property
     def pairs_products(self) -> bool:
@@ -68,7 +67,6 @@ class Target:
         if device.type == "cpu":
             return cls("cpp")
         properties = torch.cuda.get_device_properties(device)
-        count = properties.multi_processor_count
         if torch.version.hip:
-            return cls("hip", properties.gcnArchName.split(":")[0], count)
-        return cls("cuda", 10 * properties.major + properties.minor, count)
+            return cls("hip", properties.gcnArchName.split(":")[0])
+        return cls("cuda", 10 * properties.major + properties.minor)

@@ -15,38 +15,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fuserope.compat.artifacts import is_packaging
-from fuserope.compat.cuda_graphs import kernel_settings
-from fuserope.compat.dispatch import autocast_off, real_execution
-from fuserope.compat.foresight import is_capturing
+from fuserope.compat.value_guards import is_capturing
+from fuserope.conditions import Conditions
 from fuserope.graph.examples import example
-from fuserope.graph.flow import Flow
+from fuserope.graph.flow import Flow, can_reorder
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.trace import fingerprint
-from fuserope.kernels.cache import LruCache
-from fuserope.kernels.exact import samples
+from fuserope.kernels.exact.samples import random_numbers
+from fuserope.kernels.exact.verify import verify
 from fuserope.kernels.target import runs_kernels
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import can_reorder, insert, replace_value
+from fuserope.passes.merge_equal import insert, replace_value
 
 MIN_SIZE = 1024
 """Of each dimension. A smaller product is bound by memory, and the copies would cost more."""
 _MULTIPLE = 8
-_verdicts: LruCache[bool] = LruCache(128)
 
 
 def align_products(flow: Flow, context: Context) -> None:
-    """Not in a graph that is saved, since the check holds for this GPU alone."""
-    if context.inductor or context.portable or is_packaging() or is_capturing():
-        return
-    if not (context.options.glue and can_reorder(flow)):
+    if is_capturing() or not can_reorder(flow):
         return
     for node in list(flow.graph.find_nodes(op="call_function", target=F.linear)):
         operands = [example(x) for x in node.all_input_nodes]
-        if _is_misaligned(flow, node, operands):
-            key = fingerprint(operands), kernel_settings()
-            if _verdicts.get_or_make(key, lambda: _keeps_its_bits(operands)):  # noqa: B023
-                _pad(flow, node)
+        if _is_misaligned(flow, node, operands) and _keeps_its_bits(operands):
+            _pad(flow, node)
 
 
 def _is_misaligned(flow: Flow, node: fx.Node, operands: Sequence[Tensor]) -> bool:
@@ -75,12 +67,18 @@ def _paddings(weight: Tensor) -> list[tuple[int, ...]]:
 
 def _keeps_its_bits(fakes: Sequence[Tensor]) -> bool:
     """The order of a sum does not depend on its terms, so a million random sums tell."""
-    with real_execution(), autocast_off():
-        generator = torch.Generator(fakes[0].device).manual_seed(0)
-        numbers = (samples.random_numbers(x.numel(), x.dtype, generator, 0) for x in fakes)
-        operands = [flat.view(x.shape) for flat, x in zip(numbers, fakes)]
-        padded = map(F.pad, operands, _paddings(fakes[1]))
-        return torch.equal(F.linear(*padded)[..., : len(fakes[1])], F.linear(*operands))
+    device, paddings, columns = fakes[0].device, _paddings(fakes[1]), len(fakes[1])
+
+    def draw(seed: int) -> list[Tensor]:
+        generator = torch.Generator(device).manual_seed(seed)
+        return [random_numbers(x.numel(), x.dtype, generator, seed).view(x.shape) for x in fakes]
+
+    return not verify(
+        Conditions.now(("padded linear", fingerprint(fakes)), device),
+        lambda given: [F.linear(*map(F.pad, given, paddings))[..., :columns].flatten()],
+        lambda given: [F.linear(*given).flatten()],
+        draw,
+    )
 
 
 def _pad(flow: Flow, node: fx.Node) -> None:

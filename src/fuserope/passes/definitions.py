@@ -6,15 +6,15 @@ Before:  y = torch.ops.my.double(x)          After:  y = aten.mul(x, 2)
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.dispatch import real_execution
 from fuserope.compat.tracing import OpOverload, OpOverloadPacket, pytree
+from fuserope.conditions import Conditions
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow
 from fuserope.graph.operands import concrete
@@ -22,6 +22,7 @@ from fuserope.graph.source_lines import missed
 from fuserope.graph.trace import Mode, fingerprint
 from fuserope.ir.remarks import Reason
 from fuserope.kernels.exact import samples
+from fuserope.kernels.exact.verify import Run, verify
 from fuserope.passes.context import Context
 from fuserope.passes.inline import inline
 
@@ -59,7 +60,6 @@ def _content(code: Any) -> Any:
 
 def inline_definitions(flow: Flow, context: Context) -> None:
     """An op that needs a gradient stays, because its backward pass is its own."""
-    verdicts: dict[Hashable, str | None] = {}
     for node in list(flow.graph.nodes) if _FUNCTIONS else ():
         facts = flow.facts.get(node)
         steps = facts.trace.steps if facts and facts.trace else ()
@@ -67,14 +67,13 @@ def inline_definitions(flow: Flow, context: Context) -> None:
             continue
         op, given = steps[0].op, fx.map_arg((node.args, node.kwargs), example)
         function = _with_defaults(op, _FUNCTIONS[op])
-        if (key := (op, fingerprint(given), facts.mode)) not in verdicts:
-            try:
-                verdicts[key] = _difference(op, function, given, facts.mode)
-            except Exception as error:
-                verdicts[key] = f"one of them raises {error!r}"
-        trace = None if verdicts[key] else flow.tracer.trace(node, facts.mode, instead=function)
+        try:
+            problem = _difference(op, function, given, facts.mode)
+        except Exception as error:
+            problem = f"one of them raises {error!r}"
+        trace = None if problem else flow.tracer.trace(node, facts.mode, instead=function)
         if not (trace and inline(flow, node, trace)):
-            problem = verdicts[key] or "the definition is not made of plain ops on its arguments"
+            problem = problem or "the definition is not made of plain ops on its arguments"
             detail = f"`{op.name()}` stays, because it differs from its definition: {problem}"
             context.remarks.append(missed(node, Reason.MISMATCH, detail, _ADVICE))
 
@@ -92,28 +91,27 @@ def _with_defaults(op: OpOverload, function: Callable[..., Any]) -> Callable[...
     return call
 
 
-def _difference(op: OpOverload, function: Callable[..., Any], given: Any, mode: Mode) -> str | None:
+def _difference(op: OpOverload, function: Callable[..., Any], given: Any, mode: Mode) -> str:
     leaves, structure = pytree.tree_flatten(given)
     layouts: list[Any] = [
         (*concrete((x.shape, x.stride())), x.dtype, x.device) for x in tensors_in(leaves)
     ]
 
     def draw(seed: int) -> list[Tensor]:
-        blanks = (torch.empty_strided(n, s, dtype=t, device=d).zero_() for n, s, t, d in layouts)
-        return [
-            samples.noise_like(x, torch.Generator(x.device).manual_seed(seed * 64 + place))
-            for place, x in enumerate(blanks)
-        ]
+        blanks = [torch.empty_strided(n, s, dtype=t, device=d).zero_() for n, s, t, d in layouts]
+        return samples.noise_like(blanks, seed)
 
-    def with_writes(run: Callable[..., Any]) -> samples.Run:
+    def with_writes(run: Callable[..., Any]) -> Run:
         def call(tensors: list[Tensor]) -> list[Tensor]:
             rest = iter(tensors)
             real = [next(rest) if isinstance(x, Tensor) else concrete(x) for x in leaves]
             args, kwargs = pytree.tree_unflatten(real, structure)
             written = tensors if op._schema.is_mutable else []
-            return [x.contiguous() for x in (*tensors_in(run(*args, **kwargs)), *written)]
+            with mode.without_autograd():
+                results = tensors_in(run(*args, **kwargs))
+            return [x.clone(memory_format=torch.contiguous_format) for x in (*results, *written)]
 
         return call
 
-    with real_execution(), mode.without_autograd():
-        return samples.compare(with_writes(function), with_writes(op), draw, narrows=True)
+    conditions = Conditions.now((op, function, fingerprint(given), mode), layouts[0][-1])
+    return verify(conditions, with_writes(function), with_writes(op), draw, persist=False)

@@ -9,13 +9,12 @@ from __future__ import annotations
 from torch import fx
 
 from fuserope.graph.examples import example, tensors_in
-from fuserope.graph.flow import Flow, storages
+from fuserope.graph.flow import Flow, can_reorder, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.rules import Kind
 from fuserope.graph.walk import reached
 from fuserope.kernels.target import runs_kernels
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import can_reorder
 from fuserope.patterns.glue.costs import is_counter
 from fuserope.patterns.tables import is_integral
 
@@ -25,7 +24,7 @@ def hoist_counters(flow: Flow, context: Context) -> None:
     inputs = flow.graph.find_nodes(op="placeholder")
     counters = [node for node in inputs if is_counter(node) and flow.is_written(node)]
     counters = [node for node in counters if runs_kernels(example(node).device)]
-    if len(counters) < 2 or not (context.options.glue and can_reorder(flow)):
+    if len(counters) < 2 or not can_reorder(flow):
         return
     info = GraphInfo(flow, Kind.NONE)
     uses = {user for x in counters for s in storages(x) for user in info.accessors(s)}

@@ -25,12 +25,12 @@ from torch import Tensor, fx
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.graph.equal_values import EqualValues
 from fuserope.graph.examples import example, is_item, tensors_in
-from fuserope.graph.flow import Flow, storages
+from fuserope.graph.flow import Flow, can_reorder, storages
 from fuserope.graph.source_lines import location, module_path, target_name
 from fuserope.graph.trace import tensor_arguments
 from fuserope.ir.remarks import Hoisted, Location
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import can_reorder, equal_groups, erase_idle, insert
+from fuserope.passes.merge_equal import equal_groups, erase_idle, insert
 from fuserope.patterns.tables import is_integral, op_names, upstream
 
 ON_HOST = "fuserope_on_host"

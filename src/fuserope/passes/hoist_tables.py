@@ -20,11 +20,11 @@ from collections.abc import Iterator
 from torch import fx
 
 from fuserope.graph.equal_values import EqualValues
-from fuserope.graph.flow import Flow
+from fuserope.graph.flow import Flow, can_reorder
 from fuserope.graph.source_lines import location, missed, module_path, target_name
 from fuserope.ir.remarks import Hoisted, Location, Missed, Reason
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import can_reorder, equal_groups, merge
+from fuserope.passes.merge_equal import equal_groups, merge
 from fuserope.patterns.tables import (
     allocates,
     embeddings,

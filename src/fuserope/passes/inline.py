@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.passes import decomposition_of
 from fuserope.compat.symbols import SYMBOLIC, expression
 from fuserope.compat.tracing import FakeTensor, pytree
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow, storages
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.trace import Slot, Trace, fingerprint, is_unpacking, tensor_arguments
-from fuserope.passes.context import Context
 from fuserope.passes.insert import Inserter
 from fuserope.passes.merge_equal import insert, replace_value
 
@@ -71,21 +69,3 @@ def inline(flow: Flow, node: fx.Node, trace: Trace) -> bool:
 
 def _is_number(x: Any) -> bool:
     return isinstance(x, SYMBOLIC)
-
-
-def decompose_for_inductor(flow: Flow, context: Context) -> None:
-    """Inside Inductor, the ops that the passes have added come too late for its decompositions."""
-    pending = list(flow.graph.nodes) if context.inductor and context.portable else []
-    while pending:
-        if (node := pending.pop()) not in flow.facts or not flow.facts[node].trace:
-            continue
-        function = decomposition_of(node.target) if node.op == "call_function" else None
-        if function or node.op == "call_method":
-            before, after = node.prev, node.next
-            trace = flow.tracer.trace(node, flow.facts[node].mode, instead=function)
-            if (
-                trace
-                and all(s.op is not node.target for s in trace.steps)
-                and inline(flow, node, trace)
-            ):
-                pending += (x for x in flow.graph.nodes if before < x < after)

@@ -16,13 +16,6 @@ from fuserope.graph.flow import Flow, Storage, storages
 from fuserope.graph.trace import Mode
 
 
-def can_reorder(flow: Flow) -> bool:
-    """Work on different streams is ordered by events, which the flow does not follow."""
-    return not any(
-        "stream" in str(node.target).lower() for node in flow.graph.nodes if "call" in node.op
-    )
-
-
 def equal_groups(values: EqualValues) -> list[list[fx.Node]]:
     """The nodes that compute a value more than once, in graph order."""
     groups: dict[Hashable, list[fx.Node]] = defaultdict(list)

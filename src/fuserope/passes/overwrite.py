@@ -9,21 +9,19 @@ import torch
 from torch import fx
 
 from fuserope.graph.examples import example
-from fuserope.graph.flow import Flow, storages
+from fuserope.graph.flow import Flow, can_reorder, storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.rules import op_name
 from fuserope.graph.trace import Slot, fingerprint
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import can_reorder, insert, replace_value
+from fuserope.passes.merge_equal import insert, replace_value
 from fuserope.patterns.glue.costs import LARGE
 
 _ACTIVATIONS = "gelu", "silu", "relu", "sigmoid", "tanh", "mish"
 
 
 def overwrite_inputs(flow: Flow, context: Context) -> None:
-    if context.inductor or context.portable or flow.owner:
-        return
-    if not (context.options.glue and can_reorder(flow)):
+    if flow.owner or not can_reorder(flow):
         return
     info = GraphInfo(flow)
     for node in list(flow.graph.nodes):

@@ -6,7 +6,7 @@ Before:  a = x * c; n = a.size(0); b = a + y       After:  n = s0; b = op(x, c, 
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,8 +31,8 @@ class Replacer:
         self.info, self.flow, self.graph = info, info.flow, info.flow.graph
         self.insert = Inserter(self.flow)
 
-    def replace(self, found: Extraction, op: Any, copied: Container[fx.Node]) -> fx.Node:
-        """Returns the node that calls `op`. It gets a copy of each `copied` input."""
+    def replace(self, found: Extraction, op: Any) -> fx.Node:
+        """Returns the node that calls `op`."""
         flow, placement, region = self.flow, found.placement, set(found.region.nodes)
         for symbol, owner in found.symbols.fixed.items():
             specialise(symbol, owner)
@@ -41,7 +41,7 @@ class Replacer:
         anchor, mode = placement.anchor, flow.facts[placement.anchor].mode
         following = anchor.next
         with self.graph.inserting_before(following):
-            call, results = self._call(found, op, copied)
+            call, results = self._call(found, op)
         added = between(anchor, following)
         for node in placement.delayed:
             following.prepend(node)
@@ -59,12 +59,10 @@ class Replacer:
             flow.add(node, mode)
         return call
 
-    def _call(
-        self, found: Extraction, op: Any, copied: Container[fx.Node]
-    ) -> tuple[fx.Node, Sequence[fx.Node]]:
+    def _call(self, found: Extraction, op: Any) -> tuple[fx.Node, Sequence[fx.Node]]:
         exports = found.placement.exports
         sizes = list(map(self.insert.symbol, found.symbols.free))
-        inputs = [self._copy(node) if node in copied else node for node in found.inputs]
+        inputs = found.inputs
         if self.flow.facts[found.placement.anchor].mode.grad and not any(found.needs_grad):
             # As for a tensor that is only compared: the op has no history to give its results.
             inputs = [self._detach(x) if example(x).requires_grad else x for x in inputs]
@@ -78,11 +76,6 @@ class Replacer:
         for pick, export in zip(picks, exports):
             pick.meta = dict(export.meta)
         return call, picks
-
-    def _copy(self, source: fx.Node) -> fx.Node:
-        node, fake = self.graph.call_function(aten.clone.default, (source,)), example(source)
-        with without_guards(fake.fake_mode), torch.enable_grad():
-            return set_example(node, fake.clone())
 
     def _detach(self, source: fx.Node) -> fx.Node:
         node, fake = self.graph.call_function(aten.detach.default, (source,)), example(source)

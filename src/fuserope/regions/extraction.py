@@ -36,8 +36,6 @@ class Extraction:
     """With `inputs` and the free `symbols`, the arguments of the call."""
     origins: Mapping[Value, fx.Node] = field(default_factory=dict)
     """The node behind each value of the plan."""
-    by_token: frozenset[fx.Node] = frozenset()
-    """The exports that are stored token by token instead of with eager's strides."""
 
     @property
     def device(self) -> torch.device:
@@ -60,9 +58,7 @@ class Extraction:
         """What eager gives for the plan's outputs. It still works once the nodes are gone."""
         given, symbols = [*self.inputs, *self.numbers], list(self.symbols.free)
         nodes, exports = self.region.nodes, self.placement.exports
-        return Original(
-            self.flow, nodes, given, symbols, self.region.aliases, exports, self.by_token
-        )
+        return Original(self.flow, nodes, given, symbols, self.region.aliases, exports)
 
 
 def translate(

@@ -54,7 +54,7 @@ class Grouping:
         self._waiting.extendleft(reversed(group))
         self._solitary += len(group)
 
-    def shedding(
+    def retry_without_node(
         self,
         group: Sequence[Seed],
         attempt: Callable[[Container[fx.Node], dict[fx.Node, Refusal]], T],
@@ -79,7 +79,7 @@ class Grouping:
         ):
             return False
         try:
-            placement = self.shedding(
+            placement = self.retry_without_node(
                 both, lambda barred, _: place(self.info, self.pattern.region(both, barred))
             )
         except Refusal:

@@ -17,22 +17,19 @@ from fuserope.regions.region import Seed
 MAX_DEPTH = 24
 """How many ops in a row, views aside, a region takes in on either side of a seed."""
 MAX_NODES = 512
-SMALL_ELEMENTS = 2**21
-"""Up to this size, computing a table again for each head costs less than a launch."""
 _ATTENTION = "attention", "attn", "softmax", "_scaled_dot"
 _MOVES = Kind.VIEW | Kind.COPY | Kind.JOIN
 _ARITHMETIC = Kind.SCALE | Kind.COMBINE | Kind.OTHER | Kind.REDUCE
 
 
 def grow(
-    info: GraphInfo, seeds: Sequence[Seed], barred: Container[fx.Node], tables: bool
+    info: GraphInfo, seeds: Sequence[Seed], barred: Container[fx.Node]
 ) -> tuple[set[fx.Node], set[fx.Node]]:
     """The nodes of the largest worthwhile region around `seeds`, and those of them it borrows.
 
-    Outside the cores, none is `barred`. With `tables`, a small region also computes the tables
-    that nothing else uses.
+    Outside the cores, none is `barred`.
     """
-    growth = _Growth(info, seeds, barred, tables and _is_small(seeds))
+    growth = _Growth(info, seeds, barred)
     growth.downstream()
     growth.prune()
     growth.sibling_writes()
@@ -40,23 +37,10 @@ def grow(
     return growth.nodes, growth.borrowed
 
 
-def _is_small(seeds: Sequence[Seed]) -> bool:
-    results = [example(end) for seed in seeds for end in seed.ends]
-    size = sum(result.numel() for result in results)
-    fixed = isinstance(size, int) and not any(result.requires_grad for result in results)
-    return fixed and size <= SMALL_ELEMENTS
-
-
 class _Growth:
-    def __init__(
-        self,
-        info: GraphInfo,
-        seeds: Sequence[Seed],
-        barred: Container[fx.Node],
-        tables: bool,
-    ) -> None:
+    def __init__(self, info: GraphInfo, seeds: Sequence[Seed], barred: Container[fx.Node]) -> None:
         self.info, self.flow = info, info.flow
-        self.seeds, self.barred, self.tables = seeds, barred, tables
+        self.seeds, self.barred = seeds, barred
         self.core = {node for seed in seeds for node in seed.core}
         self.nodes = set(self.core)
         self.borrowed: set[fx.Node] = set()
@@ -69,11 +53,8 @@ class _Growth:
             and len(self.nodes) < MAX_NODES
             and (mode.grad, mode.inference) == (self.mode.grad, self.mode.inference)
             and self.info.supported(node)
-            and not (self.info.of(node).kind & Kind.ANGLE and self._avoids_angles(node))
+            and not self.info.of(node).kind & Kind.ANGLE
         )
-
-    def _avoids_angles(self, node: fx.Node) -> bool:
-        return not self.tables or self.flow.is_tracked(node)
 
     def _cost(self, node: fx.Node) -> int:
         return 0 if self.info.is_view(node) else 1
@@ -236,8 +217,7 @@ class _Growth:
         ours = any(writer in self.core for writer in writers)
         if not (activation or ours):
             # A table is read once for each head, so only cheap and regular work on it pays.
-            costly = Kind.REDUCE if self.tables else Kind.JOIN | Kind.REDUCE
-            irregular = about.kind & costly or writers or gathers(about.ops)
+            irregular = about.kind & (Kind.JOIN | Kind.REDUCE) or writers or gathers(about.ops)
             if irregular and not self._is_reindexing(node):
                 return False
         elif "bmm" in about.ops or gathers(about.ops):

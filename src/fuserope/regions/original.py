@@ -34,7 +34,6 @@ class Original:
         symbols: Sequence[sympy.Symbol],
         aliases: Mapping[fx.Node, fx.Node],
         exports: Sequence[fx.Node],
-        by_token: Collection[fx.Node],
     ) -> None:
         graph = fx.Graph()
         copies = {node: graph.placeholder("x") for node in given}
@@ -53,9 +52,13 @@ class Original:
             copies[node] = graph.node_copy(node, argument)
             copies[node].meta = {}
         self.modes = {copies[node]: flow.facts[node].mode for node in nodes}
-        self.results = {copies[node]: node in by_token for node in exports}
+        self.results = [copies[node] for node in exports]
         self.last_use = {x: node for node in self.modes for x in node.all_input_nodes}
         self.last_use |= {node: node for node in self.results}
+
+    def run(self, *args: Any) -> list[Tensor]:
+        """Run the nodes in the place of the op, with no autograd graph."""
+        return self([x.detach() if isinstance(x, Tensor) else x for x in args])
 
     def __call__(self, args: Sequence[Any], patches: Mapping[int, Tensor] = {}) -> list[Tensor]:
         """Takes the op's arguments. The results in `patches` get those values once they exist."""
@@ -64,17 +67,14 @@ class Original:
         tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
         patched = {node: patches[n] for n, node in enumerate(self.results) if n in patches}
         for mode, nodes in itertools.groupby(self.modes, self.modes.__getitem__):
-            with mode.without_autograd(), torch.set_grad_enabled(tracked):
+            with mode.autocasting(), torch.set_grad_enabled(tracked):
                 for node in nodes:
                     known[node] = call(node, *fx.map_arg((node.args, node.kwargs), known.get))
                     if node in patched:
                         known[node].data.copy_(patched[node])
                     for source in (x for x in node.all_input_nodes if self.last_use[x] is node):
                         del known[source]
-        return [
-            known[node].transpose(1, 2).contiguous().transpose(1, 2) if turned else known[node]
-            for node, turned in self.results.items()
-        ]
+        return [known[node] for node in self.results]
 
 
 def _stand_in(flow: Flow, node: fx.Node, free: Collection[sympy.Symbol]) -> Callable[[_Sizes], Any]:

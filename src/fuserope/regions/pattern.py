@@ -7,12 +7,11 @@ happens in `passes/fuse.py`: growth, placement, the check against eager, the op 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 import sympy
-import torch
 from torch import fx
 
 from fuserope.graph.examples import example
@@ -21,7 +20,6 @@ from fuserope.graph.operands import free_symbols
 from fuserope.graph.rules.table import Kind
 from fuserope.graph.source_lines import missed
 from fuserope.ir.remarks import Fused, Glued, Reason, Remark
-from fuserope.options import Options
 from fuserope.regions.extraction import Extraction, translate
 from fuserope.regions.growth import grow
 from fuserope.regions.placement import place
@@ -33,7 +31,6 @@ _ADVICE = {
     Reason.UNSUPPORTED_INDEXING: "Spell this step with slices, cat, stack, flip or roll.",
     Reason.MUTATION: "Do this write before the {noun} or after it, or make it out of place.",
     Reason.INTERMEDIATE_USED: "Use this value after the {noun}, or compute it separately.",
-    Reason.LEFT_TO_INDUCTOR: "Nothing, unless you need eager's bits here: then set fuserope.exact.",
     Reason.NO_KERNELS: "Run on the CPU, or on a CUDA or ROCm device with Triton installed.",
     Reason.GRADIENT_DIFFERS: "Move this out of the {noun}, or compute it separately.",
     Reason.KERNEL_FAILED: "Check that Triton works on this device; if it does, report a bug.",
@@ -43,17 +40,6 @@ _ADVICE = {
 
 def advice_on(reason: Reason, noun: str, special: Mapping[Reason, str]) -> str:
     return special.get(reason) or _ADVICE[reason].format(noun=noun)
-
-
-class Setting(NamedTuple):
-    options: Options
-    inductor: bool
-    """Whether Inductor compiles what is not fused."""
-    has_kernels: Callable[[torch.device], bool]
-
-    def has_rival(self, device: torch.device) -> bool:
-        """Whether a Triton kernel of ours takes the place of Inductor's."""
-        return self.inductor and self.has_kernels(device)
 
 
 class Words(NamedTuple):
@@ -80,14 +66,14 @@ class Pattern(ABC):
     remark: ClassVar[type[Fused | Glued]] = Fused
     excluded: ClassVar[Kind] = BEYOND_ARITHMETIC
     """The kinds of op that its regions never hold."""
-    whole: ClassVar[bool] = False
-    """Whether a step that no kernel does exactly stays outside, instead of inside as an ATen op."""
+    calls_aten: ClassVar[bool] = True
+    """Whether its op may call ATen for a step that no kernel does exactly, or must leave it out."""
     waiting: ClassVar[bool] = True
     """Whether users of its results move to after its last node; see `place`."""
 
-    def __init__(self, info: GraphInfo, setting: Setting, remarks: list[Remark]) -> None:
+    def __init__(self, info: GraphInfo, remarks: list[Remark]) -> None:
         self.info, self.flow = info.excluding(self.excluded), info.flow
-        self.setting, self.remarks = setting, remarks
+        self.remarks = remarks
 
     @abstractmethod
     def seeds(self) -> Iterable[Seed]:
@@ -102,8 +88,7 @@ class Pattern(ABC):
 
     def region(self, seeds: Sequence[Seed], barred: Container[fx.Node]) -> Region:
         """The cores, and the nodes around them that are worth taking in and not `barred`."""
-        tables = self.setting.has_rival(example(seeds[0].source).device)
-        nodes, borrowed = grow(self.info, seeds, barred, tables)
+        nodes, borrowed = grow(self.info, seeds, barred)
         return Region(self.noun, tuple(seeds), tuple(sorted(nodes)), frozenset(borrowed))
 
     def pinned(self, region: Region, placement: Placement) -> set[sympy.Symbol]:
@@ -128,6 +113,3 @@ class Pattern(ABC):
         advice = refusal.advice or advice_on(refusal.reason, self.noun, self.advice)
         self.remarks.append(missed(refusal.guilty, refusal.reason, str(refusal), advice))
         return ()
-
-    def finish(self) -> None:  # noqa: B027
-        """Called after the last seed."""

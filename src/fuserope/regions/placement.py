@@ -5,14 +5,12 @@ from __future__ import annotations
 from torch import Tensor, fx
 
 from fuserope.graph.examples import example, reads_metadata, tensors_in
-from fuserope.graph.flow import Flow, Storage, storages
+from fuserope.graph.flow import Storage, has_unknown_effect, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.operands import concrete
 from fuserope.graph.trace import is_unpacking
 from fuserope.ir.remarks import Reason
 from fuserope.regions.region import Placement, Refusal, Region
-
-_MODE_SWITCHES = ("autocast", "grad_enabled", "inference_mode")
 
 
 def place(info: GraphInfo, region: Region, *, waiting: bool = True) -> Placement:
@@ -29,13 +27,6 @@ def place(info: GraphInfo, region: Region, *, waiting: bool = True) -> Placement
         except Refusal as refusal:
             refusals.append(refusal)
     raise refusals[0]
-
-
-def has_unknown_effect(flow: Flow, node: fx.Node) -> bool:
-    """Whether no work may be moved past `node`."""
-    facts, name = flow.facts[node], getattr(node.target, "__name__", "")
-    known = facts.pure or facts.trace or facts.reads or name.endswith(_MODE_SWITCHES)
-    return node in flow.opaque or not known
 
 
 class _Placer:

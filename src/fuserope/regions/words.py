@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from fuserope.ir.plan import Plan
+from fuserope.ir.printer import tensor_type
 from fuserope.ir.values import Value
 from fuserope.regions.extraction import Extraction
 
-_SHORT = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 _NORMS = {
     "rms_norm": "RMSNorm",
     "layer_norm": "LayerNorm",
@@ -24,8 +24,10 @@ _NORMS = {
 
 def stores(plan: Plan) -> str:
     """Such as `2 × bf16[1, 32, s0, 128]`."""
-    items = [_typed(output.value.dtype, output.layout.shape) for output in plan.outputs]
-    items += [f"{_typed(write.value.dtype, write.value.shape)} in place" for write in plan.writes]
+    items = [tensor_type(output.value.dtype, output.layout.shape) for output in plan.outputs]
+    items += [
+        f"{tensor_type(write.value.dtype, write.value.shape)} in place" for write in plan.writes
+    ]
     return ", ".join(item if n == 1 else f"{n} × {item}" for item, n in Counter(items).items())
 
 
@@ -40,12 +42,3 @@ def norms(found: Extraction, place: Callable[[Value], str] = lambda _: "") -> st
                 name = "RMSNorm" if value.op == "mean" else "L2 norm"
             names.append(f"{name} over {value.args[0].shape[-1]} channels{place(value)}")
     return ", ".join(dict.fromkeys(names))
-
-
-def _typed(dtype: object, shape: Iterable[object]) -> str:
-    return f"{short_name(dtype)}[{', '.join(map(str, shape))}]"
-
-
-def short_name(dtype: object) -> str:
-    name = str(dtype).removeprefix("torch.")
-    return _SHORT.get(name, name)

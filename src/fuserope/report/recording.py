@@ -21,8 +21,9 @@ from fuserope.compat.logs import (
 )
 from fuserope.ir.remarks import Location, Missed, Reason, Remark, Replacement
 from fuserope.report import text
-from fuserope.report.graphs import Graph, Listing
+from fuserope.report.graphs import Graph, Listing, listing
 from fuserope.report.report import Report
+from fuserope.report.strict import enforce
 
 log = logging.getLogger("fuserope")
 
@@ -57,6 +58,16 @@ def recording(*, this_thread_only: bool) -> Iterator[Report]:
 def wants_graphs() -> bool:
     """Listing a graph takes time, which a compile that nobody watches should not spend."""
     return bool(_recorders) or tracing()
+
+
+@contextmanager
+def reported(module: fx.GraphModule, remarks: Sequence[Remark], strict: bool) -> Iterator[None]:
+    """Publish what the block does to `module`, with the `remarks` that it leaves."""
+    before = listing(module) if wants_graphs() else {}
+    yield
+    publish(module, remarks, before, listing(module) if before else {})
+    if strict:
+        enforce(remarks)
 
 
 def publish(

@@ -18,11 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuserope.compat.cuda_graphs import kernel_settings, recording, unowned
+from fuserope.compat.cuda_graphs import recording, unowned
 from fuserope.compat.dispatch import is_watched, same_addresses
-from fuserope.ir.schedule import Capturing
+from fuserope.ir.remarks import Missed, Reason
 from fuserope.ir.sizes import byte_length
+from fuserope.report.recording import publish_late
 from fuserope.runtime.results import Results
+from fuserope.runtime.spec import CudaGraphSpec
 
 Run = Callable[..., Any]
 
@@ -54,15 +56,15 @@ _RECORDING = threading.Lock()
 
 
 class _Recording:
-    def __init__(self, run: Run, args: Sequence[Any], plan: Capturing, pool: _Pool) -> None:
+    def __init__(self, run: Run, args: Sequence[Any], spec: CudaGraphSpec, pool: _Pool) -> None:
         others = list(pool.users)  # they keep the pool alive meanwhile
         pool.handle = pool.handle if others else torch.cuda.graph_pool_handle()
         self.graph, given = torch.cuda.CUDAGraph(), list(args)
         with _RECORDING, recording(self.graph, pool.handle, pool.recorder):
-            for place in plan.copied:
+            for place in spec.copied:
                 given[place] = _blank_like(args[place])
             returned = run(*given)
-        self.buffers = [(place, unowned(given[place])) for place in plan.copied]
+        self.buffers = [(place, unowned(given[place])) for place in spec.copied]
         self.results = Results(given, returned)
         pool.users.add(self)
 
@@ -85,44 +87,38 @@ def _blank_like(x: Tensor) -> Tensor:
 
 
 class Replays:
-    """`for_recording` makes the function that is recorded. `give_up` is told why that failed."""
+    """`for_recording` makes the function that is recorded."""
 
-    def __init__(
-        self,
-        run: Run,
-        for_recording: Callable[[], Run],
-        plan: Capturing,
-        give_up: Callable[[str], None],
-    ) -> None:
+    def __init__(self, run: Run, for_recording: Callable[[], Run], spec: CudaGraphSpec) -> None:
         self.run, self.for_recording = run, functools.cache(for_recording)
-        self.plan, self.give_up, self.broken = plan, give_up, False
+        self.spec, self.broken = spec, False
         self.recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self.sightings: dict[Hashable, int] = {}
-        self.places = list(range(len(plan.bound)))
-        self.latest: tuple[list[Any], bytes] = [0] * len(plan.bound), b""
+        self.places = list(range(len(spec.bound)))
+        self.latest: tuple[list[Any], bytes] = [0] * len(spec.bound), b""
 
     def __call__(self, *args: Any) -> Any:
-        plan = self.plan
-        with torch.cuda.device(plan.device.index):
+        spec = self.spec
+        with torch.cuda.device(spec.device.index):
             if self.broken or is_watched() or torch.cuda.is_current_stream_capturing():
                 return self.run(*args)
-            key, pool = self._key(args), _pool(plan.device)
+            key, pool = self._key(args), _pool(spec.device)
             with pool.lock:
                 if found := self.recordings.get(key) or self._record(key, args, pool):
                     self.recordings.move_to_end(key)
                     pool.take_turn()
-                    torch.autograd.graph.increment_version([args[n] for n in plan.written])
+                    torch.autograd.graph.increment_version([args[n] for n in spec.written])
                     return found.replay(args)
         return self.run(*args)
 
     def _key(self, args: Sequence[Any]) -> Hashable:
-        plan, pick = self.plan, args.__getitem__
+        spec, pick = self.spec, args.__getitem__
         return (
-            self._addresses(list(map(pick, plan.bound))),
-            *map(_alignment, map(pick, plan.copied)),
-            *map(repr, map(pick, plan.numbers)),
-            *(repr(args[place].item()) for place in plan.on_host),
-            *kernel_settings(),
+            self._addresses(list(map(pick, spec.bound))),
+            *map(_alignment, map(pick, spec.copied)),
+            *map(repr, map(pick, spec.numbers)),
+            *(repr(args[place].item()) for place in spec.on_host),
+            torch.is_inference_mode_enabled(),
         )
 
     def _addresses(self, tensors: list[Any]) -> bytes:
@@ -143,10 +139,13 @@ class Replays:
             return None
         del self.sightings[mine]
         try:
-            made = _Recording(self.for_recording(), args, self.plan, pool)
+            made = _Recording(self.for_recording(), args, self.spec, pool)
         except Exception as error:
             self.broken = True
-            self.give_up(str(error.__context__ or error).partition("\n")[0])
+            cause = str(error.__context__ or error).partition("\n")[0]
+            detail = f"this graph runs without a CUDA graph, because recording it failed: {cause}"
+            advice = "Look for an op that waits for the device, and move it out."
+            publish_late(Missed(self.spec.location, "", Reason.NO_CUDA_GRAPH, "", detail, advice))
             return None
         self.recordings[key] = made
         if full:

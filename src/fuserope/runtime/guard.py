@@ -14,13 +14,16 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fuserope.compat.autograd import in_dual_level
 from fuserope.compat.dispatch import same_addresses
 from fuserope.compat.tracing import FakeTensor, inner_tensors
-from fuserope.ir.inputs import InputMemory
+from fuserope.compat.value_guards import can_install_guards, install_guard
+from fuserope.conditions import settings
 from fuserope.ir.sizes import byte_length
+from fuserope.runtime.spec import InputMemory
 
 Run = Callable[..., Any]
 
@@ -118,3 +121,13 @@ class _Overlaps:
             ):
                 return True
         return False
+
+
+def guard_settings(device: torch.device) -> tuple[str, str] | None:
+    """Make Dynamo recompile when a kernel setting changes. If it cannot, return the settings."""
+    expected = settings(device)
+    if not can_install_guards():
+        return str(device), repr(expected)
+    why = "a switch that picks a kernel has changed, such as `sdpa_kernel`"
+    install_guard("___same_settings", lambda: settings(device) == expected, "", why)
+    return None

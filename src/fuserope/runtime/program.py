@@ -13,24 +13,24 @@ from torch import Tensor, fx
 
 from fuserope.compat.dispatch import is_profiling, is_watched
 from fuserope.compat.tracing import compiled_forward
-from fuserope.ir.schedule import CallSite, Schedule
 from fuserope.runtime.sites import site
+from fuserope.runtime.spec import CallSite, RuntimeSpec
 
 Run = Callable[..., Any]
 MAX_BRANCH_ROWS = 256
 """A product with more rows fills the GPU by itself."""
 
 
-def program(module: fx.GraphModule, schedule: Schedule, branching: bool = False) -> Run:
+def program(module: fx.GraphModule, spec: RuntimeSpec, branching: bool = False) -> Run:
     """With `branching`, for a CUDA graph: independent products go to streams of their own."""
-    if not (schedule.sites or branching):
+    if not (spec.sites or branching):
         return compiled_forward(module)  # type: ignore[no-any-return]
     graph, nodes = fx.Graph(), {node.name: node for node in module.graph.nodes}
-    groups = {group[0]: group for group in schedule.branches} if branching else {}
+    groups = {group[0]: group for group in spec.branches} if branching else {}
     copies: dict[fx.Node, fx.Node] = {}
     for node in nodes.values():
-        if node.name in schedule.sites:
-            about = schedule.sites[node.name]
+        if node.name in spec.sites:
+            about = spec.sites[node.name]
             given = tuple(copies[nodes[name]] for name in about.given)
             copies[node] = graph.call_function(_site(node, about, nodes), given)
         elif node.name in groups:
@@ -42,7 +42,7 @@ def program(module: fx.GraphModule, schedule: Schedule, branching: bool = False)
         elif node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].meta, copies[node].type = {}, None
-    views = {nodes[name] for about in schedule.sites.values() for name in about.views}
+    views = {nodes[name] for about in spec.sites.values() for name in about.views}
     for view in sorted(views, reverse=True):
         for part in (user for user in view.users if user.target is operator.getitem):
             _erase_if_unused(graph, copies, part)
@@ -61,16 +61,18 @@ def _erase_if_unused(graph: fx.Graph, copies: dict[fx.Node, fx.Node], node: fx.N
 
 def _site(call: fx.Node, about: CallSite, nodes: dict[str, fx.Node]) -> Run:
     given, graph = [nodes[name] for name in about.given], fx.Graph()
-    owners = {x: place for place, x in enumerate(given) if about.given[x.name] != "number"}
+    owners = {x: place for place, x in enumerate(given)}
     copies = {node: graph.placeholder(f"x{place}") for place, node in enumerate(given)}
     for view in map(nodes.__getitem__, about.views):
         copies[view] = graph.node_copy(view, copies.__getitem__)
         copies[view].meta = {}
-        owners[view] = next(owners[x] for x in view.all_input_nodes if x in owners)
+        owners[view] = next(
+            owners[x] for x in view.all_input_nodes if about.given.get(x.name) != "number"
+        )
     graph.output(fx.map_arg(call.args, copies.__getitem__))
-    places = [owners[x] for x in call.args if isinstance(x, fx.Node) and x in owners]
+    places = [owners[x] for x in call.args if isinstance(x, fx.Node)]
     return site(
-        call.target,
+        call.target.runner,  # type: ignore[union-attr]
         functools.partial(_interpret, graph),
         list(about.given.values()),
         places,

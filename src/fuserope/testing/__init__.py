@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 import torch
 
 from fuserope.compat.isolation import comparable_with_eager
-from fuserope.explain import compile_and_run, find_backend
+from fuserope.explain import check_backend, compile_and_run
 from fuserope.ir.remarks import Reason
+from fuserope.options import split_options
 from fuserope.report.report import Report
 from fuserope.testing.copies import copy_call
 from fuserope.testing.differences import first_difference, observe
@@ -23,7 +24,7 @@ def assert_fuses(
     *args: Any,
     count: int | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    backend: str = "fuserope_eager",
+    backend: str = "fuserope",
     tolerance: float | None = None,
     **compile_kwargs: Any,
 ) -> Report:
@@ -33,8 +34,8 @@ def assert_fuses(
     is faster counts as one.
 
     Results, arguments and a module's state are compared: values, dtypes, shapes, strides and
-    aliasing. Values must have eager's bits if the backend is "fuserope_eager" and every fused call
-    is exact. Otherwise, or if `tolerance` is given, an element may be off by
+    aliasing. Values must have eager's bits. Under Inductor (`fuserope.exact` off), or
+    if `tolerance` is given, an element may be off by
     `tolerance * (|element| + RMS of its row)`.
 
     Both runs work on copies of `fn` and of the arguments.
@@ -54,7 +55,7 @@ def assert_glue(
     count: int | None = None,
     outside: int | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    backend: str = "fuserope_eager",
+    backend: str = "fuserope",
     tolerance: float | None = None,
     **compile_kwargs: Any,
 ) -> Report:
@@ -65,7 +66,7 @@ def assert_glue(
     __tracebackhide__ = True
     _check_count("count", count)
     _check_count("outside", outside)
-    if outside is not None and find_backend(backend).inductor:
+    if outside is not None and _uses_inductor(compile_kwargs):
         raise ValueError("outside cannot be counted where Inductor compiles the other ops")
     report = _run_both(fn, args, kwargs or {}, backend, tolerance, compile_kwargs)
     _expect("glue region", count, len(report.glue), report)
@@ -80,7 +81,7 @@ def assert_refuses(
     *args: Any,
     reason: Reason | str | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    backend: str = "fuserope_eager",
+    backend: str = "fuserope",
     tolerance: float | None = None,
     **compile_kwargs: Any,
 ) -> Report:
@@ -101,6 +102,10 @@ def assert_refuses(
     if Reason.INTERNAL_ERROR in reasons and reason != Reason.INTERNAL_ERROR:
         _fail("nothing was fused, but only because fuserope failed", report)
     return report
+
+
+def _uses_inductor(compile_kwargs: Mapping[str, Any]) -> bool:
+    return not split_options(compile_kwargs.get("options") or {})[0].exact
 
 
 def _check_count(name: str, count: int | None) -> None:
@@ -128,20 +133,20 @@ def _run_both(
         raise TypeError(f"the first argument must be callable, not {type(fn).__name__}")
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be None or a number from 0 up, not {tolerance!r}")
-    backend = find_backend(backend_name)
+    check_backend(backend_name)
+    inductor = _uses_inductor(compile_kwargs)
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
     call = copy_call(fn, args, kwargs)
     with torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
         expected = observe(call, call.fn(*call.args, **call.kwargs))
     call = copy_call(fn, args, kwargs)
-    with torch.random.fork_rng(devices), comparable_with_eager(backend.inductor):
-        report, result = compile_and_run(*call, backend, compile_kwargs)
+    with torch.random.fork_rng(devices), comparable_with_eager(inductor):
+        report, result = compile_and_run(*call, compile_kwargs)
 
     if not report.graphs:
         _fail("torch.compile captured no graph, so nothing was tested", report)
-    exact = not backend.inductor and all(record.exact for record in (*report.fused, *report.glue))
-    bitwise = exact and tolerance is None
+    bitwise = not inductor and tolerance is None
     if difference := first_difference(observe(call, result), expected, bitwise, tolerance):
         _fail(difference, report)
     return report

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from fuserope.kernels.custom_ops import prepare
-from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import HAS_TRITON, Target
 

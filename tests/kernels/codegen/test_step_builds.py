@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from fuserope.kernels.decode_ops import conv, delta
-from fuserope.kernels.decode_ops.rows import Rows
 from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import Target
+from fuserope.ops import conv, delta
+from fuserope.ops.rows import Rows
 from fuserope.patterns.decode.pattern import CausalConv, GatedDelta
 
 from support.decode_ops import delta_tokens

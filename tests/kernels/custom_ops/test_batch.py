@@ -10,8 +10,8 @@ import torch
 
 from fuserope.compat.caches import triton_key
 from fuserope.kernels.custom_ops import batch, prepare
-from fuserope.kernels.exact import samples, verdicts
-from fuserope.kernels.exact.formula_choice import FormulaChoice
+from fuserope.kernels.exact import samples
+from fuserope.kernels.exact.verify import verdicts
 from fuserope.kernels.launch import builders
 from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import Target

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import fuserope
 from fuserope.ir import values
-from fuserope.ir.order import Order
+from fuserope.ir.attributes import Order
 from fuserope.ir.primitives import PRIMITIVES
 from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic
 from fuserope.kernels.custom_ops import prepare as kernels

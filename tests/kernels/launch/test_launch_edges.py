@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fuserope
-from fuserope.kernels.custom_ops.plan_op import PlanOp
 from fuserope.kernels.launch import binaries
 from fuserope.kernels.launch.executable import Executable
 

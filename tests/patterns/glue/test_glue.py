@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from fuserope.kernels.exact.formula_choice import FormulaChoice
 from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.target import Target
 from fuserope.patterns.glue.pattern import Glue

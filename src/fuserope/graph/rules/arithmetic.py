@@ -51,7 +51,7 @@ def by_library(out: Site, op: str, *operands: Any) -> Value:
         for x in _promoted(out, *operands)
     ]
     strides = [x.strides_in(out.shape) for x in operands if isinstance(x, Operand)]
-    return cast(values.make(op, args, strides, out.shape, args[0].dtype), out.dtype)
+    return cast(values.library(op, args, strides, out.shape, args[0].dtype), out.dtype)
 
 
 def _check_floats(out: Site) -> None:
@@ -86,7 +86,7 @@ def _mul(out: Site, self: Any, other: Any) -> Value:
         else (*(normal(2 * stride) for stride in x.strides_in(out.shape[:-1])), 1)
         for x in factors
     ]
-    return values.make("complex_mul", args, strides, out.shape, out.dtype)
+    return values.library("complex_mul", args, strides, out.shape, out.dtype)
 
 
 def _turned(z: Value, unit: complex) -> Value:

@@ -76,7 +76,7 @@ def _scattered(target: Value, source: Value) -> Any:
     """
     while target.op != "take":
         source, target = values.written(target, target.args[0], source), target.args[0]
-    (old, positions), dim = target.args, target.attrs[0]
+    (old, positions), dim = target.args, target.attrs.dim
     listed = viewed(positions)
     if listed.op != "table" or dim != len(old.shape) - 1 or old.op == "take":
         return target, source

@@ -22,7 +22,7 @@ def converted(x: Operand, like: torch.Tensor) -> Value:
         raise Unsupported("it discards an imaginary part")
     if like.dtype in CONVERSIONS and like.dtype != x.fake.dtype:
         source = values.cast(x.value, torch.float32)
-        return values.make(CONVERSIONS[like.dtype], [source], (), source.shape, like.dtype)
+        return values.library(CONVERSIONS[like.dtype], [source], (), source.shape, like.dtype)
     value = values.cast(x.value, real_dtype(like))
     if like.is_complex() and not x.fake.is_complex():
         return _paired(value, values.full(0.0, value.shape, value.dtype))

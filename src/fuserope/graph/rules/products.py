@@ -18,7 +18,7 @@ def _is_plain(out: Site, x: Operand) -> bool:
 def _by_library(out: Site, op: str, tensors: list[Operand], *numbers: int) -> Value:
     args = [*(x.value for x in tensors), *map(values.number, numbers)]
     strides = [x.strides_in(x.value.shape) for x in tensors]
-    return values.make(op, args, strides, out.shape, out.dtype)
+    return values.library(op, args, strides, out.shape, out.dtype)
 
 
 @rule(Kind.COMBINE, "bmm")

@@ -55,7 +55,7 @@ def _statistic(out: Site, op: str, x: Operand, dims: list[int] | None, *numbers:
         _check_alignment(x)
     if not (rows.dtype == out.dtype or (rows.dtype.itemsize == 2 and out.dtype == torch.float32)):
         raise Unsupported("it casts while it reduces")
-    result = values.make(op, [rows, *numbers], [strides], (*rows.shape[:-1], 1), out.dtype)
+    result = values.library(op, [rows, *numbers], [strides], (*rows.shape[:-1], 1), out.dtype)
     return values.reshape(result, out.shape)
 
 
@@ -63,7 +63,7 @@ def _statistic(out: Site, op: str, x: Operand, dims: list[int] | None, *numbers:
 def _sum(out: Site, self: Operand, dim: list[int] | None = None, **_: Any) -> Value:
     floats = out.dtype.is_floating_point
     if floats and dim and len(dim) == 1 and self.value.shape[self.axis(dim[0])] == 2:
-        x = cast(converted(self, out.fake), values.wide(out.dtype))
+        x = cast(converted(self, out.fake), values.opmath_dtype(out.dtype))
         pair = pointwise("add", *values.components(x, self.axis(dim[0])))
         return values.reshape(cast(pointwise("add", pair, 0.0), out.dtype), out.shape)
     if dim and len(dim) == 1 and self.axis(dim[0]) < self.fake.dim() - 1:
@@ -119,16 +119,16 @@ def _norm(out: Site, op: str, x: Operand, shape: list[Any], eps: Any, *affine: A
         for given, absent in affine
     ]
     args = [rows, *parameters, out.number(eps)]
-    results = [values.make(op, args, [strides], rows.shape, out.dtype)]
+    results = [values.library(op, args, [strides], rows.shape, out.dtype)]
     for name, fake in zip(_STATISTICS[op] if x.fake.is_cuda else (), out.results[1:]):
         column = (*rows.shape[:-1], 1)
-        results.append(values.make(name, [rows, args[-1]], [strides], column, fake.dtype))
+        results.append(values.library(name, [rows, args[-1]], [strides], column, fake.dtype))
     return [values.reshape(y, out.symbols.shape(fake)) for y, fake in zip(results, out.results)]
 
 
 @rule(Kind.REDUCE, "_fused_rms_norm")
 def _rms_norm(out: Site, input: Operand, normalized_shape: Any, weight: Any, eps: Any) -> Any:
-    eps = torch.finfo(values.wide(out.dtype)).eps if eps is None else eps
+    eps = torch.finfo(values.opmath_dtype(out.dtype)).eps if eps is None else eps
     return _norm(out, "rms_norm", input, normalized_shape, eps, (weight, 1))
 
 

@@ -34,7 +34,7 @@ class Kind(Flag):
     OTHER = auto()
     """Other pointwise arithmetic."""
     ANGLE = auto()
-    """Cosine or sine: too slow to redo for each head, unless the region is small."""
+    """Cosine or sine: too slow to redo for each head."""
     REDUCE = auto()
     FUNCTION = auto()
     """An activation, or another function that no norm or rotation is made of."""

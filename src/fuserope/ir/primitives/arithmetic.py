@@ -6,7 +6,6 @@ Kernels are compiled without contraction, so `a * b + c` rounds twice, as eager 
 from __future__ import annotations
 
 import functools
-import math
 import operator
 import struct
 
@@ -15,7 +14,6 @@ from torch import Tensor
 
 from fuserope.ir import expr
 from fuserope.ir.primitives.entry import Arithmetic, Helper
-from fuserope.ir.values import SCALARS, Value, filled, pointwise, times
 
 _LIBDEVICE = "from triton.language.extra import libdevice\n"
 _PRODUCT = """
@@ -76,16 +74,7 @@ def _from_libdevice(name: str, interpreted: str = "") -> dict[str, str | Helper]
 
 
 def _extreme(name: str, sign: str) -> Arithmetic:
-    """NaN wins. At a tie, two tensors share the gradient, and a bound leaves it to the tensor."""
-
-    def derivative(value: Value, gradient: Value, position: int) -> Value:
-        pair = value.args[position], value.args[1 - position]
-        high, low = pair if sign == ">" else pair[::-1]
-        kept = pointwise("keep_if_at_least", gradient, high, low)
-        if pair[1].op in SCALARS:
-            return kept
-        strictly = pointwise("sub", gradient, pointwise("keep_if_at_least", gradient, low, high))
-        return times(pointwise("add", kept, strictly), 0.5)
+    """NaN wins."""
 
     def reference(a: Tensor, b: Tensor | float) -> Tensor:
         return a.clamp_min(b) if sign == ">" else a.clamp_max(b)
@@ -95,38 +84,7 @@ def _extreme(name: str, sign: str) -> Arithmetic:
         "interpreter": f"tl.where({first}, {{0}}, {{1}})",
         "any": f"tl.{name}({{}}, {{}}, tl.PropagateNan.ALL)",
     }
-    return Arithmetic(reference, triton, f"{first} ? {{0}} : {{1}}", derivative)
-
-
-def _abs_derivative(value: Value, gradient: Value, _: int) -> Value:
-    (x,) = value.args
-    positive, negative = (pointwise("keep_if_at_least", gradient, *p) for p in ((x, 0), (0, x)))
-    return pointwise("sub", positive, negative)
-
-
-def _erf_derivative(value: Value, gradient: Value, _: int) -> Value:
-    bell = pointwise("exponential", pointwise("neg", times(*value.args, *value.args)))
-    return times(gradient, bell, 2 / math.sqrt(math.pi))
-
-
-def _power_derivative(value: Value, gradient: Value, position: int) -> Value:
-    base, exponent = (
-        filled(x, value.shape, value.dtype) if x.op in SCALARS else x for x in value.args
-    )
-    if position:
-        return times(gradient, value, pointwise("logarithm", base))
-    return times(gradient, exponent, pointwise("power", base, pointwise("sub", exponent, 1)))
-
-
-def _div_derivative(value: Value, gradient: Value, position: int) -> Value:
-    share = pointwise("div", gradient, value.args[1])
-    return share if position == 0 else pointwise("neg", times(share, value))
-
-
-def _sqrt_derivative(value: Value, gradient: Value, _: int) -> Value:
-    """No gradient at the root of 0, as for `vector_norm`."""
-    slope = pointwise("div", times(gradient, 0.5), value)
-    return pointwise("keep_if_at_least", slope, value, torch.finfo(value.dtype).tiny)
+    return Arithmetic(reference, triton, f"{first} ? {{0}} : {{1}}")
 
 
 ENTRIES = {
@@ -137,29 +95,25 @@ ENTRIES = {
             "any": "{} * -1.0",
         },  # -x is compiled as 0 - x, which is wrong for 0
         cpp="-{}",
-        derivative=lambda v, g, _: pointwise("neg", g),
         simplified=expr.neg,
     ),
-    "add": Arithmetic(operator.add, {"any": "{} + {}"}, "{} + {}", lambda v, g, _: g, expr.add),
+    "add": Arithmetic(operator.add, {"any": "{} + {}"}, "{} + {}", expr.add),
     "sub": Arithmetic(
         reference=operator.sub,
         triton={"any": "{} - {}"},
         cpp="{} - {}",
-        derivative=lambda v, g, i: pointwise("neg", g) if i else g,
         simplified=expr.sub,
     ),
     "mul": Arithmetic(
         reference=operator.mul,
         triton={"paired float32": Helper("product({}, {})", _PRODUCT), "any": "{} * {}"},
         cpp="{} * {}",
-        derivative=lambda v, g, i: times(g, v.args[1 - i]),
         simplified=expr.mul,
     ),
     "div": Arithmetic(
         reference=torch.div,
         triton={"float32": "tl.div_rn({}, {})", "any": "{} / {}"},
         cpp="{} / {}",
-        derivative=_div_derivative,
         simplified=expr.div,
     ),
     "fma": Arithmetic(
@@ -171,61 +125,48 @@ ENTRIES = {
             "any": "tl.fma({}, {}, {})",
         },
         cpp="{} * {} + {}",
-        derivative=lambda v, g, i: g if i == 2 else times(g, v.args[1 - i]),
     ),
     "sqrt": Arithmetic(
         reference=torch.sqrt,
         triton={"float32": "tl.sqrt_rn({})", "any": "tl.sqrt({})"},
         cpp="std::sqrt({})",
-        derivative=_sqrt_derivative,
     ),
     "rsqrt": Arithmetic(
         reference=torch.rsqrt,
         triton={"cuda float32": Helper("rsqrt({})", _RSQRT), **_from_libdevice("rsqrt")},
         cpp="1 / std::sqrt({})",
-        derivative=lambda v, g, _: times(g, v, v, v, -0.5),
     ),
     "cosine": Arithmetic(
         reference=torch.cos,
         triton=_from_libdevice("cos"),
         cpp="std::cos({})",
-        derivative=lambda v, g, _: times(g, pointwise("sine", *v.args), -1),
     ),
     "sine": Arithmetic(
         reference=torch.sin,
         triton=_from_libdevice("sin"),
         cpp="std::sin({})",
-        derivative=lambda v, g, _: times(g, pointwise("cosine", *v.args)),
     ),
-    "exponential": Arithmetic(
-        torch.exp, _from_libdevice("exp"), "std::exp({})", lambda v, g, _: times(g, v)
-    ),
+    "exponential": Arithmetic(torch.exp, _from_libdevice("exp"), "std::exp({})"),
     "logarithm": Arithmetic(
         reference=torch.log,
         triton=_from_libdevice("log"),
         cpp="std::log({})",
-        derivative=lambda v, g, _: pointwise("div", g, *v.args),
     ),
     "logarithm_1p": Arithmetic(
         reference=torch.log1p,
         triton=_from_libdevice("log1p", "tl.log(1 + {})"),
         cpp="std::log1p({})",
-        derivative=lambda v, g, _: pointwise("div", g, pointwise("add", *v.args, 1)),
     ),
     "hyperbolic_tangent": Arithmetic(
         reference=torch.tanh,
         triton=_from_libdevice("tanh", "1 - 2 / (tl.exp(2 * {}) + 1)"),
         cpp="std::tanh({})",
-        derivative=lambda v, g, _: pointwise("sub", g, times(g, v, v)),
     ),
-    "error_function": Arithmetic(
-        torch.erf, _from_libdevice("erf"), "std::erf({})", _erf_derivative
-    ),
+    "error_function": Arithmetic(torch.erf, _from_libdevice("erf"), "std::erf({})"),
     "error_function_13": Arithmetic(
         reference=torch.erf,
         triton={"cuda float32": _erf_of_cuda_13(), **_from_libdevice("erf")},
         cpp="std::erf({})",
-        derivative=_erf_derivative,
     ),
     "power": Arithmetic(
         reference=torch.pow,
@@ -234,21 +175,13 @@ ENTRIES = {
             "any": Helper("libdevice.pow({}, {})", _LIBDEVICE),
         },
         cpp="std::pow({}, {})",
-        derivative=_power_derivative,
     ),
-    "abs": Arithmetic(torch.abs, {"any": "tl.abs({})"}, "std::abs({})", _abs_derivative),
+    "abs": Arithmetic(torch.abs, {"any": "tl.abs({})"}, "std::abs({})"),
     "larger": _extreme("maximum", ">"),
     "smaller": _extreme("minimum", "<"),
     "clamp_min": Arithmetic(
         reference=torch.clamp_min,
         triton={"any": "tl.where({0} < {1}, {1}, {0})"},
         cpp="{0} < {1} ? {1} : {0}",
-        derivative=lambda v, g, i: pointwise("keep_if_at_least", g, v.args[i], v.args[1 - i]),
-    ),
-    "keep_if_at_least": Arithmetic(
-        reference=lambda x, value, bound: torch.where(value >= bound, x, 0),
-        triton={"any": "tl.where({1} >= {2}, {0}, 0.0)"},
-        cpp="{1} >= {2} ? {0} : 0",
-        derivative=lambda v, g, i: times(g, 0) if i else pointwise(v.op, g, *v.args[1:]),
     ),
 }

@@ -1,4 +1,4 @@
-"""Leaves, the cast, and sums."""
+"""Leaves, the cast, and the reduction."""
 
 from __future__ import annotations
 
@@ -6,33 +6,21 @@ import torch
 from torch import Tensor
 
 from fuserope.ir import expr, index, values
-from fuserope.ir.expr import Expr
-from fuserope.ir.index import Box, Index
+from fuserope.ir.attributes import Combiner, Constant, Entries, Parameter, Reduction
+from fuserope.ir.expr import Expr, Position
+from fuserope.ir.index import Index
 from fuserope.ir.primitives.entry import Basic, Elements, Invocation
-from fuserope.ir.values import Value, wide
+from fuserope.ir.values import Value
 
 
 def _input(call: Invocation, value: Value) -> Tensor:
-    tensor = call.tensors[value.attrs[0]]
+    tensor = call.tensors[value.attrs.slot]
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _filled(call: Invocation, value: Value) -> Tensor:
-    number = value.attrs[0] if value.attrs else 0
+    number = value.attrs.number if value.attrs else 0
     return torch.full((), number, dtype=value.dtype, device=call.device).expand(call.shape(value))
-
-
-def _total(elements: Elements, value: Value, at: Index) -> Expr:
-    (x,) = value.args
-    summed = Box.whole(f"total{id(value)}", tuple(x.shape[dim] for dim in value.attrs))
-    coordinates = dict(zip(value.attrs, summed.index))
-    box = Box(summed.vars, tuple(coordinates.get(dim, c) for dim, c in enumerate(at)))
-    result = expr.node("nothing", (), value.dtype)
-    for part, term in elements.pieces(x, box):
-        if part.vars and term.op != "nothing":
-            term = expr.node("total", (term,), value.dtype, part.vars, part.vars)
-        result = expr.add(result, term)
-    return result
 
 
 def _lookup(elements: Elements, value: Value, at: Index) -> Expr:
@@ -40,48 +28,55 @@ def _lookup(elements: Elements, value: Value, at: Index) -> Expr:
     return expr.node("lookup", (elements.element(value.args[0], at),), value.dtype, value.attrs)
 
 
+def _reduce(elements: Elements, value: Value, at: Index) -> Expr:
+    if value.attrs.axes == (len(at) - 1,):
+        return elements.reduction(value, at)
+    return elements.element(values.along_last_axis(value), at)
+
+
+def _reduced(_: Invocation, value: Value, x: Tensor) -> Tensor:
+    """In any order."""
+    axes, combiner, _order = value.attrs
+    if combiner is Combiner.MEAN:
+        return x.mean(axes, keepdim=True)
+    if combiner is Combiner.SQUARED_DEVIATIONS:
+        x = x - x.mean(axes, keepdim=True)
+    return (x if combiner is Combiner.SUM else x * x).sum(axes, keepdim=True)
+
+
 def _bits(x: Tensor) -> Tensor:
     return x.view(torch.uint16).long()
 
 
-def _spread(value: Value, gradient: Value, _: int) -> Value:
-    return values.expand(gradient, value.args[0].shape)
+def _constant(_: Elements, value: Value, at: Index) -> Expr:
+    return expr.number(value.attrs.number, value.dtype)
 
 
 ENTRIES = {
-    "input": Basic(lambda _, v, at: expr.load(v.attrs[0], at, v.dtype), _input, None),
+    "input": Basic(lambda _, v, at: expr.load(v.attrs.slot, at, v.dtype), _input, Parameter),
     "argument": Basic(
         element=lambda _, v, at: expr.node("argument", (), v.dtype, v.attrs),
-        reference=lambda call, v: call.numbers[v.attrs[0]],
-        derivative=None,
+        reference=lambda call, v: call.numbers[v.attrs.slot],
+        attributes=Parameter,
     ),
-    "number": Basic(
-        element=lambda _, v, at: expr.number(v.attrs[0], v.dtype),
-        reference=lambda _, v: v.attrs[0],
-        derivative=None,
-    ),
+    "number": Basic(_constant, lambda _, v: v.attrs.number, Constant),
     "table": Basic(
-        element=lambda _, v, at: expr.node("known", (), v.dtype, (index.look_up(v.attrs, at[0]),)),
+        element=lambda _, v, at: expr.node(
+            "known", (), v.dtype, Position(index.look_up(v.attrs, at[0]))
+        ),
         reference=lambda call, v: torch.tensor(v.attrs, device=call.device),
-        derivative=None,
+        attributes=Entries,
     ),
     "iota": Basic(
-        element=lambda _, v, at: expr.node("position", (), v.dtype, (at,)),
+        element=lambda _, v, at: expr.node("position", (), v.dtype, Position(*at)),
         reference=lambda call, v: torch.arange(*call.shape(v), device=call.device),
-        derivative=None,
     ),
-    "lookup": Basic(_lookup, lambda call, v, x: call.tensors[v.attrs[0]][_bits(x)], None),
-    "full": Basic(lambda _, v, at: expr.number(v.attrs[0], v.dtype), _filled, None),
-    "nothing": Basic(lambda _, v, at: expr.node("nothing", (), v.dtype), _filled, None),
+    "lookup": Basic(_lookup, lambda call, v, x: call.tensors[v.attrs.slot][_bits(x)], Parameter),
+    "full": Basic(_constant, _filled, Constant),
+    "nothing": Basic(lambda _, v, at: expr.node("nothing", (), v.dtype), _filled),
     "cast": Basic(
         element=lambda elements, v, at: expr.cast(elements.element(v.args[0], at), v.dtype),
         reference=lambda _, v, x: x.to(v.dtype),
-        derivative=lambda v, g, _: values.cast(g, wide(v.args[0].dtype)),
     ),
-    "reduce": Basic(
-        element=lambda elements, v, at: elements.statistic(v, at),
-        reference=lambda _, v, x: x.sum(-1, keepdim=True),
-        derivative=_spread,
-    ),
-    "total": Basic(_total, lambda _, v, x: x.sum(v.attrs, keepdim=True), _spread),
+    "reduce": Basic(_reduce, _reduced, Reduction),
 }

@@ -7,18 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from fuserope.ir.attributes import NoAttributes, OperandStrides
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Box, Index
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Value
-
-Derivative = Callable[[Value, Value, int], Value]
-"""From a value and its gradient to the share that flows to the argument at a position."""
 
 
 class Elements(Protocol):
@@ -28,7 +26,7 @@ class Elements(Protocol):
 
     def element(self, value: Value, at: Index) -> Expr: ...
     def pieces(self, value: Value, box: Box) -> list[tuple[Box, Expr]]: ...
-    def statistic(self, value: Value, at: Index) -> Expr: ...
+    def reduction(self, value: Value, at: Index) -> Expr: ...
 
 
 class Invocation(NamedTuple):
@@ -45,13 +43,12 @@ class Invocation(NamedTuple):
 
 @dataclass(frozen=True)
 class Basic:
-    """A leaf, a cast or a sum. Its element is made of terms that each code generator prints."""
+    """A leaf, a cast or a reduction. Each code generator prints the terms of its element."""
 
     element: Callable[[Elements, Value, Index], Expr]
     reference: Callable[..., Any]
     """Takes the `Invocation` and the value first."""
-    derivative: Derivative | None
-    """None for a leaf."""
+    attributes: type = NoAttributes
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class Movement:
     source: Callable[[Elements, Value, Index], tuple[Value, Index]]
     reference: Callable[..., Tensor]
     """Takes the `Invocation` and the value first."""
-    derivative: Derivative
+    attributes: type = NoAttributes
 
 
 class Helper(NamedTuple):
@@ -79,7 +76,7 @@ class Arithmetic:
     triton: Mapping[str, str | Helper]
     """The text for each case of `TritonArithmetic.cases` that needs its own, and for "any"."""
     cpp: str
-    derivative: Derivative
+    attributes: ClassVar = NoAttributes
     simplified: Callable[..., Expr] | None = None
     """Makes the term, if there are cases that can be folded with no change of a bit."""
 
@@ -90,18 +87,18 @@ class Logic:
 
     reference: Callable[..., Tensor]
     triton: Mapping[str, str | Helper]
-    derivative: Derivative | None = None
-    """None if no gradient flows through it."""
+    attributes: ClassVar = NoAttributes
 
 
 @dataclass(frozen=True)
 class Library:
-    """An ATen op whose bits depend on how it is run. Code and derivative are its formula's."""
+    """An ATen op whose bits depend on how it is run. Its code is its formula's."""
 
     formula: Callable[..., Value]
     """Takes the choice among orders or variants first."""
     reference: Callable[..., Tensor]
     """Takes the result's dtype first."""
+    attributes: ClassVar = OperandStrides
     variants: int = 1
     """How many ways there are to contract the formula. ATen's depends on its build."""
 

@@ -17,9 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuserope.ir import values
+from fuserope.ir.attributes import Combiner
 from fuserope.ir.primitives import functions
 from fuserope.ir.primitives.entry import Library
-from fuserope.ir.values import Value, cast, pointwise, reduce, times, wide
+from fuserope.ir.values import Value, cast, opmath_dtype, pointwise, reduce, times
 
 NORMS = ("rms_norm", "layer_norm", "rms_scale", "layer_mean", "layer_scale")
 """The last three are the statistics that the CUDA kernels of the first two also return."""
@@ -41,8 +42,13 @@ def expand(value: Value, choice: Any = None) -> Value:
     """A library op as primitives. `choice` is an order for a reduction, else a variant's number."""
     if not is_library(value):
         return value
-    operands = [cast(arg, wide(value.dtype)) for arg in value.args]
+    operands = [cast(arg, opmath_dtype(value.dtype)) for arg in value.args]
     return cast(ENTRIES[value.op].formula(choice, *operands), value.dtype)
+
+
+def expand_all(value: Value) -> Value:
+    """`value` with no library op left, in any order of summation. For recognition."""
+    return values.rewrite([value], lambda _, new: expand(new))[value]
 
 
 def _complex_mul(variant: int | None, x: Value, y: Value) -> Value:
@@ -78,7 +84,8 @@ def _matmul(_: None, x: Value, y: Value) -> Value:
     (batch, rows, inner), columns = x.shape, y.shape[2]
     if inner == 1:
         return times(x, y)
-    return values.reshape(reduce(times(x, values.permute(y, (0, 2, 1)))), (batch, rows, columns))
+    terms = times(values.reshape(x, (*x.shape, 1)), values.reshape(y, (batch, 1, inner, columns)))
+    return values.reshape(reduce(terms, Combiner.SUM, None, axes=[2]), (batch, rows, columns))
 
 
 def _depthwise(
@@ -100,7 +107,7 @@ def _convolved(_: torch.dtype, x: Tensor, weight: Tensor, bias: Any, *steps: int
 
 
 def _squares(x: Value, order: Any) -> Value:
-    return reduce(x, "squares", order) if order else reduce(times(x, x))
+    return reduce(x, Combiner.SUM_OF_SQUARES, order)
 
 
 def _divided(x: Value, count: int) -> Value:
@@ -109,10 +116,7 @@ def _divided(x: Value, count: int) -> Value:
 
 def _moments(order: Any, x: Value) -> tuple[Value, Value]:
     """The mean, and the sum of squared deviations from it."""
-    if order:
-        return reduce(x, "mean", order), reduce(x, "deviations", order)
-    mean = _divided(reduce(x), x.shape[-1])
-    return mean, _squares(pointwise("sub", x, mean), None)
+    return reduce(x, Combiner.MEAN, order), reduce(x, Combiner.SQUARED_DEVIATIONS, order)
 
 
 def _variance(order: Any, x: Value, correction: Value) -> Value:
@@ -120,7 +124,7 @@ def _variance(order: Any, x: Value, correction: Value) -> Value:
 
 
 def _number(value: Value) -> float:
-    return float(values.in_order([value])[0].attrs[0])
+    return float(values.in_order([value])[0].attrs.number)
 
 
 def _inverse_deviation(squares: Value, count: int, eps: Value) -> Value:
@@ -168,7 +172,7 @@ def _layer_statistic(place: int, _: torch.dtype, x: Tensor, eps: float) -> Tenso
 
 
 _SUM = Library(
-    formula=lambda order, x: reduce(x, "sum", order),
+    formula=lambda order, x: reduce(x, Combiner.SUM, order),
     reference=lambda dtype, x: x.sum(-1, keepdim=True, dtype=dtype),
 )
 
@@ -204,7 +208,7 @@ ENTRIES = {
     ),
     **dict.fromkeys(SUMS, _SUM),
     "mean": Library(
-        formula=lambda order, x: times(reduce(x, "sum", order), 1 / x.shape[-1]),
+        formula=lambda order, x: times(reduce(x, Combiner.SUM, order), 1 / x.shape[-1]),
         reference=lambda dtype, x: x.mean(-1, keepdim=True, dtype=dtype),
     ),
     "norm2": Library(

@@ -7,9 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fuserope.ir import values
 from fuserope.ir.primitives.entry import Helper, Logic
-from fuserope.ir.values import Value
 
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 BITWISE = {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
@@ -36,17 +34,12 @@ def _float8(dtype: torch.dtype, digits: int, bias: int, top: int) -> Logic:
     return Logic(partial(Tensor.to, dtype=dtype), {"any": text})
 
 
-def _select_derivative(value: Value, gradient: Value, position: int) -> Value:
-    branches = gradient, values.full(0.0, value.shape, gradient.dtype)
-    return values.select(value.args[0], *(branches if position == 1 else branches[::-1]))
-
-
 ENTRIES = {
     **{
         name: Logic(getattr(torch, name), {"any": f"{{}} {sign} {{}}"})
         for name, sign in (COMPARISONS | BITWISE).items()
     },
-    "select": Logic(torch.where, {"any": "tl.where({}, {}, {})"}, _select_derivative),
+    "select": Logic(torch.where, {"any": "tl.where({}, {}, {})"}),
     # The divisor is positive. Triton's division rounds towards zero.
     "floor_divide": Logic(
         torch.floor_divide, {"any": "{0} // {1} - ({0} % {1} < 0).to({0}.dtype)"}

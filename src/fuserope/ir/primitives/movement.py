@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fuserope.ir import index, values
+from fuserope.ir import index
+from fuserope.ir.attributes import Axis, Gather, Permutation, Slice
 from fuserope.ir.index import Affine, Index, Var
 from fuserope.ir.primitives.entry import Elements, Invocation, Movement
 from fuserope.ir.sizes import Hints, Shape, dense_strides, normal
-from fuserope.ir.values import Unsupported, Value, pointwise, resized
+from fuserope.ir.values import Unsupported, Value, resized
 
 
 def _permute_source(elements: Elements, value: Value, at: Index) -> tuple[Value, Index]:
@@ -37,19 +38,6 @@ def _flip_source(elements: Elements, value: Value, at: Index) -> tuple[Value, In
 def _expand_source(elements: Elements, value: Value, at: Index) -> tuple[Value, Index]:
     (x,) = value.args
     return x, tuple(Affine() if n == 1 else c for c, n in zip(at, x.shape))
-
-
-def _expand_derivative(value: Value, gradient: Value, _: int) -> Value:
-    """Sizes other than 1 are not broadcast: they differ in spelling, and a guard equates them."""
-    shape = value.args[0].shape
-    dims = [dim for dim, size in enumerate(shape) if size == 1 != value.shape[dim]]
-    last = len(value.shape) - 1
-    if dims and dims[-1] >= last - 2 and value.shape[dims[-1]] == 2:  # within a pair of channels
-        gradient = pointwise("add", *values.components(gradient, dims.pop()))
-    if last in dims and isinstance(value.shape[last], int):
-        gradient = values.reduce(gradient)
-        dims.remove(last)
-    return values.expand(values.total(gradient, dims) if dims else gradient, shape)
 
 
 def _reshape_source(elements: Elements, value: Value, at: Index) -> tuple[Value, Index]:
@@ -85,7 +73,7 @@ def _take_source(elements: Elements, value: Value, at: Index) -> tuple[Value, In
     (x, positions), (dim, wraps) = value.args, value.attrs
     position = elements.element(positions, at)
     if position.op == "known":
-        coordinate = position.attrs[0]
+        coordinate = position.attrs.at
     else:
         coordinate = Affine.of(Var(("read", wraps), x.shape[dim], position))
     return x, resized(at, dim, coordinate)
@@ -99,26 +87,10 @@ def gather_index(value: Value, x: Tensor, positions: Tensor) -> Tensor:
     ).long()
 
 
-def _take_derivative(value: Value, gradient: Value, _: int) -> Value:
-    (x, positions), (dim, _wraps) = value.args, value.attrs
-    entries = next((v.attrs for v in values.in_order([positions]) if v.op == "table"), None)
-    if entries is None or x.shape != value.shape or sorted(entries) != list(range(x.shape[dim])):
-        raise Unsupported("only a constant permutation of channels has a gradient here", value)
-    inverse = sorted(range(len(entries)), key=entries.__getitem__)
-    shape = [size if d == dim else 1 for d, size in enumerate(x.shape)]
-    positions = values.expand(values.table(inverse, tuple(shape)), x.shape)
-    return values.take(gradient, dim, positions, wraps=False)
-
-
 def _choose_source(elements: Elements, value: Value, at: Index) -> tuple[Value, Index]:
     mask, chosen, otherwise = value.args
-    on = index.fixed(elements.element(mask, at).attrs[0], elements.hints)
+    on = index.fixed(elements.element(mask, at).attrs.at, elements.hints)
     return chosen if on else otherwise, at
-
-
-def _choose_derivative(value: Value, gradient: Value, position: int) -> Value:
-    branches = (gradient, _zeros(value, gradient))
-    return values.choose(value.args[0], *(branches if position == 1 else branches[::-1]))
 
 
 def _cat_source(elements: Elements, value: Value, at: Index) -> tuple[Value, Index]:
@@ -128,12 +100,6 @@ def _cat_source(elements: Elements, value: Value, at: Index) -> tuple[Value, Ind
             return part, at
         at = resized(at, dim, at[dim] + -part.shape[dim])
     return value.args[-1], at
-
-
-def _cat_derivative(value: Value, gradient: Value, position: int) -> Value:
-    (dim,) = value.attrs
-    start = normal(sum(part.shape[dim] for part in value.args[:position]))
-    return values.narrow(gradient, dim, start, value.args[position].shape[dim])
 
 
 def _put_source(elements: Elements, value: Value, at: Index) -> tuple[Value, Index]:
@@ -153,47 +119,16 @@ def _put_reference(call: Invocation, value: Value, base: Tensor, part: Tensor) -
     return result
 
 
-def _put_derivative(value: Value, gradient: Value, position: int) -> Value:
-    part, (dim, start, step) = value.args[1], value.attrs
-    if position == 0:
-        return values.put(gradient, _zeros(part, gradient), dim, start, step)
-    return values.narrow(gradient, dim, start, part.shape[dim], step)
-
-
-def _zeros(like: Value, gradient: Value) -> Value:
-    return values.nothing(like.shape, gradient.dtype)
-
-
 ENTRIES = {
-    "permute": Movement(
-        source=_permute_source,
-        reference=lambda _, v, x: x.permute(v.attrs),
-        derivative=lambda v, g, _: values.written(v, v.args[0], g),
-    ),
-    "slice": Movement(
-        source=_slice_source,
-        reference=lambda call, v, x: x[_window(call, v, v)],
-        derivative=lambda v, g, _: values.put(_zeros(v.args[0], g), g, *v.attrs),
-    ),
-    "reshape": Movement(
-        source=_reshape_source,
-        reference=lambda call, v, x: x.reshape(call.shape(v)),
-        derivative=lambda v, g, _: values.reshape(g, v.args[0].shape),
-    ),
-    "flip": Movement(
-        _flip_source, lambda _, v, x: x.flip(v.attrs), lambda v, g, _: values.flip(g, *v.attrs)
-    ),
-    "expand": Movement(
-        _expand_source, lambda call, v, x: x.expand(call.shape(v)), _expand_derivative
-    ),
+    "permute": Movement(_permute_source, lambda _, v, x: x.permute(v.attrs), Permutation),
+    "slice": Movement(_slice_source, lambda call, v, x: x[_window(call, v, v)], Slice),
+    "reshape": Movement(_reshape_source, lambda call, v, x: x.reshape(call.shape(v))),
+    "flip": Movement(_flip_source, lambda _, v, x: x.flip(v.attrs.dim), Axis),
+    "expand": Movement(_expand_source, lambda call, v, x: x.expand(call.shape(v))),
     "take": Movement(
-        _take_source,
-        lambda _, v, x, at: x.gather(v.attrs[0], gather_index(v, x, at)),
-        _take_derivative,
+        _take_source, lambda _, v, x, at: x.gather(v.attrs.dim, gather_index(v, x, at)), Gather
     ),
-    "choose": Movement(
-        _choose_source, lambda _, v, mask, a, b: torch.where(mask != 0, a, b), _choose_derivative
-    ),
-    "cat": Movement(_cat_source, lambda _, v, *xs: torch.cat(xs, v.attrs[0]), _cat_derivative),
-    "put": Movement(_put_source, _put_reference, _put_derivative),
+    "choose": Movement(_choose_source, lambda _, v, mask, a, b: torch.where(mask != 0, a, b)),
+    "cat": Movement(_cat_source, lambda _, v, *xs: torch.cat(xs, v.attrs.dim), Axis),
+    "put": Movement(_put_source, _put_reference, Slice),
 }

@@ -25,7 +25,7 @@ class Program:
     """Host code over the symbols `s`, like `programs`."""
     programs: str
     warps: int
-    wide: bool
+    int64_offsets: bool
 
 
 class Code:

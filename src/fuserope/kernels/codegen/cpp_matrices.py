@@ -88,7 +88,7 @@ class MatrixLoops(Loops):
 def _check_reads(section: Section, matrices: Sequence[Assignment]) -> None:
     """The last pass overwrites each element as soon as it has read it."""
     places = {assignment.place for assignment in matrices}
-    slots = {place.attrs[0] for place in places}
-    loads = {x for x in section.terms if x.op == "load" and x.attrs[0] in slots and _has_lanes(x)}
+    slots = {place.attrs.slot for place in places}
+    loads = {x for x in section.terms if x.op == "load" and x.attrs.slot in slots and _has_lanes(x)}
     if not loads <= places:
         raise Unsupported("these loops would overwrite what they still read")

@@ -54,8 +54,8 @@ class Loops:
             yield
 
     def section(self, section: Section) -> None:
-        places = {assignment.place.attrs[0] for assignment in section.assignments}
-        if any(term.op == "load" and term.attrs[0] in places for term in section.terms):
+        places = {assignment.place.attrs.slot for assignment in section.assignments}
+        if any(term.op == "load" and term.attrs.slot in places for term in section.terms):
             raise Unsupported("these loops would overwrite what they still read")
         by_lanes = defaultdict(list)
         for assignment in section.assignments:
@@ -82,7 +82,7 @@ class Loops:
     def _pairs(self, accesses: Iterable[Expr]) -> dict[Expr, Expr]:
         """Neighbours in bfloat16 are one 32-bit word, which needs no shuffle to take apart."""
         narrow = [x for x in accesses if x.dtype == torch.bfloat16 and sys.byteorder == "little"]
-        free, pairs = {(x.attrs[0], self._address(x)): x for x in narrow}, {}
+        free, pairs = {(x.attrs.slot, self._address(x)): x for x in narrow}, {}
         for slot, address in list(free):
             both = (slot, address), (slot, address + 1)
             interleaved = any(lanes_of(var) and step == 2 for var, step in address.terms)
@@ -96,7 +96,7 @@ class Loops:
         return index.dot(at, self.layouts[slot].strides)
 
     def _element(self, load: Expr) -> str:
-        code, slot, address = self.code, load.attrs[0], self._address(load)
+        code, slot, address = self.code, load.attrs.slot, self._address(load)
         steps = [f"{self.coordinates[var]} * {code.size(step)}" for var, step in address.terms]
         return f"{code.buffer(slot)}[{' + '.join([*sorted(steps), code.size(address.constant)])}]"
 
@@ -115,9 +115,9 @@ class Loops:
         if term.op == "load":
             return widened(self._element(term), term.dtype)
         if term.op in ("number", "nothing"):
-            return literal(float(term.attrs[0] if term.attrs else 0))
+            return literal(float(term.attrs.number if term.attrs else 0))
         if term.op == "argument":
-            return self.code.number(term.attrs[0])
+            return self.code.number(term.attrs.slot)
         if term.op == "lane_sum":
             return self._sum(term)
         if term.op in ("live_lanes", "turned"):

@@ -17,6 +17,8 @@ from fuserope.kernels.codegen.code import Code
 from fuserope.kernels.schedule.lanes import Lanes, lanes_of
 from fuserope.kernels.schedule.pieces import INTERLEAVINGS
 
+_OUT_OF_RANGE = "index out of bounds"
+
 
 @dataclass(frozen=True)
 class _Access:
@@ -35,13 +37,16 @@ class AccessPrinter:
         code: Code,
         layouts: Sequence[Layout],
         hints: Hints,
-        wide: bool,
+        int64_offsets: bool,
+        interpreted: bool,
         term: Callable[[Expr], str],
     ) -> None:
-        self.code, self.layouts, self.hints, self.wide, self.term = code, layouts, hints, wide, term
+        self.code, self.layouts, self.hints, self.term = code, layouts, hints, term
+        self.int64_offsets, self.interpreted = int64_offsets, interpreted
         self.coordinates: dict[Var, str] = {}
         self.height = 1
         self.row_masks: list[str] = []
+        self._in_range: dict[str, None] = {}
 
     def load(self, element: Expr) -> str:
         access = self._access(element, None)
@@ -51,12 +56,11 @@ class AccessPrinter:
         tile = self.code.let("x", f"tl.load({self._operands(run)})")
         return self.pick(tile, run.lanes.width, run.interleaving, phase)
 
-    def store(self, stores: Sequence[tuple[Expr, Lanes, str]], shift: Affine | int = 0) -> None:
-        """Each is the place, its lanes, and the code of its value. `shift` moves the addresses."""
+    def store(self, stores: Sequence[tuple[Expr, Lanes, str]]) -> None:
+        """Each is the place, its lanes, and the code of its value."""
         runs: dict[_Access, dict[int, tuple[_Access, str]]] = defaultdict(dict)
         for place, lanes, value in stores:
             access = self._access(place, lanes)
-            access = replace(access, address=access.address + shift) if shift else access
             run, phase = self._as_run(access)
             runs[run][phase] = access, value
         for run, phases in runs.items():
@@ -67,6 +71,15 @@ class AccessPrinter:
                 ]
             for access, value in parts:
                 self.code.line(f"tl.store({self._operands(access, value)})")
+
+    def assert_indices(self) -> None:
+        """After the stores: fail on the device if an index was out of range, as ATen does."""
+        for condition in self._in_range:
+            if self.interpreted:  # it skips `device_assert`
+                self.code.line(f'assert tl.min(({condition}).to(tl.int32)), "{_OUT_OF_RANGE}"')
+            else:
+                self.code.line(f'tl.device_assert({condition}, "{_OUT_OF_RANGE}")')
+        self._in_range.clear()
 
     def position(self, coordinate: Affine) -> str:
         """The value of an index."""
@@ -90,7 +103,7 @@ class AccessPrinter:
         """With zeros in the padding."""
         return f"tl.where({' & '.join(self.row_masks)}, {tile}, 0.0)" if self.row_masks else tile
 
-    def whole(self, tile: str, width: int) -> str:
+    def broadcast(self, tile: str, width: int) -> str:
         return f"tl.broadcast_to({tile}, ({self.height}, {width}))"
 
     def _access(self, element: Expr, lanes: Lanes | None) -> _Access:
@@ -124,7 +137,7 @@ class AccessPrinter:
 
     def columns(self, width: int) -> str:
         columns = f"tl.arange(0, {width})[None, :]"
-        return self.code.let("lane", columns + (".to(tl.int64)" if self.wide else ""))
+        return self.code.let("lane", columns + (".to(tl.int64)" if self.int64_offsets else ""))
 
     def _operands(self, access: _Access, value: str | None = None) -> str:
         """The pointers, the value if any, and the mask."""
@@ -132,7 +145,7 @@ class AccessPrinter:
         masks = self.row_masks + self.live(access.lanes, access.interleaving)
         offset, checks = self._offset(access)
         # The tile's full shape makes Triton give all the loads one layout.
-        pointers = f"{code.buffer(access.slot)} + {self.whole(offset, width)}"
+        pointers = f"{code.buffer(access.slot)} + {self.broadcast(offset, width)}"
         mask = [code.let("mask", " & ".join(masks + checks))] if masks or checks else []
         return ", ".join([pointers, *([value] if value else []), *mask])
 
@@ -182,7 +195,11 @@ class AccessPrinter:
         if var.name == ("read", True):
             wrapped = f"tl.where({position} < 0, {position} + {extent}, {position})"
             position = self.code.let("index", wrapped)
-        return position, self.code.let("live", f"({position} >= 0) & ({position} < {extent})")
+        inside = self.code.let("live", f"({position} >= 0) & ({position} < {extent})")
+        lanes = next(filter(None, map(lanes_of, var.source.vars)), Lanes((), 1))
+        padding = [f"~{mask}" for mask in (*self.row_masks, *self.live(lanes))]  # has no index
+        self._in_range[" | ".join([inside, *padding])] = None
+        return position, inside
 
     def pick(self, tile: str, width: int, interleaving: int, phase: int) -> str:
         while interleaving > 1:
@@ -196,7 +213,7 @@ class AccessPrinter:
 
     def _interleaved(self, tiles: list[str], lanes: Lanes) -> str:
         if len(tiles) == 1:
-            return self.whole(tiles[0], lanes.width)
+            return self.broadcast(tiles[0], lanes.width)
         even, odd = (self._interleaved(tiles[i::2], lanes) for i in (0, 1))
         shape = f"({self.height}, {lanes.width * len(tiles)})"
         return self.code.let("y", f"tl.reshape(tl.join({even}, {odd}), {shape})")

@@ -14,7 +14,6 @@ from fuserope.kernels.codegen.triton_matrices import MatrixPrinter
 from fuserope.kernels.codegen.triton_section import SectionPrinter
 from fuserope.kernels.schedule import tiling
 from fuserope.kernels.schedule.sections import Section
-from fuserope.kernels.schedule.tiling import Tile
 from fuserope.kernels.target import Target
 
 # Leaves room for the padding of the last tile.
@@ -23,21 +22,22 @@ _INT32_LIMIT = 2**31 - 2**22
 
 def emit(
     sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints, target: Target, stem: str
-) -> tuple[Program, dict[int, int]]:
-    """Also returns how many partial rows each summed buffer gets."""
-    warps, tiles = tiling.choose(sections, layouts, hints, target.multiprocessors)
+) -> Program:
+    warps, heights = tiling.choose(sections, layouts, hints)
     extents = [span(layout.shape, layout.strides) for layout in layouts]
-    wide = not all(hints.less(n, _INT32_LIMIT) for n in extents + [s.row_count for s in sections])
+    int64_offsets = not all(
+        hints.less(n, _INT32_LIMIT) for n in extents + [s.row_count for s in sections]
+    )
     kind = MatrixPrinter if any(section.column for section in sections) else SectionPrinter
-    printer = kind(layouts, hints, target, wide)
+    printer = kind(layouts, hints, target, int64_offsets)
     code = printer.code
-    code.line("program = tl.program_id(0)" + (".to(tl.int64)" if wide else ""))
+    code.line("program = tl.program_id(0)" + (".to(tl.int64)" if int64_offsets else ""))
     if target.launches_early:
         code.line("tl.extra.cuda.gdc_wait()  # for the kernel before; see `early_launches`")
-    if shares := tiling.turns(sections, tiles):
-        grid = _in_rounds(printer, sections, tiles, shares)
+    if shares := tiling.turns(sections, heights):
+        grid = _in_rounds(printer, sections, heights, shares)
     else:
-        grid = _one_after_another(printer, sections, tiles)
+        grid = _one_after_another(printer, sections, heights)
 
     buffers, numbers = sorted(code.buffers), sorted(code.numbers)
     parameters = [*map(code.buffer, buffers), *map(code.number, numbers), *code.sizes.values()]
@@ -46,23 +46,24 @@ def emit(
     head = f"@triton.jit\ndef {name}({', '.join(parameters)}):"
     source = f"{printer.arithmetic.preamble}\n\n{head}\n{body}\n"
     typed = tuple((slot, layouts[slot].dtype) for slot in buffers)
-    program = Program(name, source, typed, tuple(numbers), tuple(code.sizes), grid, warps, wide)
-    return program, printer.partial_rows
+    return Program(
+        name, source, typed, tuple(numbers), tuple(code.sizes), grid, warps, int64_offsets
+    )
 
 
 def _one_after_another(
-    printer: SectionPrinter, sections: Sequence[Section], tiles: Sequence[Tile]
+    printer: SectionPrinter, sections: Sequence[Section], heights: Sequence[int]
 ) -> str:
     """Gives each section a range of the programs. Returns their number, as host code."""
     code, start = printer.code, "0"
     counts: list[int | str] = []
-    for number, (section, tile) in enumerate(zip(sections, tiles)):
-        counts.append(tile.programs or _tile_count(tiling.covered(section, tile), tile.rows))
+    for number, (section, height) in enumerate(zip(sections, heights)):
+        counts.append(_tile_count(tiling.covered(section, height), height))
         static = sum(count for count in counts if isinstance(count, int))
         total = " + ".join([str(static), *(count for count in counts if isinstance(count, str))])
         end = total if total.isdigit() or number == len(sections) - 1 else code.host_value(total)
         with _branch(code, f"program < {end}", number, len(sections)):
-            printer.section(section, tile, "program" if start == "0" else f"(program - {start})")
+            printer.section(section, height, "program" if start == "0" else f"(program - {start})")
         start = end
     return start
 
@@ -70,16 +71,16 @@ def _one_after_another(
 def _in_rounds(
     printer: SectionPrinter,
     sections: Sequence[Section],
-    tiles: Sequence[Tile],
+    heights: Sequence[int],
     shares: Sequence[int],
 ) -> str:
     code, start = printer.code, 0
     code.line(f"lap, turn = program // {sum(shares)}, program % {sum(shares)}")
-    for number, (section, tile, share) in enumerate(zip(sections, tiles, shares)):
+    for number, (section, height, share) in enumerate(zip(sections, heights, shares)):
         with _branch(code, f"turn < {start + share}", number, len(sections)):
-            printer.section(section, tile, f"(lap * {share} + turn - {start})", share)
+            printer.section(section, height, f"(lap * {share} + turn - {start})", share)
         start += share
-    return f"({_tile_count(sections[0].row_count, tiles[0].rows * shares[0])}) * {start}"
+    return f"({_tile_count(sections[0].row_count, heights[0] * shares[0])}) * {start}"
 
 
 def _branch(code: Code, condition: str, number: int, count: int) -> AbstractContextManager[None]:

@@ -9,63 +9,62 @@ import torch
 from fuserope.ir.expr import Expr
 from fuserope.kernels.codegen.triton_accesses import AccessPrinter
 from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic, type_name
+from fuserope.kernels.schedule.threads import Shuffle
 
 
 class LanePrinter:
-    """Has a method for each op of `schedule.threads.LANE_OPS`, which takes the term's `attrs`."""
+    """Has a method for each op of `LANE_OPS`, which takes the term and its tile."""
 
     def __init__(self, memory: AccessPrinter, arithmetic: TritonArithmetic) -> None:
         self.memory, self.code, self.arithmetic = memory, memory.code, arithmetic
 
     def text(self, term: Expr, tiles: list[str]) -> str:
-        whole = (self.memory.whole(tile, term.attrs[0]) for tile in tiles)
-        return str(getattr(self, f"_{term.op}")(term.dtype, *whole, *term.attrs))
+        full = (self.memory.broadcast(tile, term.attrs.width) for tile in tiles)
+        return str(getattr(self, f"_{term.op}")(term, *full))
 
-    def _fold(
-        self, _: torch.dtype, tile: str, width: int, __: int, distance: int, sign: int
-    ) -> str:
+    def _fold(self, term: Expr, tile: str) -> str:
         """The tile keeps its shape, and so its layout. Given a single column to broadcast, Triton
         may lay a whole row into each thread.
         """
-        signs = " * (1 - 2 * tl.arange(0, 2))[None, None, :, None]" if sign < 0 else ""
-        return self._over_pairs("tl.sum", tile, width, distance, signs)
+        signs = " * (1 - 2 * tl.arange(0, 2))[None, None, :, None]" if term.attrs.subtracts else ""
+        return self._over_pairs("tl.sum", tile, term.attrs, signs)
 
-    def _side(
-        self, dtype: torch.dtype, tile: str, width: int, _: int, distance: int, upper: bool
-    ) -> str:
+    def _side(self, term: Expr, tile: str) -> str:
+        dtype, (width, _, distance, upper, _) = term.dtype, term.attrs
         bits = self.code.let("v", _bits(tile, dtype))
-        both = self._over_pairs("tl.xor_sum", bits, width, distance)
+        both = self._over_pairs("tl.xor_sum", bits, term.attrs)
         partner = self.code.let("v", f"({both} ^ {bits}).to({type_name(dtype)}, bitcast=True)")
         is_upper = self.code.let("lane", f"({self.memory.columns(width)} & {distance}) != 0")
         return "tl.where({}, {}, {})".format(is_upper, *(tile, partner)[:: 1 if upper else -1])
 
-    def _joined(self, _: torch.dtype, tile: str, width: int, half: int, distance: int) -> str:
-        height = self.memory.height
+    def _joined(self, term: Expr, tile: str) -> str:
+        height, half, distance = self.memory.height, term.attrs.result_width, term.attrs.distance
         pairs = f"tl.reshape({tile}, ({height}, {half // distance}, 2, {distance}))"
         return f"tl.reshape(tl.sum({pairs}, 2), ({height}, {half}))"
 
-    def _turned(self, _: torch.dtype, tile: str, __: int, width: int) -> str:
-        return f"tl.reshape({self.memory.live_rows(tile)}, (1, {width}))"
+    def _turned(self, term: Expr, tile: str) -> str:
+        return f"tl.reshape({self.memory.live_rows(tile)}, (1, {term.attrs.result_width}))"
 
-    def _half(self, _: torch.dtype, tile: str, width: int, half: int, upper: bool) -> str:
-        height = self.memory.height
+    def _half(self, term: Expr, tile: str) -> str:
+        height, half = self.memory.height, term.attrs.result_width
         beside = f"tl.permute(tl.reshape({tile}, ({height}, 2, {half})), (0, 2, 1))"
-        return self.memory.pick(self.code.let("v", beside), half, 2, upper)
+        return self.memory.pick(self.code.let("v", beside), half, 2, term.attrs.part)
 
-    def _pick(self, _: torch.dtype, tile: str, width: int, picked: int, phase: int) -> str:
-        return self.memory.pick(tile, picked, width // picked, phase)
+    def _pick(self, term: Expr, tile: str) -> str:
+        picked = term.attrs.result_width
+        return self.memory.pick(tile, picked, term.attrs.width // picked, term.attrs.part)
 
-    def _single(self, dtype: torch.dtype, tile: str, *_: int) -> str:
+    def _single(self, term: Expr, tile: str) -> str:
         """A scalar has no layout to force on the tiles that it meets. The tile is one row high.
 
         For the largest of some integers, a warp needs one instruction.
         """
+        dtype = term.dtype
         bits = f"tl.max(tl.max({_bits(tile, dtype)}, 1), 0)"
         return f"tl.full((1, 1), {bits}.to({type_name(dtype)}, bitcast=True), {type_name(dtype)})"
 
-    def _by_lane(
-        self, dtype: torch.dtype, _: int, width: int, mask: int, numbers: tuple[float, ...]
-    ) -> str:
+    def _by_lane(self, term: Expr) -> str:
+        dtype, (width, _, mask, numbers) = term.dtype, term.attrs
         lane = self.code.let("lane", f"{self.memory.columns(width)} & {mask}")
         distinct = (n for n in range(width) if n & mask == n)
         runs = [
@@ -76,10 +75,8 @@ class LanePrinter:
             text = f"tl.where({lane} < {first}, {text}, {self.arithmetic.number(number, dtype)})"
         return text
 
-    def _over_pairs(
-        self, function: str, tile: str, width: int, distance: int, factor: str = ""
-    ) -> str:
-        height = self.memory.height
+    def _over_pairs(self, function: str, tile: str, pairs: Shuffle, factor: str = "") -> str:
+        height, width, distance = self.memory.height, pairs.width, pairs.distance
         shape = (height, width // (2 * distance), 2, distance)
         reduced = f"{function}(tl.reshape({tile}, {shape}){factor}, 2, keep_dims=True)"
         return f"tl.reshape(tl.broadcast_to({reduced}, {shape}), ({height}, {width}))"

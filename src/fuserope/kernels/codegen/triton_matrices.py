@@ -11,13 +11,12 @@ from fuserope.ir.index import Var
 from fuserope.kernels.codegen.triton_arithmetic import type_name
 from fuserope.kernels.codegen.triton_section import SectionPrinter, lane_width
 from fuserope.kernels.schedule.sections import Section
-from fuserope.kernels.schedule.tiling import Tile
 
 
 class MatrixPrinter(SectionPrinter):
     column: Var | None = None
 
-    def section(self, section: Section, tile: Tile, program: str, together: int = 1) -> None:
+    def section(self, section: Section, height: int, program: str, together: int = 1) -> None:
         """A small batch is bound by latency, so the order matters.
 
         First all loads, then what can be computed while the state is on its way, then the new
@@ -25,9 +24,9 @@ class MatrixPrinter(SectionPrinter):
         """
         self.column = column = section.column
         if not column:
-            return super().section(section, tile, program, together)
+            return super().section(section, height, program, together)
         code, memory = self.code, self.memory
-        memory.height, memory.row_masks = tile.rows, []
+        memory.height, memory.row_masks = height, []
         self.stored = {assignment.value for assignment in section.assignments}
         blocks = -(-column.extent // memory.height)
         self._digits(section.rows[:-1], code.let("row", f"{program} // {blocks}"))
@@ -46,6 +45,7 @@ class MatrixPrinter(SectionPrinter):
             self.term(term)
         for a in sorted(section.assignments, key=lambda a: -a.lanes.width):
             memory.store([(a.place, a.lanes, self._operand(a.value, a.lanes.width))])
+        memory.assert_indices()
 
     def _text(self, term: Expr) -> str:
         """What all columns share is one row high."""
@@ -53,9 +53,8 @@ class MatrixPrinter(SectionPrinter):
         if not self.column or self.column in term.vars | term.binds:
             return super()._text(term)
         before, memory.height, memory.row_masks = (memory.height, memory.row_masks), 1, []
-        if term.op == "lane_sum" or (term.op == "joined" and term.attrs[0] == 2):
-            width = term.attrs[0]
-            row = f"tl.reshape({memory.whole(self.term(term.args[0]), width)}, ({width},))"
+        if term.op == "joined" and (width := term.attrs.width) == 2:
+            row = f"tl.reshape({memory.broadcast(self.term(term.args[0]), width)}, ({width},))"
             text = f"tl.full((1, 1), tl.sum({row}, 0), {type_name(term.dtype)})"
         else:
             text = super()._text(term)

@@ -1,15 +1,12 @@
-"""Prints the code of one section: its rows, its arithmetic and its sums."""
+"""Prints the code of one section: its rows, its arithmetic and its reductions."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-
-import torch
+from collections.abc import Sequence
 
 from fuserope.ir import sizes
 from fuserope.ir.expr import Expr
-from fuserope.ir.index import Affine, Var
+from fuserope.ir.index import Var
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, product
 from fuserope.ir.values import in_order
@@ -20,7 +17,6 @@ from fuserope.kernels.codegen.triton_lanes import LanePrinter
 from fuserope.kernels.schedule.lanes import lanes_of
 from fuserope.kernels.schedule.sections import Assignment, Section
 from fuserope.kernels.schedule.threads import LANE_OPS
-from fuserope.kernels.schedule.tiling import Tile
 from fuserope.kernels.target import Target
 
 
@@ -46,57 +42,31 @@ def _streamed(section: Section, loads: list[Expr]) -> tuple[list[Expr], list[lis
 
 
 class SectionPrinter:
-    def __init__(self, layouts: Sequence[Layout], hints: Hints, target: Target, wide: bool) -> None:
-        self.code, self.arithmetic, self.layouts, self.wide = (
-            Code(),
-            TritonArithmetic(target),
-            layouts,
-            wide,
+    def __init__(
+        self, layouts: Sequence[Layout], hints: Hints, target: Target, int64_offsets: bool
+    ) -> None:
+        self.code, self.arithmetic = Code(), TritonArithmetic(target)
+        self.int64_offsets = int64_offsets
+        self.memory = AccessPrinter(
+            self.code, layouts, hints, int64_offsets, self.arithmetic.interpreted, self.term
         )
-        self.memory = AccessPrinter(self.code, layouts, hints, wide, self.term)
         self.lanes = LanePrinter(self.memory, self.arithmetic)
-        self.partial_rows: dict[int, int] = {}
-        self.depth = 1
         self.stored: set[Expr] = set()
         self.copies: dict[Expr, int] = {}
 
-    def section(self, section: Section, tile: Tile, program: str, together: int = 1) -> None:
+    def section(self, section: Section, height: int, program: str, together: int = 1) -> None:
         """The number of programs that run it is a multiple of `together`."""
-        code, memory = self.code, self.memory
-        memory.height, memory.row_masks, self.depth = tile.rows, [], tile.depth
+        self.memory.height, self.memory.row_masks = height, []
         self.stored = {assignment.value for assignment in section.assignments}
-        if not tile.programs:
-            self._walk(section.rows, f"{program} * {tile.rows}", tile.rows, together)
-            self._body(section, {})
-            return
-        sums = {
-            a: self._zeros(a.lanes.width, a.value.dtype) for a in section.assignments if a.summed
-        }
-        first, count = f"{program} * {tile.rows}", code.size(section.row_count)
-        with self._loop(first, count, tile.programs * tile.rows) as start:
-            self._walk(section.rows, start, tile.rows)
-            self._body(section, sums)
-        self._store_partial_rows(sums, program, tile.programs)
+        self._walk(section.rows, f"{program} * {height}", height, together)
+        self._body(section)
+        self.memory.assert_indices()
 
-    @contextmanager
-    def _loop(self, first: str, end: str, step: int) -> Iterator[str]:
-        code, start = self.code, self.code.name("start")
-        if not self.arithmetic.interpreted:
-            with code.block(f"for {start} in range({first}, {end}, {step}):"):
-                yield start
-            return
-        # With NumPy 2.4, the interpreter of Triton 3.6 cannot take a tensor as a bound of `range`.
-        code.line(f"{start} = {first}")
-        with code.block(f"while {start} < {end}:"):
-            yield start
-            code.line(f"{start} += {step}")
-
-    def _body(self, section: Section, sums: dict[Assignment, str]) -> None:
+    def _body(self, section: Section) -> None:
         # All loads come first: the compiler cannot move one above a store that might alias it.
-        bound = {var for term in section.terms if term.op == "total" for var in term.attrs}
-        loads = [term for term in section.terms if term.op == "load" and not term.vars & bound]
-        in_place = {x.attrs[0] for x in loads} & {a.place.attrs[0] for a in section.assignments}
-        stages = [[a for a in section.assignments if not a.summed]]
+        loads = [term for term in section.terms if term.op == "load"]
+        in_place = {x.attrs.slot for x in loads} & {a.place.attrs.slot for a in section.assignments}
+        stages = [section.assignments]
         if section.shape and section.shape.streams and not in_place:
             loads, stages = _streamed(section, loads)
         for load in loads:
@@ -106,37 +76,17 @@ class SectionPrinter:
             if in_place:  # another thread may yet read what this one writes
                 self.code.line("tl.debug_barrier()")
             self.memory.store(stores)
-        for assignment, name in sums.items():
-            tile = self._operand(assignment.value, assignment.lanes.width)
-            self.code.line(f"{name} += {self.memory.live_rows(tile)}")
 
-    def _store_partial_rows(self, sums: dict[Assignment, str], program: str, programs: int) -> None:
-        memory, copy = self.memory, Var("copy", programs)
-        memory.height, memory.row_masks = 1, []
-        memory.coordinates[copy] = program
-        for assignment, name in sums.items():
-            slot = assignment.place.attrs[0]
-            first, length = self.partial_rows.get(slot, 0), product(self.layouts[slot].shape)
-            total = self.code.let("y", f"tl.sum({name}, 0, keep_dims=True)")
-            memory.store(
-                [(assignment.place, assignment.lanes, total)], (Affine.of(copy) + first) * length
-            )
-        for slot in {assignment.place.attrs[0] for assignment in sums}:
-            self.partial_rows[slot] = self.partial_rows.get(slot, 0) + programs
-
-    def _walk(self, variables: Sequence[Var], first: str, height: int, together: int = 1) -> None:
+    def _walk(self, variables: Sequence[Var], first: str, height: int, together: int) -> None:
         """Give the variables the values that the rows from `first` on stand for."""
         code, count = self.code, product(var.extent for var in variables)
         rest = code.let("row", f"{first} + {self._steps(height)}")
         if sizes.quotient(count, height * together) is None:
-            self.memory.row_masks = [
-                *self.memory.row_masks,
-                code.let("live", f"{rest} < {code.size(count)}"),
-            ]
+            self.memory.row_masks = [code.let("live", f"{rest} < {code.size(count)}")]
         self._digits(variables, rest)
 
     def _steps(self, height: int) -> str:
-        return f"tl.arange(0, {height})[:, None]" + (".to(tl.int64)" if self.wide else "")
+        return f"tl.arange(0, {height})[:, None]" + (".to(tl.int64)" if self.int64_offsets else "")
 
     def _digits(self, variables: Sequence[Var], rest: str) -> None:
         code = self.code
@@ -145,15 +95,10 @@ class SectionPrinter:
             rest = code.let("i", f"{rest} // {code.size(var.extent)}")
         self.memory.coordinates |= dict.fromkeys(variables[:1], rest)
 
-    def _zeros(self, width: int, dtype: torch.dtype) -> str:
-        name = self.code.name("sum")
-        self.code.line(f"{name} = tl.zeros(({self.memory.height}, {width}), {type_name(dtype)})")
-        return name
-
     def term(self, term: Expr) -> str:
         """The variable that holds `term`, a tile or something that broadcasts to one."""
         known = self.code.known
-        for part in in_order([term], lambda x: () if x in known or x.op == "total" else x.args):
+        for part in in_order([term], lambda x: () if x in known else x.args):
             if part not in known:
                 known[part] = self.code.let("v", self._text(part))
                 self._note_copies(part)
@@ -163,31 +108,29 @@ class SectionPrinter:
         op, dtype, arithmetic = term.op, term.dtype, self.arithmetic
         if op == "load":
             return self.memory.load(term)
-        if op == "total":
-            return self._total(term)
         if op in ("number", "nothing"):
-            return arithmetic.number(term.attrs[0] if term.attrs else 0.0, dtype)
+            return arithmetic.number(term.attrs.number if term.attrs else 0.0, dtype)
         if op == "argument":
-            return f"tl.full((1, 1), {self.code.number(term.attrs[0])}, tl.float64)"
+            return f"tl.full((1, 1), {self.code.number(term.attrs.slot)}, tl.float64)"
         if op == "position":
-            return self.memory.position(*term.attrs[0])
-        if op == "lane_sum" or op in LANE_OPS:
-            width = term.attrs[0]
+            return self.memory.position(term.attrs.at)
+        if op in LANE_OPS:
+            width = term.attrs.width
         else:
             width = (
-                term.attrs[0].width if op == "live_lanes" else lane_width(term) or self._most(term)
+                term.attrs.lanes.width
+                if op == "live_lanes"
+                else lane_width(term) or self._most(term)
             )
         args = [self._operand(arg, width) for arg in term.args]
         if op == "lookup":
             position = f"{args[0]}.to(tl.uint16, bitcast=True).to(tl.int32)"
-            return f"tl.load({self.code.buffer(term.attrs[0])} + {position})"
+            return f"tl.load({self.code.buffer(term.attrs.slot)} + {position})"
         if op == "cast":
             convert = arithmetic.cast if term in self.stored else arithmetic.rounded
             return convert(args[0], term.args[0].dtype, dtype)
         if op == "live_lanes":
-            return f"tl.where({' & '.join(self.memory.live(term.attrs[0]))}, {args[0]}, 0.0)"
-        if op == "lane_sum":
-            return f"tl.sum({self.memory.whole(args[0], term.attrs[0])}, 1, keep_dims=True)"
+            return f"tl.where({' & '.join(self.memory.live(term.attrs.lanes))}, {args[0]}, 0.0)"
         if op in LANE_OPS:
             return self.lanes.text(term, args)
         return arithmetic.operation(op, args, dtype)
@@ -195,9 +138,9 @@ class SectionPrinter:
     def _note_copies(self, term: Expr) -> None:
         """In how many lanes a value without lanes of its own is held. Folds make it more than 1."""
         if term.op in LANE_OPS:
-            self.copies[term] = term.attrs[1]
+            self.copies[term] = term.attrs.result_width
         else:
-            lost = term.op in ("lane_sum", "total", "load") or lane_width(term)
+            lost = term.op == "load" or lane_width(term)
             self.copies[term] = 1 if lost else self._most(term)
 
     def _most(self, term: Expr) -> int:
@@ -213,16 +156,3 @@ class SectionPrinter:
             copies *= 2
             tile = self.code.let("v", f"tl.reshape(tl.join({tile}, {tile}), ({height}, {copies}))")
         return tile
-
-    def _total(self, term: Expr) -> str:
-        code, memory, depth = self.code, self.memory, self.depth
-        height, masks = memory.height, memory.row_masks
-        width = lane_width(term) or 1
-        memory.height = max(height, depth)
-        total = self._zeros(width, term.dtype)
-        count = code.size(product(var.extent for var in term.attrs))
-        with self._loop("0", count, depth) as start:
-            self._walk(term.attrs, start, depth)
-            code.line(f"{total} += {self.memory.live_rows(self._operand(term.args[0], width))}")
-        memory.height, memory.row_masks = height, masks
-        return f"tl.sum({total}, 0, keep_dims=True)" if depth > 1 else total

@@ -4,108 +4,109 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 
 from fuserope.compat.caches import compile_threads
 from fuserope.compat.dispatch import real_execution
-from fuserope.compat.foresight import is_capturing
-from fuserope.ir.plan_text import StoredOp
+from fuserope.compat.value_guards import is_capturing
 from fuserope.ir.values import Unsupported
-from fuserope.kernels.custom_ops import prepare
-from fuserope.kernels.custom_ops.library import DEFINING
-from fuserope.kernels.custom_ops.plan_op import PlanOp
-from fuserope.kernels.custom_ops.prepare import Eager, Prepared
-from fuserope.kernels.exact.attempts import programs_needed
-from fuserope.kernels.exact.request import KernelFailure, Request
+from fuserope.kernels.codegen.code import Program
+from fuserope.kernels.custom_ops.library import short_name
+from fuserope.kernels.custom_ops.prepare import Request, check_delegation, op_for, prepare
+from fuserope.kernels.custom_ops.runner import Eager, KernelFailure, Operands, Runner
+from fuserope.kernels.exact.probes import Probe
+from fuserope.kernels.exact.verify import known_verdict
 from fuserope.kernels.launch.builders import Builders, has_threads
+from fuserope.kernels.lower import BY_TABLE, Lowered
 from fuserope.kernels.target import Target, interpreting, runs_kernels
 
 log = logging.getLogger("fuserope")
-
 QUIET_SECONDS = 5
 
 
-class _Promise(NamedTuple):
-    request: Request
-    eager: Eager
-    builds: list[Future[None]]
-    hoped: Prepared
+def _builds_ahead(device: torch.device) -> bool:
+    possible = runs_kernels(device) and not (interpreting() or is_capturing())
+    return possible and compile_threads() > 1 and has_threads()
 
 
-def _builds_ahead(request: Request) -> bool:
-    return (
-        runs_kernels(request.device)
-        and not (interpreting() or is_capturing())
-        and compile_threads() > 1
-        and has_threads()
-    )
+def _start(builders: Builders, runner: Runner, at: Operands) -> tuple[Lowered, list[Future[None]]]:
+    """Start to build what the check will need if each probe passes. Raises `Unsupported`."""
+    programs: list[Program] = []
+
+    def may_pass(probe: Probe) -> bool:
+        if (known := probe.known()) is None and probe.choice != BY_TABLE:
+            with suppress(Unsupported):
+                programs.extend(probe.lowered().programs)
+        return known is not False
+
+    with real_execution():
+        lowered = runner.lower(at, may_pass)
+    if known_verdict(runner.conditions_of(at, lowered)) is None:
+        programs[:0] = lowered.programs
+    return lowered, [builders.start(program, Target.of(at.device)) for program in programs]
 
 
 @contextmanager
-def building(ops: Sequence[StoredOp]) -> Iterator[None]:
+def building(runners: Iterable[Runner]) -> Iterator[None]:
     """Builds the kernels of loaded plans meanwhile, as far as they are known before a call."""
     with Builders() as builders:
         builds = []
-        for op in ops if torch.cuda.is_available() else ():
-            if op.plan.device == "cuda" and not (op.plan.symbols or op.plan.numbers):
-                device = torch.device("cuda", torch.cuda.current_device())
-                request = Request(op.plan, device, (), (), op.exact, op.inductor)
-                with real_execution(), suppress(Unsupported):
-                    if _builds_ahead(request):
-                        builds += _start(builders, request) or []
+        for runner in runners if torch.cuda.is_available() else ():
+            plan, device = runner.plan, torch.device("cuda", torch.cuda.current_device())
+            if (
+                plan.device == "cuda"
+                and not (plan.symbols or plan.numbers)
+                and _builds_ahead(device)
+            ):
+                with suppress(Unsupported):
+                    builds += _start(builders, runner, Operands(device, plan.inputs, (), ()))[1]
         yield
         wait(builds)
 
 
-def _start(builders: Builders, request: Request) -> list[Future[None]] | None:
-    """None if an earlier process has built and checked them."""
-    programs = programs_needed(request)
-    if programs and prepare.verdict_on(request, programs[0].source).stored():
-        return None
-    return [builders.start(program, Target.of(request.device)) for program in programs]
-
-
 class Batch:
-    """No op that it has handed out may be used unless `settle` says so."""
+    """No op that it has handed out may be used unless `check_all` succeeds."""
 
     def __init__(self, builders: Builders) -> None:
         self.builders, self.began = builders, time.monotonic()
-        self._promises: dict[Hashable, _Promise] = {}
+        self._checked: dict[Hashable, tuple[Any, str]] = {}
+        self._pending: dict[Hashable, tuple[Callable[[], tuple[Any, str]], list[Future[None]]]] = {}
 
-    def prepare(self, request: Request, original: Callable[[], Eager]) -> Prepared:
-        key, plan = prepare.key_of(request), request.plan
-        if key in self._promises:
-            return self._promises[key].hoped
-        if any(request.needs_grad) or not _builds_ahead(request) or prepare.is_settled(key):
-            return prepare.prepare(request, original)
-        with real_execution():
-            builds = _start(self.builders, request)
-        if builds is None:
-            return prepare.prepare(request, original)
-        with DEFINING:
-            op = PlanOp.named(prepare.op_name(request), plan).overload
-        self._promises[key] = _Promise(request, original(), builds, Prepared(op, True, ""))
-        return self._promises[key].hoped
+    def prepare(self, request: Request, original: Callable[[], Eager]) -> tuple[Any, str]:
+        """Like `prepare`, but the op may be provisional, and then comes without its text."""
+        if not _builds_ahead(request.device):
+            return prepare(request, original)
+        op = op_for(request, original)
+        if (key := (op, request.operands, request.calls_aten)) in self._checked:
+            return self._checked[key]
+        if key not in self._pending:
+            lowered, builds = _start(self.builders, op.runner, request.operands)
+            check_delegation(request, lowered)
+            if not builds:  # an earlier compile has checked it, and may have refused it
+                self._checked[key] = prepare(request, original)
+                return self._checked[key]
+            self._pending[key] = partial(prepare, request, original), builds
+        return op, ""
 
-    def settle(self) -> dict[Any, Prepared] | None:
-        """What has become of each op. None if one has failed, or needs another name."""
-        settled, failed, waiting = {}, False, list(self._promises.values())
+    def check_all(self) -> dict[str, str] | None:
+        """The kernel text of each provisional op, by its name. None if one has failed."""
+        sources, failed, waiting = {}, False, list(self._pending.values())
         while waiting:
-            promise = min(waiting, key=lambda p: sum(not build.done() for build in p.builds))
-            waiting = [other for other in waiting if other is not promise]
-            wait(promise.builds)
+            waiting.sort(key=lambda job: sum(not build.done() for build in job[1]))
+            check, builds = waiting.pop(0)
+            wait(builds)
             try:
-                made = prepare.prepare(promise.request, lambda: promise.eager)  # noqa: B023
-                failed |= made.op is not promise.hoped.op
-                settled[made.op] = made
+                op, source = check()
+                sources[short_name(op)] = source
             except (Unsupported, KernelFailure):
                 failed = True
             if (seconds := time.monotonic() - self.began) > QUIET_SECONDS:
-                done, total = len(self._promises) - len(waiting), len(self._promises)
+                done, total = len(self._pending) - len(waiting), len(self._pending)
                 log.info("built and checked %d of %d kernels, after %.0f s", done, total, seconds)
-        return None if failed else settled
+        return None if failed else sources

@@ -8,32 +8,20 @@ from typing import Any
 
 import torch
 
-from fuserope.compat.wrapper import Replayer, bypass_dispatcher
-
 LIBRARY = torch.library.Library("fuserope", "FRAGMENT")
 DEFINING = threading.RLock()
 """Held while looking an op up and defining it."""
 
 
-def define(
-    name: str,
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    replayer: Replayer | None = None,
-) -> Any:
+def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Define an op that takes inputs of any strides, and return it. It has no gradient yet.
 
     `Library.define` costs a third of `custom_op`'s host time per call, and profilers see it.
-    With a `replayer`, `run` also takes `offered`: buffers that it may store its results in.
     """
     LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fuserope::{name}", fake, lib=LIBRARY)
-    op = getattr(torch.ops.fuserope, name).default
-    op.implementation, op.replayer = run, replayer  # for `runtime.sites`
-    bypass_dispatcher(op, run, replayer)
-    return op
+    return getattr(torch.ops.fuserope, name).default
 
 
 def short_name(op: Any) -> str:

@@ -9,19 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuserope.compat.foresight import is_capturing
-from fuserope.compat.lengths import attention_settings, packed_flash_attention
-from fuserope.kernels.cache import LruCache
+from fuserope.compat.value_guards import is_capturing
+from fuserope.conditions import Conditions
 from fuserope.kernels.custom_ops.library import LIBRARY
 from fuserope.kernels.exact.samples import noise_like
-
-# Above this length a segment keeps the GPU busy for as long as its own call takes on the host,
-# and PyTorch may have a faster kernel for it than the packed one.
-LONGEST_PACKED = 1024
-_verdicts: LruCache[bool] = LruCache(1024)
+from fuserope.kernels.exact.verify import ENOUGH, ENOUGH_NARROWED, MAX_DRAWS, verify
 
 LIBRARY.define(
-    "segment_attention(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? offsets, "
+    "segment_attention(Tensor q, Tensor k, Tensor v, Tensor lengths, "
     "bool is_causal, float? scale, bool enable_gqa, int[] order) -> Tensor",
     tags=(torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
 )
@@ -32,7 +27,6 @@ def _run(
     k: Tensor,
     v: Tensor,
     lengths: Tensor,
-    offsets: Tensor | None,
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
@@ -40,14 +34,9 @@ def _run(
 ) -> Tensor:
     """`cat([sdpa(q_i, k_i, v_i).permute(order) ...])`, where `lengths` is on the host.
 
-    Given `offsets`, the running sum of `lengths` on the device, short segments share one launch.
-    Without them, neighbours of one length share a call where that has eager's bits.
+    Neighbours of one length share a call where that has eager's bits.
     """
     sizes = lengths.tolist()
-    if offsets is not None and _can_pack(q, k, v, sizes, is_causal, enable_gqa):
-        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-        packed = packed_flash_attention(q, k, v, offsets, max(sizes), is_causal, scale)
-        return packed.transpose(0, 1)[None].permute(order).contiguous()
     attend = partial(
         F.scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
     )
@@ -91,37 +80,20 @@ def _as_batch(attend: partial[Tensor], operands: list[Tensor], count: int) -> Te
 
 
 def _batch_is_exact(attend: partial[Tensor], operands: list[Tensor], count: int) -> bool:
-    """Tried once for each layout, on random numbers."""
+    """Checked once for each layout, unless it is too small to show another order of summation."""
     q = operands[0]
-    if is_capturing():
+    elements = ENOUGH_NARROWED if q.itemsize == 2 else ENOUGH
+    if is_capturing() or q.numel() * MAX_DRAWS < elements:
         return False
-
-    def check() -> bool:
-        generator = torch.Generator(q.device).manual_seed(0)
-        samples = [noise_like(x, generator) for x in operands]
-        want = torch.cat(_one_by_one(attend, samples, count), 2)
-        return torch.equal(_as_batch(attend, samples, count), want)
-
-    layouts = ((x.shape, x.stride()[1:], x.data_ptr() % 16) for x in operands)
-    settings = *attend.keywords.values(), attention_settings()
-    return _verdicts.get_or_make((q.device, q.dtype, count, *layouts, *settings), check)
-
-
-def _can_pack(
-    q: Tensor, k: Tensor, v: Tensor, sizes: list[int], is_causal: bool, enable_gqa: bool
-) -> bool:
-    if len(sizes) < 2 or min(sizes) < 1 or max(sizes) > LONGEST_PACKED:
-        return False
-    if q.ndim != 4 or q.shape[0] != 1 or q.shape[-1] % 8 or sum(sizes) != q.shape[2]:
-        return False
-    if k.shape[2] != q.shape[2] or v.shape != k.shape or not all(map(_is_aligned, (q, k, v))):
-        return False
-    parameters = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, is_causal, enable_gqa)
-    return torch.backends.cuda.can_use_flash_attention(parameters)
-
-
-def _is_aligned(x: Tensor) -> bool:
-    return x.data_ptr() % 16 == 0 and x.stride(1) % 8 == 0 and x.stride(2) % 8 == 0
+    # The stride of their one batch varies with the other segments, and no kernel uses it.
+    subject = "segments", count, *attend.keywords.items()
+    return not verify(
+        Conditions.now(subject, q.device, *(x[0] for x in operands)),
+        lambda given: [_as_batch(attend, given, count).flatten()],
+        lambda given: [torch.cat(_one_by_one(attend, given, count), 2).flatten()],
+        partial(noise_like, operands),
+        elements,
+    )
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: list[int]) -> Tensor:

@@ -2,78 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence, Set
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any
+
+import torch
 
 from fuserope.ir.plan import Plan
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported, Value, viewed
-from fuserope.kernels.exact.probes import candidates, row_count
-from fuserope.kernels.lower import BY_ATEN, BY_TABLE, Lowered, lower
+from fuserope.kernels.exact.probes import Probe, candidates
+from fuserope.kernels.lower import BY_ATEN, Lowered, lower
 from fuserope.kernels.target import Target
 
 
-@dataclass(frozen=True)
-class FormulaChoice:
-    exact: bool
-    """The option `fuserope.exact`."""
-    confirmed: Collection[tuple[Value, Any]]
-    """The formulas that are known to have ATen's bits."""
-    ordered: bool = True
-    """Whether the kernel may sum in ATen's order at all."""
+def lower_exactly(
+    plan: Plan,
+    sizes: Sequence[int],
+    device: torch.device,
+    misaligned: Set[int] = frozenset(),
+    accepts: Callable[[Probe], bool] = Probe.passes,
+) -> Lowered:
+    """Lower with the first formula of each library op whose probe is accepted, or else with ATen.
 
-    def choices(
-        self, plan: Plan, hints: Hints, misaligned: Set[int] = frozenset()
-    ) -> dict[Value, Any]:
-        """`misaligned` holds the inputs that do not start at a multiple of 16 bytes."""
-        chosen = {}
-        for value in filter(formulas.is_library, plan.values):
-            sums = value.op in formulas.REDUCTIONS
-            options = (
-                [] if sums and not self.ordered else candidates(value, row_count(value, hints))
-            )
-            known = [choice for choice in options if (value, choice) in self.confirmed]
-            shifted = (
-                x.op == "input" and x.attrs[0] in misaligned for x in map(viewed, value.args)
-            )
-            if sums and known and any(shifted):  # ATen then takes another path
-                known = [BY_ATEN]
-            if not known and (value, BY_TABLE) in self.confirmed:
-                known = [BY_TABLE]
-            chosen[value] = (known or ([BY_ATEN] if self.exact else [*options, None]))[0]
-        return chosen
+    `misaligned` holds the inputs that do not start at a multiple of 16 bytes.
+    """
+    hints = Hints(sizes)
 
-    def refused(self, plan: Plan, hints: Hints) -> list[Value]:
-        """The library ops that lose eager's bits because no formula passed its probe."""
-        return [
-            value
-            for value, choice in self.choices(plan, hints).items()
-            if choice not in (None, BY_ATEN) and (value, choice) not in self.confirmed
-            if value.op != "depthwise"  # it is not probed where cuDNN runs it
-        ]
+    def choose(value: Value) -> Any:
+        # The formulas are those of ATen's CUDA kernels; on the CPU, bits depend on the position.
+        if device.type == "cpu" or _sums_misaligned_rows(value, misaligned):
+            return BY_ATEN
+        probes = (Probe(value, x, hints, device) for x in candidates(value, hints, device))
+        return next((probe.choice for probe in probes if accepts(probe)), BY_ATEN)
 
-    def delegated(self, plan: Plan, hints: Hints) -> list[Value]:
-        return [value for value, choice in self.choices(plan, hints).items() if choice == BY_ATEN]
+    return _lower(plan, sizes, choose, Target.of(device))
 
-    def is_exact(self, plan: Plan, hints: Hints) -> bool:
-        chosen = self.choices(plan, hints).items()
-        return all(
-            choice == BY_ATEN or (value, choice) in self.confirmed for value, choice in chosen
-        )
 
-    def fitted(
-        self, plan: Plan, sizes: Sequence[int], target: Target
-    ) -> tuple[FormulaChoice, Lowered]:
-        """Gives up ATen's order if the plan's pieces cut across it."""
-        try:
-            return self, self.lower(plan, sizes, target)
-        except Unsupported:
-            choice = replace(self, ordered=False)
-            return choice, choice.lower(plan, sizes, target)
+def lower_unchecked(plan: Plan, sizes: Sequence[int], target: Target) -> Lowered:
+    """Lower with the likeliest formulas. For showing and compiling a kernel without its GPU."""
+    return _lower(plan, sizes, lambda x: [*candidates(x, Hints(sizes)), BY_ATEN][0], target)
 
-    def lower(
-        self, plan: Plan, sizes: Sequence[int], target: Target, misaligned: Set[int] = frozenset()
-    ) -> Lowered:
-        return lower(plan, sizes, self.choices(plan, Hints(sizes), misaligned), target)
+
+def regime(plan: Plan, hints: Hints, device: torch.device) -> Hashable:
+    """Equal for two sets of sizes at which ATen picks the same kernels."""
+    sized = (x for x in plan.values if x.op in (*formulas.REDUCTIONS, "depthwise"))
+    return tuple(tuple(candidates(value, hints, device)) for value in sized)
+
+
+def _sums_misaligned_rows(value: Value, misaligned: Set[int]) -> bool:
+    """ATen then adds in another order."""
+    slots = {x.attrs.slot for x in map(viewed, value.args) if x.op == "input"}
+    return value.op in formulas.REDUCTIONS and not slots.isdisjoint(misaligned)
+
+
+def _lower(
+    plan: Plan, sizes: Sequence[int], choose: Callable[[Value], Any], target: Target
+) -> Lowered:
+    """Leaves the sums to ATen if the plan's pieces cut across its order."""
+    choices = {value: choose(value) for value in plan.values if formulas.is_library(value)}
+    try:
+        return lower(plan, sizes, choices, target)
+    except Unsupported:
+        sums = [value for value in choices if value.op in formulas.REDUCTIONS]
+        return lower(plan, sizes, choices | dict.fromkeys(sums, BY_ATEN), target)

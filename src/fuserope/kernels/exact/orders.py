@@ -6,14 +6,11 @@ import math
 
 import torch
 
-from fuserope.ir.order import WARP, Order
+from fuserope.ir.attributes import WARP, Order
 from fuserope.ir.plan import MAX_KEYS
 from fuserope.ir.primitives.formulas import MOMENTS, NORMS, SUMS, VECTORISED_WIDTH
 from fuserope.ir.sizes import next_power_of_two, product, quotient, span
 from fuserope.ir.values import Value, viewed
-
-ROW_COUNTS = 1, 2, 4, 8, 16, 32
-"""One for each order in which ATen may sum."""
 
 
 def aten_order(value: Value, rows: int) -> Order | None:

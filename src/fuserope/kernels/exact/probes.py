@@ -8,31 +8,30 @@ tried on every input that there is.
 
 from __future__ import annotations
 
-import itertools
+import functools
 import logging
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fuserope.compat.dispatch import autocast_off, uses_own_depthwise_kernel
+from fuserope.compat.dispatch import uses_own_depthwise_kernel
+from fuserope.conditions import Conditions
 from fuserope.ir import values
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.plan_text import digest
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, Shape, dense_strides, product
 from fuserope.ir.values import SCALARS, Unsupported, Value
-from fuserope.kernels import reference
-from fuserope.kernels.cache import LruCache
-from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.exact import samples
-from fuserope.kernels.exact.orders import ROW_COUNTS, aten_order, columns
-from fuserope.kernels.exact.verdicts import Verdict
+from fuserope.kernels.exact.orders import aten_order, columns
+from fuserope.kernels.exact.verify import known_verdict, verify
 from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.launch.tables import every_pattern, fits_a_table
 from fuserope.kernels.lower import BY_TABLE, Lowered, lower
+from fuserope.kernels.reference import Reference
 from fuserope.kernels.target import Target
 
 log = logging.getLogger("fuserope.kernels")
@@ -43,57 +42,66 @@ _KNOBS = 4
 """Each 16-bit element can bring a result about 2⁸ times closer to a tie."""
 # Its reciprocal differs between float32 and float64 arithmetic.
 _ANY_NUMBER = 0.013
-_verdicts: LruCache[bool] = LruCache(512)
 
 
 def row_count(value: Value, hints: Hints) -> int:
     return hints.of(product(value.shape[:-1])) // columns(value)
 
 
-def candidates(value: Value, rows: int) -> list[Any]:
-    """The choices of formula that might be ATen's."""
+def candidates(value: Value, hints: Hints, device: torch.device | None = None) -> list[Any]:
+    """The choices of formula that might be ATen's at these sizes, on `device` if one is given."""
     if value.op in formulas.REDUCTIONS:
-        return list(filter(None, [aten_order(value, rows)]))
-    return list(range(formulas.ENTRIES[value.op].variants))
+        return list(filter(None, [aten_order(value, row_count(value, hints))]))
+    if device and value.op == "depthwise" and not _is_atens_own(value, hints, device):
+        return []
+    return [*range(formulas.ENTRIES[value.op].variants), *[BY_TABLE] * fits_a_table(value)]
 
 
-def _tried(value: Value, rows: int) -> list[Any]:
-    return [*candidates(value, rows), *[BY_TABLE] * fits_a_table(value)]
+class Probe:
+    """Runs `value` alone with one `choice` of formula, at a row count that gets that choice."""
 
-
-class _Probe(NamedTuple):
-    plan: Plan
-    choice: Any
-    device: torch.device
-
-    @property
-    def key(self) -> tuple[Hashable, ...]:
-        return digest(self.plan), self.choice
+    def __init__(self, value: Value, choice: Any, hints: Hints, device: torch.device) -> None:
+        varies = value.op in formulas.REDUCTIONS and choice != aten_order(value, _ROWS)
+        self.plan = _alone(value, row_count(value, hints) if varies else _ROWS, device)
+        self.value, self.choice, self.device = self.plan.outputs[0].value, choice, device
+        self.conditions = Conditions.now((digest(self.plan), choice), device)
 
     def known(self) -> bool | None:
-        held = _verdicts.get((*self.key, self.device))
-        return Verdict(self.device, *self.key).stored() if held is None else held
+        """Whether it passes, if it has run before."""
+        verdict = known_verdict(self.conditions)
+        return None if verdict is None else not verdict
+
+    def lowered(self) -> Lowered:
+        return lower(self.plan, (), {self.value: self.choice}, Target.of(self.device))
 
     def passes(self) -> bool:
-        known = self.known()
-        return _verdicts.put((*self.key, self.device), _agrees(self) if known is None else known)
+        kernel = functools.cache(
+            lambda: Executable(self.plan, self.lowered(), self.device).bind(())
+        )
+        ours = partial(self._in_batches, lambda *args: kernel().call(*args))
+        theirs, draw = partial(self._in_batches, Reference(self.plan)), functools.cache(self._draw)
+        try:
+            problem = verify(self.conditions, ours, theirs, draw, elements=0)
+        except Unsupported as error:
+            problem = str(error)
+        if problem:
+            log.debug("%s with %s is not ATen's: %s", self.value, self.choice, problem)
+        return not problem
 
-    def lower(self, plan: Plan, sizes: Sequence[int], target: Target, *_: Any) -> Lowered:
-        return lower(plan, sizes, {self.plan.outputs[0].value: self.choice}, target)
+    def _draw(self, _: int) -> list[Tensor]:
+        value, rows = self.value, self.plan.inputs[0].shape[0]
+        many = self.plan if rows >= _ROWS else _alone(value, _ROWS, self.device)
+        first, *rest = samples.random_inputs(many, Hints(()), self.device)
+        if value.op not in formulas.REDUCTIONS and not rest and first.is_floating_point():
+            _spread_out(first.view(-1))
+        batches = list(first.split(rows))[:32]
+        if value.op in formulas.REDUCTIONS and value.dtype.itemsize == 2:
+            batches += _near_ties(many, first, rest).split(rows)
+        return [*rest, *(batch.clone() for batch in batches if len(batch) == rows)]  # all aligned
 
-
-def _probes(plan: Plan, hints: Hints, device: torch.device) -> Iterator[tuple[Value, list[_Probe]]]:
-    """Each library op with its choices, for every row count that it may meet."""
-    smallest = Hints([min(size, 2) for size in hints.values])
-    for value in filter(formulas.is_library, plan.values):
-        if value.op == "depthwise" and not _is_atens_own(value, hints, device):
-            continue
-        counts = {row_count(value, hints)}
-        if not isinstance(product(value.shape[:-1]), int):
-            fewest = max(row_count(value, smallest), 1)
-            counts |= {max(fewest, rows) for rows in ROW_COUNTS}
-        for rows in sorted(counts):
-            yield value, [_probe(value, rows, choice, device) for choice in _tried(value, rows)]
+    def _in_batches(self, run: Callable[..., Any], given: list[Tensor]) -> list[Tensor]:
+        others = len(self.plan.inputs) - 1
+        return [torch.cat([run(batch, *given[:others])[0] for batch in given[others:]])]
 
 
 def _is_atens_own(convolution: Value, hints: Hints, device: torch.device) -> bool:
@@ -104,32 +112,7 @@ def _is_atens_own(convolution: Value, hints: Hints, device: torch.device) -> boo
         )
         for arg, strides in zip(convolution.args[:2], convolution.attrs)
     )
-    return uses_own_depthwise_kernel(x, weight, *(arg.attrs[0] for arg in convolution.args[3:]))
-
-
-def _probe(value: Value, rows: int, choice: Any, device: torch.device) -> _Probe:
-    varies = value.op in formulas.REDUCTIONS and choice != aten_order(value, _ROWS)
-    return _Probe(_alone(value, rows if varies else _ROWS, device), choice, device)
-
-
-def confirmed(
-    plan: Plan, hints: Hints, device: torch.device, hopeful: bool = False
-) -> set[tuple[Value, Any]]:
-    """Each library op of `plan` with the choices that pass. If `hopeful`, no probe is run."""
-    found = set()
-    for value, probes in _probes(plan, hints, device):
-        passing = (x for x in probes if (x.known() is not False if hopeful else x.passes()))
-        found |= {(value, probe.choice) for probe in itertools.islice(passing, 1)}
-    return found
-
-
-def programs_needed(plan: Plan, hints: Hints, device: torch.device) -> Iterator[Program]:
-    """Of the probes that have not run yet."""
-    for _, probes in _probes(plan, hints, device):
-        for probe in itertools.takewhile(lambda x: not x.known(), probes):
-            with suppress(Unsupported):
-                if probe.known() is None and probe.choice != BY_TABLE:
-                    yield from probe.lower(probe.plan, (), Target.of(device)).programs
+    return uses_own_depthwise_kernel(x, weight, *(arg.attrs.number for arg in convolution.args[3:]))
 
 
 def _alone(value: Value, rows: int, device: torch.device) -> Plan:
@@ -156,38 +139,9 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
 
     args = [stand_in(arg) for arg in value.args]
     strides = [layout.strides for layout in layouts[: len(value.attrs)]]
-    result = values.make(value.op, args, strides, shape_of(value), value.dtype)
+    result = values.library(value.op, args, strides, shape_of(value), value.dtype)
     layout = Layout(result.shape, dense_strides(result.shape), result.dtype)
     return Plan(device.type, tuple(layouts), 0, 0, (Output(result, layout),))
-
-
-def _agrees(probe: _Probe) -> bool:
-    plan, value = probe.plan, probe.plan.outputs[0].value
-    try:
-        with autocast_off():
-            problem = _difference(plan, Executable(plan, probe.lower, lambda _: None), probe.device)
-    except Exception:
-        log.debug("the probe of %s failed", value, exc_info=True)
-        return False
-    if problem:
-        log.debug("%s with %s is not ATen's: %s", value, probe.choice, problem)
-    Verdict(probe.device, *probe.key).store(not problem)
-    return not problem
-
-
-def _difference(plan: Plan, kernel: Executable, device: torch.device) -> str | None:
-    value, rows = plan.outputs[0].value, plan.inputs[0].shape[0]
-    many = plan if rows >= _ROWS else _alone(value, _ROWS, device)
-    first, *rest = samples.random_inputs(many, Hints(()), device)
-    if value.op not in formulas.REDUCTIONS and not rest and first.is_floating_point():
-        _spread_out(first.view(-1))
-    batches = list(first.split(rows))[:32]
-    if value.op in formulas.REDUCTIONS and value.dtype.itemsize == 2:
-        batches += _near_ties(many, first, rest).split(rows)
-    batches = [batch.clone() for batch in batches if len(batch) == rows]  # each is aligned
-    runs = kernel.run, reference.Reference(plan)
-    got, want = (torch.cat([run([batch, *rest])[0] for batch in batches]) for run in runs)
-    return samples.difference([got], [want])
 
 
 def _spread_out(x: Tensor) -> None:
@@ -202,9 +156,9 @@ def _near_ties(plan: Plan, rows: Tensor, rest: Sequence[Tensor]) -> Tensor:
     """Raises a few elements of each row, as far as ATen's first result for the row stays equal."""
     rows = rows.clone()
     knobs = rows.view(torch.int16)[:, 1 : 1 + _KNOBS].zero_()
-    before = reference.run(plan, [rows, *rest])[0][:, 0]
+    before = Reference(plan)(rows, *rest)[0][:, 0]
     for knob in knobs.unbind(1):
         for bit in reversed(range(15)):  # a search by halves, among the positive numbers
             knob += 1 << bit
-            knob -= (reference.run(plan, [rows, *rest])[0][:, 0] != before).short() << bit
+            knob -= (Reference(plan)(rows, *rest)[0][:, 0] != before).short() << bit
     return rows

@@ -42,12 +42,10 @@ class Kernel:
     warps: int
     constants: Mapping[str, Any] = field(default_factory=dict)
     """Arguments that are compiled in. A launch omits those that follow all of `signature`."""
-    contract: bool = False
-    """Whether the compiler may turn a product and a sum into one FMA."""
 
     def compile(self, target: Target) -> Any:
         """Needs no GPU."""
-        settings = self.signature, self.aligned, self.constants, self.warps, self.contract
+        settings = self.signature, self.aligned, self.constants, self.warps
         return worker.build(self.function, *settings, target.backend, target.arch)
 
     def load(self, device: torch.device) -> Launch:

@@ -46,7 +46,7 @@ class Builders(ExitStack):
     def start(self, program: Program, target: Target) -> Future[None]:
         if program.source not in self._builds:
             signature, aligned = signature_of(program)
-            settings = signature, sorted(aligned), dict[str, int](), program.warps, False
+            settings = signature, sorted(aligned), dict[str, int](), program.warps
             job = json.dumps([program.source, program.name, *settings, target.backend, target.arch])
             self._builds[program.source] = self._threads.submit(self._build, job)
         return self._builds[program.source]

@@ -1,132 +1,142 @@
-"""Runs a plan through its kernels, on inputs of any strides, alignment and dynamic sizes.
+"""The one way to launch a plan's kernels: `bind` its sizes, then `launch` on addresses.
 
-A call looks up what it needs under a key of its strides and sizes, allocates, and launches.
-It never checks a result and never waits for the device.
+The launch is printed as straight-line Python, since loops would double its host time.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence, Set
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fuserope.compat.cpp import build
-from fuserope.compat.wrapper import Replay
-from fuserope.ir.plan import Layout, Plan
-from fuserope.ir.sizes import Hints, symbol
-from fuserope.kernels.cache import LruCache
+from fuserope.compat.dispatch import allocator, current_index, mark_written
+from fuserope.ir.plan import Plan
+from fuserope.ir.sizes import Hints, host_function, span
 from fuserope.kernels.codegen.code import Program
-from fuserope.kernels.launch.binaries import Kernel, Launch, function_from_source
-from fuserope.kernels.launch.calls import Call, Calls, as_real, key_function
+from fuserope.kernels.launch.binaries import MAX_PROGRAMS, Kernel, Launch, function_from_source
+from fuserope.kernels.launch.tables import table_of
 from fuserope.kernels.lower import Lowered
-from fuserope.kernels.target import TYPE_NAMES, Target
+from fuserope.kernels.reference import Reference, as_bits
+from fuserope.kernels.target import TYPE_NAMES, Target, interpreting
 
-Lower = Callable[[Plan, Sequence[int], Target, frozenset[int]], Lowered]
-"""Lowers a plan for the given sizes. The last argument holds the misaligned inputs."""
 
-MAX_CALL_SHAPES = 256
-MAX_VARIANTS = 16
+class Binding(NamedTuple):
+    """How a plan runs for one set of sizes and layouts."""
+
+    call: Callable[..., list[Tensor] | None]
+    """Takes the op's arguments. Returns its results, or None if it writes what another overlaps."""
+    launch: Callable[..., bool] | None = None
+    """Takes the addresses of the inputs and of the results, then the plan's numbers, with the
+    device current. Returns False on an overlap. None if the kernels need more than that.
+    """
 
 
 class Executable:
-    """`regime` tells apart sizes that need different kernels for reasons other than indexing."""
+    """The kernels of a lowered plan, loaded on a device. Its inputs have the planned layouts."""
 
     def __init__(
-        self, plan: Plan, lower: Lower, regime: Callable[[Hints], Any], *, contract: bool = False
+        self, plan: Plan, lowered: Lowered, device: torch.device, misaligned: Set[int] = frozenset()
     ) -> None:
-        self.plan, self.lower, self.regime, self.contract = plan, lower, regime, contract
-        self._key = key_function(plan)
-        self._recent: Call = lambda args, offered: None
-        self._calls: LruCache[Call] = LruCache(MAX_CALL_SHAPES)
-        self._variants: LruCache[list[Calls]] = LruCache(MAX_VARIANTS)
+        self.plan, self.lowered, self.device = plan, lowered, device
+        self._by_aten = lowered.by_aten and Reference(lowered.by_aten)
+        grids = (f"({', '.join((p.programs, *p.sizes))},)" for p in lowered.programs)
+        self._grids = host_function(f"[{', '.join(grids)}]")
+        self._address = _as_buffer if interpreting() else Tensor.data_ptr
+        scope: dict[str, Any] = {
+            **{f"t{n}": self._address(table_of(x, device)) for n, x in enumerate(lowered.tables)},
+            **{f"kernel{n}": _load(x, device, misaligned) for n, x in enumerate(lowered.programs)},
+        }
+        exec(_source(plan, lowered), scope)
+        self._bind = scope["bind"]
 
-    def run(self, args: Sequence[Any], offered: Sequence[Tensor] = ()) -> list[Tensor]:
-        """The results may be stored in `offered`, which has their layouts."""
-        results = self._recent(args, offered)
-        if results is None:
-            key = self._key(*args)
-            self._recent = call = self._calls.get_or_make(key, lambda: self._bind(key, args))
-            results = call(args, offered)
-            assert results is not None
-        return results
+    def bind(self, sizes: Sequence[int]) -> Binding:
+        plan, hints, grids = self.plan, Hints(sizes), self._grids(sizes)
+        if (programs := max((grid[0] for grid in grids), default=0)) > MAX_PROGRAMS:
+            raise ValueError(f"{programs} programs do not fit into one grid")
+        lengths = [hints.of(span(x.shape, x.strides)) * x.dtype.itemsize for x in plan.inputs]
+        launch = self._bind(*lengths, *itertools.chain(*grids))
+        layouts = [layout.resolved(hints) for layout in self.lowered.allocations]
+        direct = not (self.lowered.by_aten or interpreting()) and len(layouts) == len(plan.outputs)
+        count, device, address = len(plan.inputs), self.device, self._address
+        allocate, current = allocator(device), current_index(device)
 
-    def replayer(self, args: Sequence[Any], offsets: Sequence[int]) -> Replay | None:
-        call = self._calls.get(self._key(*args))
-        bind = getattr(call, "replayer", None)
-        return bind(*offsets, *args[len(offsets) :]) if bind else None
+        def call(*args: Any) -> list[Tensor] | None:
+            if current() != device.index:
+                with torch.cuda.device(device):
+                    return call(*args)
+            if plan.written:
+                mark_written([args[slot] for slot in plan.written])
+            given = self._by_aten(*args) if self._by_aten else []
+            made = list(itertools.starmap(allocate, layouts))
+            buffers = map(address, (*args[:count], *given, *made))
+            return (
+                made[: len(plan.outputs)]
+                if launch(*buffers, *args[count:][: plan.numbers])
+                else None
+            )
 
-    def _bind(self, key: tuple[Any, ...], args: Sequence[Any]) -> Call:
-        tensors, device = args[: len(self.plan.inputs)], args[0].device
-        sizes = list(args[len(tensors) + self.plan.numbers :])
-        _check_arguments(self.plan, tensors, Hints(sizes))
-        inputs = tuple(_actual(layout, x, sizes) for layout, x in zip(self.plan.inputs, tensors))
-        misaligned = frozenset(slot for slot, x in enumerate(tensors) if x.data_ptr() % 16)
-        hints = Hints(sizes)
-        variants = self._variants.get_or_make(
-            (inputs, misaligned, device, self.regime(hints)), list
-        )
-        valid = (v for v in variants if all(hints.of(a) > 0 for a in v.lowered.assumptions))
-        if (variant := next(valid, None)) is None:
-            plan = replace(self.plan, inputs=inputs)
-            lowered = self.lower(plan, sizes, Target.of(device), misaligned)
-            launches = [_load(p, device, misaligned, self.contract) for p in lowered.programs]
-            variant = Calls.of(self.plan, inputs, lowered, launches, device)
-            variants[:] = [variant, *variants[: MAX_VARIANTS - 1]]
-        return variant.at(key, hints)
+        return Binding(call, launch if direct else None)
+
+
+def _as_buffer(tensor: Tensor) -> Tensor:
+    """Triton's interpreter takes tensors, not addresses."""
+    return as_bits(torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach())
+
+
+def _source(plan: Plan, lowered: Lowered) -> str:
+    """Inputs are `x`, ATen's results `a`, tables `t` and new buffers `y`."""
+
+    def names(stem: str, count: int) -> list[str]:
+        return [f"{stem}{n}" for n in range(count)]
+
+    inputs, made = names("x", len(plan.inputs)), names("y", len(lowered.allocations))
+    given = names("a", len(lowered.by_aten.outputs) if lowered.by_aten else 0)
+    buffers = [*inputs, *given, *names("t", len(lowered.tables)), *made]
+    constants, body = names("length", len(inputs)), [f"if {_overlap(plan)}: return False"]
+    for number, program in enumerate(lowered.programs):
+        programs, *sizes = grid = names(f"grid{number}_", 1 + len(program.sizes))
+        pointers = (buffers[slot] for slot, _ in program.buffers)
+        floats = (f"float(number{slot})" for slot in program.numbers)
+        body.append(f"kernel{number}({', '.join([programs, *pointers, *floats, *sizes])})")
+        constants += grid
+    parameters = [*inputs, *given, *made, *names("number", plan.numbers)]
+    lines = [f"def bind({', '.join(constants)}):", f"  def launch({', '.join(parameters)}):"]
+    return "\n".join([*lines, *(f"    {x}" for x in body), "    return True", "  return launch"])
+
+
+def _overlap(plan: Plan) -> str:
+    """Kernels assume that no other input overlaps one that they write. No guard ensures it."""
+    at = "x{}.data_ptr()" if interpreting() else "x{}"
+    pairs = ((a, b) for a in plan.written for b in range(len(plan.inputs)) if a != b)
+    tests = (f"-length{a} < {at.format(a)} - {at.format(b)} < length{b}" for a, b in pairs)
+    return " or ".join(tests) or "False"
 
 
 def signature_of(
-    program: Program, misaligned: frozenset[int] = frozenset()
+    program: Program, misaligned: Set[int] = frozenset()
 ) -> tuple[dict[str, str], frozenset[str]]:
     """The types of its arguments, and those that are aligned."""
     signature = {f"buffer{slot}": f"*{TYPE_NAMES[dtype]}" for slot, dtype in program.buffers}
     aligned = frozenset(f"buffer{slot}" for slot, _ in program.buffers if slot not in misaligned)
     signature |= {f"number{slot}": "fp64" for slot in program.numbers}
-    signature |= {f"size{i}": "i64" if program.wide else "i32" for i in range(len(program.sizes))}
+    signature |= {
+        f"size{i}": "i64" if program.int64_offsets else "i32" for i in range(len(program.sizes))
+    }
     return signature, aligned
 
 
-def kernel_of(
-    program: Program, misaligned: frozenset[int] = frozenset(), contract: bool = False
-) -> Kernel:
+def kernel_of(program: Program, misaligned: Set[int] = frozenset()) -> Kernel:
     function = function_from_source(program.source, program.name)
-    return Kernel(function, *signature_of(program, misaligned), program.warps, contract=contract)
+    return Kernel(function, *signature_of(program, misaligned), program.warps)
 
 
-def _load(
-    program: Program, device: torch.device, misaligned: frozenset[int], contract: bool
-) -> Launch:
+def _load(program: Program, device: torch.device, misaligned: Set[int]) -> Launch:
     if Target.of(device).backend != "cpp":
-        return kernel_of(program, misaligned, contract).load(device)
+        return kernel_of(program, misaligned).load(device)
     pointers, numbers, sizes = map(len, (program.buffers, program.numbers, program.sizes))
     function = build(program.source, program.name, pointers=pointers, numbers=numbers, sizes=sizes)
     return lambda _, *args: function(torch.get_num_threads(), *args)
-
-
-def _check_arguments(plan: Plan, tensors: Sequence[Tensor], sizes: Hints) -> None:
-    """A stored plan has no guards before it."""
-    for slot, (layout, x) in enumerate(zip(plan.inputs, tensors)):
-        shape, _, dtype = layout.resolved(sizes)
-        if (x.shape, x.dtype) != (shape, dtype):
-            found = f"{x.dtype}{list(x.shape)}"
-            raise ValueError(f"argument {slot} must be {dtype}{list(shape)}, and is {found}")
-
-
-def _actual(planned: Layout, tensor: Tensor, sizes: list[int]) -> Layout:
-    """The layout of `tensor`. A stride that was not planned for becomes a new symbol in `sizes`."""
-    hints, strides = Hints(sizes), []
-    for size, expected, actual in zip(planned.shape, planned.strides, as_real(tensor).stride()):
-        opaque = not isinstance(expected, int) and expected.is_Symbol and actual % 8 == 0
-        if size == 1 or (hints.of(expected) == actual and not opaque):
-            strides.append(expected)
-        elif actual in (0, 1) or not hints.values:
-            strides.append(actual)
-        else:
-            factor = math.gcd(actual, 8)  # tells the compiler how wide a load may be
-            strides.append(factor * symbol(len(sizes)))
-            sizes.append(actual // factor)
-    return replace(planned, strides=tuple(strides))

@@ -32,5 +32,7 @@ def table_of(value: Value, device: torch.device) -> Tensor:
 def _table(op: str, numbers: tuple[Value, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     with real_execution(), autocast_off():
         x = every_pattern(dtype, device)
-        table = formulas.ENTRIES[op].reference(dtype, x, *(number.attrs[0] for number in numbers))
+        table = formulas.ENTRIES[op].reference(
+            dtype, x, *(number.attrs.number for number in numbers)
+        )
         return table.cpu().to(device)  # the copy waits, so that any stream may read it

@@ -30,7 +30,6 @@ def build(
     aligned: Iterable[str],
     constants: Mapping[str, Any],
     warps: int,
-    contract: bool,
     backend: str,
     arch: int | str,
 ) -> Any:
@@ -41,7 +40,8 @@ def build(
     names = function.arg_names
     types = {name: signature.get(name, "constexpr") for name in names}
     hints = {(names.index(name),): [["tt.divisibility", 16]] for name in sorted(aligned)}
-    options = {"num_warps": warps, "enable_fp_fusion": contract}
+    options = {"num_warps": warps, "enable_fp_fusion": False}
+    options |= {"debug": "tl.device_assert" in function.src, "sanitize_overflow": False}
     options["enable_reflect_ftz"] = False  # or libdevice flushes denormals, which ATen keeps
     gpu = GPUTarget(backend, arch, 64 if str(arch).startswith("gfx9") else 32)
     return triton.compile(ASTSource(function, types, dict(constants), hints), gpu, options)

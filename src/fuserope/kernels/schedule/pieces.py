@@ -12,7 +12,7 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.index import Box, Split, Var
 from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, next_power_of_two
-from fuserope.ir.values import Unsupported, in_order
+from fuserope.ir.values import in_order, row_length
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, limit_run
 from fuserope.kernels.schedule.steps import (
     WindowEvaluator,
@@ -28,20 +28,14 @@ INTERLEAVINGS = (2, 4, 8)
 
 
 @dataclass(frozen=True)
-class Store(Write):
-    summed: bool = False
-    """The target is broadcast along the rows. Each program adds its rows into its own copy."""
-
-
-@dataclass(frozen=True)
 class Piece:
-    store: Store
+    store: Write
     box: Box
     lanes: tuple[Var, ...]
     step: int
     """The distance in the target between neighbouring lanes, if they are interleaved."""
-    whole_rows: bool
-    """Whether a program needs all the lanes, for a statistic or for a sum over rows."""
+    reduces: bool
+    """Whether a program needs all the lanes, for a reduction."""
     far: frozenset[Hashable]
     """The names of the variables whose steps in the target are a cache line or more."""
     across: Hashable = None
@@ -52,7 +46,7 @@ class Piece:
         return [var for var in self.box.vars if var not in self.lanes]
 
 
-def pieces_of(store: Store, layouts: Sequence[Layout], evaluator: Evaluator) -> list[Piece]:
+def pieces_of(store: Write, layouts: Sequence[Layout], evaluator: Evaluator) -> list[Piece]:
     hints, layout = evaluator.hints, layouts[store.slot]
 
     def classify(box: Box) -> Piece | None:
@@ -61,28 +55,23 @@ def pieces_of(store: Store, layouts: Sequence[Layout], evaluator: Evaluator) -> 
         term, place = (evaluator.element(v, box.index) for v in (store.value, store.target))
         if term is place:
             return None
-        address = index.dot(place.attrs[1], layout.strides)
+        address = index.dot(place.attrs.at, layout.strides)
         step = dict(address.terms).get(box.vars[-1], 0) if box.vars else 0
         if step in (1, 2) and box.vars[-1].extent == 2:
             raise Split(box.vars[-1], 1)
         statistics = [part for part in in_order([term]) if part.op == "statistic"]
         tied = frozenset[Var]().union(*(statistic.vars for statistic in statistics))
-        if store.summed:
-            lanes = [var for var in box.vars if var in address.vars]
-            if tied.intersection(lanes):
-                raise Unsupported("a sum over rows keeps a dimension that a statistic depends on")
-        else:
-            free = [var for var in box.vars if var not in tied and isinstance(var.extent, int)]
-            lanes = free if statistics else [var for var in box.vars[-1:] if var in free]
-            while statistics and len(lanes) > 1 and math.prod(v.extent for v in lanes) > MAX_LANES:
-                lanes.pop(0)
+        free = [var for var in box.vars if var not in tied and isinstance(var.extent, int)]
+        lanes = free if statistics else [var for var in box.vars[-1:] if var in free]
+        while statistics and len(lanes) > 1 and math.prod(v.extent for v in lanes) > MAX_LANES:
+            lanes.pop(0)
         step = step if step in INTERLEAVINGS else 1
         line = CACHE_LINE // layout.dtype.itemsize
         steps = {var: abs(hints.of(distance)) for var, distance in address.terms}
         far = frozenset(var.name for var in box.vars[:-1] if steps.get(var, line) >= line)
-        whole_rows = bool(statistics) or store.summed
-        across = None if whole_rows or step > 1 else _across(term, box, lanes, layouts, hints)
-        return Piece(store, box, tuple(lanes), step, whole_rows, far, across)
+        reduces = bool(statistics)
+        across = None if reduces or step > 1 else _across(term, box, lanes, layouts, hints)
+        return Piece(store, box, tuple(lanes), step, reduces, far, across)
 
     box = Box.whole("at", store.value.shape, _memory_order(store, layout, hints))
     return [piece for _, piece in index.pieces(box, classify) if piece]
@@ -96,7 +85,7 @@ def _across(
         return None
     (lane,) = lanes
     for load in (x for x in in_order([term]) if x.op == "load" and lane in x.vars):
-        steps = dict(index.dot(load.attrs[1], layouts[load.attrs[0]].strides).terms)
+        steps = dict(index.dot(load.attrs.at, layouts[load.attrs.slot].strides).terms)
         rows = [var for var in box.vars if steps.get(var) == 1 and hints.of(var.extent) >= SQUARE]
         if rows and lane not in rows:
             if lane.extent % SQUARE:
@@ -105,7 +94,7 @@ def _across(
     return None
 
 
-def _memory_order(store: Store, layout: Layout, hints: Hints) -> list[int]:
+def _memory_order(store: Write, layout: Layout, hints: Hints) -> list[int]:
     """The dimensions of the stored value, from the target's outermost to its innermost."""
     dims = list(range(len(store.value.shape)))
     if store.target.op != "input":
@@ -116,14 +105,11 @@ def _memory_order(store: Store, layout: Layout, hints: Hints) -> list[int]:
 def fitted(group: list[Piece]) -> list[Piece]:
     """Give the pieces lanes that a tile can hold."""
     widths = {tuple(var.extent for var in piece.lanes) for piece in group}
-    if not any(piece.whole_rows for piece in group) and len(widths) == 1 and (width := min(widths)):
+    if not any(piece.reduces for piece in group) and len(widths) == 1 and (width := min(widths)):
         # Nothing ties a head's channels to one program. So a head of 72 becomes 9 rows of 8,
         # which wastes no lanes.
         step = max(piece.step for piece in group)
-        deep = any(value.op == "total" for p in group for value in in_order([p.store.value]))
-        inner = min(
-            width[0] & -width[0], (8 if deep else SQUARE if group[0].across else 128) // step
-        )
+        inner = min(width[0] & -width[0], (SQUARE if group[0].across else 128) // step)
         if inner < width[0] and (inner * step >= 4 or width[0] > 4 * MAX_RUN):
             return [_with_lanes_as_rows(piece, inner) for piece in group]
     return [part for piece in group for part in in_runs(piece)]
@@ -161,5 +147,5 @@ def run_of(group: list[Piece]) -> int:
     """Where only statistics are stored, it is their rows that set the width of a load."""
     run = max(Lanes.of(piece.lanes).width * piece.step for piece in group)
     values = in_order(piece.store.value for piece in group) if run == 1 else ()
-    widths = [next_power_of_two(v.args[0].shape[-1]) for v in values if v.op == "reduce"]
+    widths = [next_power_of_two(row_length(v)) for v in values if v.op == "reduce"]
     return min(max(widths), MAX_RUN) if widths else run

@@ -16,14 +16,14 @@ from functools import partial
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Split, Var
-from fuserope.ir.plan import CAUSAL_CONV, GATED_DELTA, Layout, Plan
+from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, Shape, Size, product
+from fuserope.ir.structure import Structure
 from fuserope.ir.values import Unsupported, Value, in_order
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, on_lanes
 from fuserope.kernels.schedule.pieces import (
     MAX_LANES,
     Piece,
-    Store,
     fitted,
     in_runs,
     pieces_of,
@@ -45,7 +45,6 @@ class Assignment:
     """A load of the element that is written."""
     value: Expr
     lanes: Lanes
-    summed: bool
 
 
 @dataclass
@@ -70,11 +69,16 @@ class Section:
 
 
 def schedule(
-    stores: Sequence[Store], layouts: Sequence[Layout], hints: Hints, plan: Plan, tiled: bool
+    stores: Sequence[Write],
+    layouts: Sequence[Layout],
+    hints: Hints,
+    device: str,
+    structure: Structure,
+    tiled: bool,
 ) -> list[Section]:
     """Unless `tiled`, the lanes become loops, and may be as many as they are."""
-    device, matrices = plan.device, plan.kind == GATED_DELTA
-    windows = WindowEvaluator(hints, device) if plan.kind == CAUSAL_CONV else None
+    matrices = structure is Structure.MATRICES
+    windows = WindowEvaluator(hints, device) if structure is Structure.WINDOWS else None
     evaluator = windows or Evaluator(hints, device)
     wide = [] if matrices else list(filter(is_wide, in_order(store.value for store in stores)))
     groups: dict[tuple[Shape, Value | None, int], list[Piece]] = defaultdict(list)
@@ -84,11 +88,11 @@ def schedule(
         for piece in pieces_of(store, layouts, evaluator):
             extents = tuple(sorted((var.extent for var in piece.rows), key=str))
             width = math.prod(var.extent for var in piece.lanes)
-            alone = not (statistic or piece.whole_rows) and (width > MAX_RUN or piece.across)
+            alone = not (statistic or piece.reduces) and (width > MAX_RUN or piece.across)
             groups[extents, statistic, width if alone else 0].append(piece)
     sections = []
     for (extents, statistic, _), group in groups.items():
-        shape, run, sums = None, MAX_LANES, [piece for piece in group if piece.whole_rows]
+        shape, run, sums = None, MAX_LANES, [piece for piece in group if piece.reduces]
         if matrices and sums and sums[0].rows and isinstance(sums[0].rows[-1].extent, int):
             sections.append(_matrix_section(group, sums[0], hints, device))
             continue
@@ -167,7 +171,7 @@ def _assign(
         except Split as request:
             raise Unsupported("its pieces do not line up", request.value) from None
         lanes = Lanes.of(piece.lanes, least)
-        section.assignments.append(Assignment(place, value, lanes, store.summed))
+        section.assignments.append(Assignment(place, value, lanes))
 
 
 def updates_in_place(sections: Sequence[Section], slot: int) -> bool:
@@ -179,9 +183,9 @@ def updates_in_place(sections: Sequence[Section], slot: int) -> bool:
     found = []
     for section in sections:
         places = [assignment.place for assignment in section.assignments]
-        accesses = [x for x in section.terms + places if x.op == "load" and x.attrs[0] == slot]
+        accesses = [x for x in section.terms + places if x.op == "load" and x.attrs.slot == slot]
         rows = set(section.rows)
-        if parts := {tuple(row_part(c, rows) for c in access.attrs[1]) for access in accesses}:
+        if parts := {tuple(row_part(c, rows) for c in access.attrs.at) for access in accesses}:
             mixed = any(c and not _tells_rows_apart(c, rows) for part in parts for c in part)
             found.append(len(parts) == 1 and not mixed)
     return found == [True]

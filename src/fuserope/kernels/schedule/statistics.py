@@ -1,20 +1,19 @@
-"""Spells out a row's statistic as arithmetic on lanes, in ATen's order or in any."""
+"""Spells out a row's statistic as arithmetic on lanes, in ATen's order."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 
-from fuserope.ir import expr, index
+from fuserope.ir import expr
+from fuserope.ir.attributes import Combiner, Order
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
-from fuserope.ir.index import Affine, Box, Index, Split, Var
-from fuserope.ir.order import Order
+from fuserope.ir.index import Affine, Index, Split
 from fuserope.ir.sizes import Hints, next_power_of_two
 from fuserope.ir.values import Unsupported, Value
-from fuserope.kernels.schedule.lanes import Lanes, lanes_of, limit_run, on_lanes
-from fuserope.kernels.schedule.threads import folds, lane_op, last_width
+from fuserope.kernels.schedule.lanes import Lanes, lanes_of
+from fuserope.kernels.schedule.threads import Padding, folds, lane_op, last_width
 from fuserope.kernels.schedule.welford import Turn, welford
 
 MAX_PARTS = 8
@@ -34,13 +33,12 @@ class TileEvaluator(Evaluator):
         super().__init__(hints, device)
         self.run, self.wide = run, wide
 
-    def statistic(self, value: Value, at: Index) -> Expr:
+    def reduction(self, value: Value, at: Index) -> Expr:
         if any(lanes_of(var) for coordinate in at for var in coordinate.vars):
             raise Unsupported("one statistic is taken across the rows of another")
-        if (order := value.attrs[1]) is None:
-            return self._in_any_order(value.args[0], at)
-        if self.holds_whole(value):
-            return self._whole(value, at)
+        order = value.attrs.order
+        if self.loads_at_once(value):
+            return self._at_once(value, at)
         width = min(order.threads, max(self.run // order.vector, order.threads // MAX_PARTS, 1))
         contiguous = self.wide and order.vector > 1
         while True:
@@ -51,23 +49,23 @@ class TileEvaluator(Evaluator):
                     raise Unsupported("the row is not cut where ATen's order is") from None
                 width, contiguous = width if contiguous else width // 2, False
 
-    def holds_whole(self, value: Value) -> bool:
+    def loads_at_once(self, value: Value) -> bool:
         """Whether the row is loaded at once. A load for each turn would be too many."""
-        order = value.attrs[1]
+        order = value.attrs.order
         return bool(order.vector == 1 and value.args[0].shape[-1] > _SUMS * order.threads)
 
-    def _whole(self, value: Value, at: Index) -> Expr:
+    def _at_once(self, value: Value, at: Index) -> Expr:
         (x,) = value.args
         lanes = Lanes((x.shape[-1],), next_power_of_two(x.shape[-1]))
         try:
             term = self.element(x, (*at[:-1], Affine.of(lanes.vars[0])))
         except Split:
             raise Unsupported("the row is not cut where ATen's order is") from None
-        return whole_row(value, _padded_with_zeros(term, lanes), lanes.width)
+        return reduce_lanes(value, _padded_with_zeros(term, lanes), lanes.width)
 
     def in_order(self, value: Value, at: Index, width: int, contiguous: bool) -> Expr:
         """ATen's threads are held as groups of `width` lanes."""
-        (x,), (kind, order) = value.args, value.attrs
+        (x,), (_, combiner, order) = value.args, value.attrs
         firsts, steps = range(0, order.threads, width), list(folds(order, width, self.wide))
         groups = [self._turns(x, at, order, first, width, contiguous) for first in firsts]
 
@@ -76,7 +74,8 @@ class TileEvaluator(Evaluator):
                 return turn
             lanes = width * order.vector, width
             return Turn(
-                turn.live, [lane_op("pick", *turn.elements, *lanes, i) for i in range(order.vector)]
+                turn.live,
+                [lane_op("pick", *turn.elements, *lanes, part=i) for i in range(order.vector)],
             )
 
         def thread_sum(turns: list[Turn]) -> Expr:
@@ -84,21 +83,21 @@ class TileEvaluator(Evaluator):
                 return expr.node("nothing", (), value.dtype)
             if order.chained:
                 return _running(
-                    kind, [element for turn in turns for element in picked(turn).elements]
+                    combiner, [element for turn in turns for element in picked(turn).elements]
                 )
             reads = [turn.elements for turn in turns]
             shares = zip(*reads) if order.vector > 1 else _dealt([x for (x,) in reads])
-            sums = [_running(kind, share) for share in shares]
+            sums = [_running(combiner, share) for share in shares]
             return reduce(expr.add, picked(Turn(width, sums)).elements)
 
-        if kind in ("mean", "deviations"):
+        if combiner in (Combiner.MEAN, Combiner.SQUARED_DEVIATIONS):
             threads = [list(map(picked, turns)) for turns in groups]
-            result = welford(threads, order, width, steps)[kind == "deviations"]
+            result = welford(threads, order, width, steps)[combiner is Combiner.SQUARED_DEVIATIONS]
         else:
             (result,) = reduce(
                 lambda sums, step: step.sums(sums), steps, list(map(thread_sum, groups))
             )
-        result = _from_zero(kind, result)
+        result = _from_zero(combiner, result)
         return lane_op("single", result, last_width(steps, width), 1) if self.wide else result
 
     def _turns(
@@ -115,31 +114,11 @@ class TileEvaluator(Evaluator):
             turns.append(Turn(live, [_padded_with_zeros(element, lanes) for element in found]))
         return turns
 
-    def _in_any_order(self, x: Value, at: Index) -> Expr:
-        def check(box: Box) -> None:
-            self.element(x, box.index)
-            step = abs(dict(box.index[-1].terms)[box.vars[-1]]) if box.vars else 1
-            if box.vars and box.vars[-1].extent == 2 and step <= 2:
-                raise Split(box.vars[-1], 1)
-            limit_run(box.vars, step, max(self.run, x.shape[-1] // 16))
 
-        channel = Var(("channel", id(x)), x.shape[-1])
-        terms = defaultdict(list)
-        for box, _ in index.pieces(Box((channel,), (*at[:-1], Affine.of(channel))), check):
-            terms[Lanes.of(box.vars)].append(self.element(x, on_lanes(box, box.vars).index))
-        sums = []
-        for lanes, same in terms.items():
-            term = _padded_with_zeros(reduce(expr.add, same), lanes)
-            sums.append(expr.node("lane_sum", (term,), x.dtype, (lanes.width,), lanes.vars))
-        return reduce(expr.add, sums)
-
-
-def whole_row(value: Value, term: Expr, width: int) -> Expr:
+def reduce_lanes(value: Value, term: Expr, width: int) -> Expr:
     """The statistic `value` of a row that `term` holds in `width` lanes, padded with zeros."""
-    kind, order = value.attrs
-    if order is None:
-        return lane_op("lane_sum", term, width)
-    if kind not in ("sum", "squares"):
+    _, combiner, order = value.attrs
+    if combiner not in (Combiner.SUM, Combiner.SUM_OF_SQUARES):
         raise Unsupported("a variance cannot be taken in ATen's order here")
     threads = order.threads
     turn = min(threads * (order.vector if order.vector > 1 else _SUMS), width)
@@ -148,24 +127,24 @@ def whole_row(value: Value, term: Expr, width: int) -> Expr:
     def places(vectors: Expr) -> list[Expr]:
         if order.vector == 1:
             return _blocks(vectors, turn, threads)
-        return [lane_op("pick", vectors, turn, threads, i) for i in range(order.vector)]
+        return [lane_op("pick", vectors, turn, threads, part=i) for i in range(order.vector)]
 
     if order.chained:
-        total = _running(kind, [place for vectors in turns for place in places(vectors)])
+        total = _running(combiner, [place for vectors in turns for place in places(vectors)])
     else:
-        total = reduce(expr.add, places(_running(kind, turns)))
+        total = reduce(expr.add, places(_running(combiner, turns)))
     left = sorted(order.folds)
     for distance in order.folds:
         lanes = 1 << len(left)
         total = lane_op("joined", total, lanes, lanes // 2, 1 << left.index(distance))
         left.remove(distance)
-    return _from_zero(kind, total)
+    return _from_zero(combiner, total)
 
 
 def _blocks(term: Expr, width: int, size: int) -> list[Expr]:
     if width <= size:
         return [term]
-    halves = (lane_op("half", term, width, width // 2, upper) for upper in (False, True))
+    halves = (lane_op("half", term, width, width // 2, part=upper) for upper in (False, True))
     return [block for half in halves for block in _blocks(half, width // 2, size)]
 
 
@@ -173,19 +152,19 @@ def _dealt(terms: list[Expr]) -> list[list[Expr]]:
     return [terms[first::_SUMS] for first in range(min(_SUMS, len(terms)))]
 
 
-def _running(kind: str, terms: Sequence[Expr]) -> Expr:
-    if kind != "squares":
+def _running(combiner: Combiner, terms: Sequence[Expr]) -> Expr:
+    if combiner is Combiner.SUM:
         return reduce(expr.add, terms)
     first, *rest = terms
     return reduce(lambda total, x: expr.fma(x, x, total), rest, expr.mul(first, first))
 
 
-def _from_zero(kind: str, total: Expr) -> Expr:
+def _from_zero(combiner: Combiner, total: Expr) -> Expr:
     """ATen starts a sum from +0, which shows when every term is -0."""
-    return expr.add(total, expr.number(0, total.dtype)) if kind == "sum" else total
+    return expr.add(total, expr.number(0, total.dtype)) if combiner is Combiner.SUM else total
 
 
 def _padded_with_zeros(term: Expr, lanes: Lanes) -> Expr:
     if lanes == Lanes.of(lanes.vars) and all(n & (n - 1) == 0 for n in lanes.extents):
         return term
-    return expr.node("live_lanes", (term,), term.dtype, (lanes,))
+    return expr.node("live_lanes", (term,), term.dtype, Padding(lanes))

@@ -9,8 +9,6 @@ A convolution shifts the columns of a window. Each is a piece, with the channels
 
 from __future__ import annotations
 
-from functools import reduce
-
 from fuserope.ir import expr
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Index, Split, Var
@@ -18,7 +16,8 @@ from fuserope.ir.plan import MAX_COLUMNS
 from fuserope.ir.sizes import Hints, Size, next_power_of_two
 from fuserope.ir.values import Unsupported, Value, in_order
 from fuserope.kernels.schedule.lanes import lanes_of
-from fuserope.kernels.schedule.statistics import TileEvaluator, whole_row
+from fuserope.kernels.schedule.statistics import TileEvaluator, reduce_lanes
+from fuserope.kernels.schedule.threads import Shuffle
 
 MAX_ELEMENTS = 2**15
 """Of a matrix that one program holds whole."""
@@ -33,7 +32,7 @@ def state_tile(heads: Size, keys: int, columns: int, hints: Hints) -> tuple[int,
     return width, max(keys * width // 2048, 1)
 
 
-def whole_tile(keys: int, columns: int) -> tuple[int, int]:
+def head_tile(keys: int, columns: int) -> tuple[int, int]:
     """For a norm of the output. Few warps, so that a multiprocessor holds two such programs."""
     width = next_power_of_two(columns)
     return width, max(keys * width // 4096, 1)
@@ -51,9 +50,9 @@ class MatrixEvaluator(TileEvaluator):
         super().__init__(hints, device, MAX_ELEMENTS, wide=False)
         self.column = column
 
-    def statistic(self, value: Value, at: Index) -> Expr:
+    def reduction(self, value: Value, at: Index) -> Expr:
         try:
-            return super().statistic(value, at)
+            return super().reduction(value, at)
         except Unsupported:
             known = {var for coordinate in at for var in coordinate.vars}
             free = self.column not in known and not any(map(lanes_of, known))
@@ -61,7 +60,7 @@ class MatrixEvaluator(TileEvaluator):
                 raise
             return self._along_the_column(value, at)
 
-    def holds_whole(self, value: Value) -> bool:
+    def loads_at_once(self, value: Value) -> bool:
         return True
 
     def _along_the_column(self, value: Value, at: Index) -> Expr:
@@ -70,8 +69,8 @@ class MatrixEvaluator(TileEvaluator):
         term = self.element(x, (*at[:-1], Affine.of(self.column)))
         if width * lane_count(in_order([term])) > MAX_ELEMENTS:
             raise Unsupported("one program cannot hold the whole state of a head", value)
-        turned = expr.node("turned", (term,), term.dtype, (1, width), [self.column])
-        return whole_row(value, turned, width)
+        turned = expr.node("turned", (term,), term.dtype, Shuffle(1, width), [self.column])
+        return reduce_lanes(value, turned, width)
 
 
 class WindowEvaluator(TileEvaluator):
@@ -80,14 +79,8 @@ class WindowEvaluator(TileEvaluator):
     def __init__(self, hints: Hints, device: str) -> None:
         super().__init__(hints, device, 1, wide=False)
 
-    def statistic(self, value: Value, at: Index) -> Expr:
-        (x,) = value.args
-        if x.shape[-1] > MAX_COLUMNS:
-            raise Unsupported("it sums more than a window")
-        if value.attrs[1]:
-            return self.in_order(value, at, 1, contiguous=False)
-        terms = (self.element(x, (*at[:-1], Affine(column))) for column in range(x.shape[-1]))
-        return reduce(expr.add, terms)
+    def reduction(self, value: Value, at: Index) -> Expr:
+        return self.in_order(value, at, 1, contiguous=False)
 
 
 def unroll_window(box: Box) -> None:

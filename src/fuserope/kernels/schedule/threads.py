@@ -4,29 +4,63 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fuserope.ir import expr
+from fuserope.ir.attributes import WARP, Order
 from fuserope.ir.expr import Expr
-from fuserope.ir.order import WARP, Order
-from fuserope.kernels.schedule.lanes import lanes_of
+from fuserope.kernels.schedule.lanes import Lanes, lanes_of
 
 LANE_OPS = ("fold", "side", "joined", "half", "pick", "single", "by_lane", "turned")
-"""Their `attrs` begin with the number of lanes of the operand, and that of the result.
-
-`fold` gives two lanes their sum or difference, `side` gives both the number of one, and `joined`
+"""`fold` gives two lanes their sum or difference, `side` gives both the number of one, and `joined`
 makes one lane of their sum. `half` is one half of the lanes, `pick` every n-th lane, and `single`
 the number that all lanes hold. `by_lane` is a constant for each lane. `turned` lays the rows of a
 tile along the lanes.
 """
 
 
-def lane_op(op: str, term: Expr, *attrs: Any) -> Expr:
+class Shuffle(NamedTuple):
+    """The attributes of a lane op."""
+
+    width: int
+    """The lanes of its operand."""
+    result_width: int
+    distance: int = 0
+    """Between the two lanes that it pairs."""
+    part: int = 0
+    """Which side, half or n-th lane it takes."""
+    subtracts: bool = False
+
+
+class LaneConstants(NamedTuple):
+    """The attributes of `by_lane`."""
+
+    width: int
+    result_width: int
+    mask: int
+    """The bits of a lane's number on which the constant depends."""
+    numbers: tuple[float, ...]
+
+
+class Padding(NamedTuple):
+    """The attributes of `live_lanes`, which has zeros in the padding of these."""
+
+    lanes: Lanes
+
+
+def lane_op(op: str, term: Expr, *attrs: Any, **named: Any) -> Expr:
+    """The last arguments are those of `Shuffle`."""
     if term.op == "nothing":
         return term
-    return expr.node(op, (term,), term.dtype, attrs, [var for var in term.vars if lanes_of(var)])
+    return expr.node(
+        op,
+        (term,),
+        term.dtype,
+        Shuffle(*attrs, **named),
+        [var for var in term.vars if lanes_of(var)],
+    )
 
 
 def by_lane(numbers: Sequence[float], dtype: torch.dtype) -> Expr:
@@ -35,7 +69,7 @@ def by_lane(numbers: Sequence[float], dtype: torch.dtype) -> Expr:
     mask = sum(b for b in bits if any(numbers[n] != numbers[n ^ b] for n in range(width)))
     if not mask:
         return expr.number(numbers[0], dtype)
-    return expr.node("by_lane", (), dtype, (width, width, mask, tuple(numbers)))
+    return expr.node("by_lane", (), dtype, LaneConstants(width, width, mask, tuple(numbers)))
 
 
 @dataclass(frozen=True)
@@ -53,12 +87,15 @@ class Fold:
         """For each new group, the lower partner's term plus `sign` times the upper one's."""
         if self.groups_apart or self.halves:
             return [(expr.add if sign > 0 else expr.sub)(*pair) for pair in self.sides(terms)]
-        return [lane_op("fold", x, self.width, self.width, self.distance, sign) for x in terms]
+        return [
+            lane_op("fold", x, self.width, self.width, self.distance, subtracts=sign < 0)
+            for x in terms
+        ]
 
     def sides(self, terms: list[Expr]) -> list[tuple[Expr, Expr]]:
         def side(term: Expr, upper: bool) -> Expr:
             if self.halves:
-                return lane_op("half", term, self.width, self.distance, upper)
+                return lane_op("half", term, self.width, self.distance, part=upper)
             return lane_op("side", term, self.width, self.width, self.distance, upper)
 
         return self._pairs(terms, side)

@@ -4,83 +4,57 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import sympy
 
-from fuserope.ir.order import WARP
+from fuserope.ir.attributes import WARP
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, Size, product
 from fuserope.kernels.schedule.pieces import SQUARE
 from fuserope.kernels.schedule.sections import Section
-from fuserope.kernels.schedule.steps import state_tile, whole_tile
+from fuserope.kernels.schedule.steps import head_tile, state_tile
 
 VECTOR_BYTES = 16
-TERMS_PER_ROW = 16
-"""A sum over many rows reads this many tiles' worth of them at once."""
-SUMMING_PROGRAMS = 6
-"""For each multiprocessor: as many as fit at once. Each leaves a partial row to be summed."""
 SMALL_BYTES = 2**17
 MAX_ROUND = 256
 MANY_LOADS = 16
 
 
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    depth: int = 1
-    """How many terms of a `total` are read at once. If above 1, `rows` is 1."""
-    programs: int | None = None
-    """If set, this many programs take turns at the tiles. Otherwise each tile has its own."""
-
-
 def choose(
-    sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints, multiprocessors: int
-) -> tuple[int, list[Tile]]:
-    """The number of warps, and each section's tile."""
+    sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints
+) -> tuple[int, list[int]]:
+    """The number of warps, and the rows of each section's tile."""
     work = [hints.of(s.row_count) * s.run * len(s.assignments) for s in sections]
     blocks = [_block(section, hints) if section.column else None for section in sections]
     warps, vector = _shape(sections[work.index(max(work))], layouts, hints)
-    warps, tiles = max((block[1] for block in blocks if block), default=warps), []
-    for section, share, block in zip(sections, work, blocks):
-        if block:
-            tiles.append(Tile(block[0]))
-            continue
+    warps = max((block[1] for block in blocks if block), default=warps)
+
+    def height(section: Section) -> int:
         # One vector per thread keeps every load of the tile in one layout.
         rows = max(WARP * warps * vector // _itemsize(section, layouts) // section.run, 1)
-        rows = 1 if section.shape else max(rows, SQUARE) if section.transposes else rows
-        count = hints.of(section.row_count)
-        totals = [product(v.extent for v in t.attrs) for t in section.terms if t.op == "total"]
-        if any(assignment.summed for assignment in section.assignments):
-            programs = max(SUMMING_PROGRAMS * multiprocessors * share // sum(work), 1)
-            static = isinstance(section.row_count, int)
-            tiles.append(Tile(rows, 1, min(programs, -(-count // rows)) if static else programs))
-        elif totals and max(map(hints.of, totals)) > count:
-            tiles.append(Tile(1, TERMS_PER_ROW * rows))
-        else:
-            tiles.append(Tile(rows))
-    return warps, tiles
+        return 1 if section.shape else max(rows, SQUARE) if section.transposes else rows
+
+    return warps, [block[0] if block else height(s) for s, block in zip(sections, blocks)]
 
 
 def _block(section: Section, hints: Hints) -> tuple[int, int]:
     """The columns and the warps of a matrix's tile."""
     *heads, columns = (var.extent for var in section.rows)
     if any(term.op == "turned" for term in section.terms):
-        return whole_tile(section.run, columns)
+        return head_tile(section.run, columns)
     return state_tile(product(heads), section.run, columns, hints)
 
 
-def covered(section: Section, tile: Tile) -> Size:
+def covered(section: Section, height: int) -> Size:
     """The rows of its tiles. Each matrix begins a new one."""
     if not section.column:
         return section.row_count
     *heads, columns = (var.extent for var in section.rows)
-    return product([*heads, -(-columns // tile.rows) * tile.rows])
+    return product([*heads, -(-columns // height) * height])
 
 
 def _itemsize(section: Section, layouts: Sequence[Layout]) -> int:
-    stored = [a for a in section.assignments if not a.summed] or section.assignments
-    return max(layouts[a.place.attrs[0]].dtype.itemsize for a in stored)
+    return max(layouts[a.place.attrs.slot].dtype.itemsize for a in section.assignments)
 
 
 def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[int, int]:
@@ -91,8 +65,6 @@ def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[i
     """
     assignments, terms, itemsize = section.assignments, section.terms, _itemsize(section, layouts)
     ops, row_bytes = {term.op for term in terms}, section.run * itemsize
-    if "total" in ops or any(a.summed for a in assignments):
-        return 4, VECTOR_BYTES
     if section.shape:
         return section.shape.warps, VECTOR_BYTES
     if section.transposes:
@@ -101,11 +73,11 @@ def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[i
         return 4, itemsize
     if row_bytes > WARP * VECTOR_BYTES:
         # A variance in ATen's order folds so often that a row must stay within one warp.
-        variance = any(term.op == "fold" and term.attrs[3] < 0 for term in terms)
+        variance = any(term.op == "fold" and term.attrs.subtracts for term in terms)
         return (2, 2 * VECTOR_BYTES) if variance else (4, VECTOR_BYTES)
     widest = max((a.lanes for a in assignments), key=lambda lanes: lanes.width)
     used_bytes = math.prod(widest.extents) * row_bytes // widest.width
-    if used_bytes % 8 == 4 and not ops & {"fold", "lane_sum"}:
+    if used_bytes % 8 == 4 and "fold" not in ops:
         return 4, 4
     small = hints.of(section.row_count) * row_bytes < SMALL_BYTES
     wider_table = any(t.op == "load" and t.dtype.itemsize > itemsize for t in terms)
@@ -117,15 +89,15 @@ def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[i
     return 2 if len(assignments) > 1 else 4, VECTOR_BYTES
 
 
-def turns(sections: Sequence[Section], tiles: Sequence[Tile]) -> list[int] | None:
+def turns(sections: Sequence[Section], heights: Sequence[int]) -> list[int] | None:
     """How many programs each section gets in a round, if the sections can advance in step.
 
     Q and K then reach a token together, and its table rows come from memory once.
     """
     same_tokens = len({s.rows[:1] for s in sections}) == 1 and not any(s.column for s in sections)
-    if len(sections) == 1 or not same_tokens or any(tile.programs for tile in tiles):
+    if len(sections) == 1 or not same_tokens:
         return None
-    counts = [sympy.sympify(s.row_count) / tile.rows for s, tile in zip(sections, tiles)]
+    counts = [sympy.sympify(s.row_count) / height for s, height in zip(sections, heights)]
     ratios = [count / counts[0] for count in counts]
     if not all(ratio.is_Rational for ratio in ratios):
         return None
@@ -146,8 +118,7 @@ def launches(sections: Sequence[Section]) -> list[list[Section]]:
 
     long = [section for section in sections if is_long(section)]
     many_rows = any(section.shape and section.shape.streams for section in long)
-    summed = any(a.summed for section in sections for a in section.assignments)
-    if summed or not many_rows or len({section.rows[:1] for section in long}) == 1:
+    if not many_rows or len({section.rows[:1] for section in long}) == 1:
         return [list(sections)]
     rest = [section for section in sections if not is_long(section)]
     return [[long[0], *rest], *([section] for section in long[1:])]

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 
 from fuserope.ir import expr
+from fuserope.ir.attributes import WARP, Order
 from fuserope.ir.expr import Expr
-from fuserope.ir.order import WARP, Order
 from fuserope.ir.values import converted_number
 from fuserope.kernels.schedule.threads import Fold, by_lane
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fuserope.ir.sizes import next_power_of_two
-from fuserope.ir.values import Value
+from fuserope.ir.values import Value, row_length
 from fuserope.kernels.schedule.lanes import MAX_RUN
 
 MAX_RUNS = 16
@@ -27,14 +27,11 @@ class RowShape:
 
 
 def is_wide(value: Value) -> bool:
-    return value.op == "reduce" and value.args[0].shape[-1] > MAX_RUN
+    return value.op == "reduce" and row_length(value) > MAX_RUN
 
 
-def row_shape(statistic: Value, rows: int) -> RowShape | None:
-    """None if any order of summation will do."""
-    order, width = statistic.attrs[1], statistic.args[0].shape[-1]
-    if order is None:
-        return None
+def row_shape(statistic: Value, rows: int) -> RowShape:
+    order, width = statistic.attrs.order, row_length(statistic)
     # Triton's time to compile grows with the cube of the number of loads.
     run = max(next_power_of_two(width) // MAX_RUNS, MAX_RUN)
     if rows <= FEW_ROWS:

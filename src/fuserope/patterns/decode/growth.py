@@ -18,7 +18,7 @@ from fuserope.graph.operands import concrete
 from fuserope.graph.rules import Kind
 from fuserope.graph.walk import reached
 from fuserope.ir.plan import MAX_KEYS
-from fuserope.patterns.decode.memories import Memories
+from fuserope.patterns.decode.alias_roots import AliasRoots
 from fuserope.regions.growth import MAX_DEPTH, MAX_NODES
 from fuserope.regions.region import Seed
 
@@ -26,14 +26,14 @@ MAX_TOKENS = 24
 
 
 def grow(
-    memories: Memories, seed: Seed, others: Sequence[Seed], eligible: Callable[[fx.Node], bool]
+    alias_roots: AliasRoots, seed: Seed, others: Sequence[Seed], eligible: Callable[[fx.Node], bool]
 ) -> set[fx.Node]:
     """The nodes that do the work. Of the `others`, those on the same state are further tokens."""
     tokens = [other for other in others if other.source is seed.source and len(other.ends) > 1]
     tokens = tokens[: MAX_TOKENS - 1]
     while True:
         foreign = {node for other in others if other not in tokens for node in other.core}
-        growth = _StepGrowth(memories, seed, tokens, lambda n: n not in foreign and eligible(n))  # noqa: B023
+        growth = _StepGrowth(alias_roots, seed, tokens, lambda n: n not in foreign and eligible(n))  # noqa: B023
         growth.along_the_state()
         whole = list(itertools.takewhile(lambda token: token.core <= growth.nodes, tokens))  # noqa: B023
         if whole == tokens:
@@ -46,12 +46,12 @@ def grow(
 class _StepGrowth:
     def __init__(
         self,
-        memories: Memories,
+        alias_roots: AliasRoots,
         seed: Seed,
         tokens: Sequence[Seed],
         eligible: Callable[[fx.Node], bool],
     ) -> None:
-        self.memories, self.info, self.eligible = memories, memories.info, eligible
+        self.alias_roots, self.info, self.eligible = alias_roots, alias_roots.info, eligible
         self.seed, self.heart, self.has_matrix = seed, seed.ends[0], len(seed.ends) > 1
         self.cores = seed.core.union(*(token.core for token in tokens))
         self.output = numel(seed.ends[-1])
@@ -59,11 +59,11 @@ class _StepGrowth:
         self.results: set[fx.Node] = set()
         """The nodes that depend on the heart."""
         self.depths = {seed.source: 0}
-        """Of the memories that depend on the state."""
+        """Of the alias_roots that depend on the state."""
 
     def along_the_state(self) -> None:
-        memories, tried = self.memories, set()
-        pending = sorted(memories.accessors(self.seed.source) | self.seed.core)
+        alias_roots, tried = self.alias_roots, set()
+        pending = sorted(alias_roots.accessors(self.seed.source) | self.seed.core)
         while pending:
             if (node := heapq.heappop(pending)) in tried:
                 continue
@@ -73,23 +73,23 @@ class _StepGrowth:
             self.nodes.add(node)
             if node is self.heart or self._reads_a_result(node):
                 self.results.add(node)
-            root, depth = memories.root(node), 0 if node in self.cores else self._depth(node)
+            root, depth = alias_roots.root(node), 0 if node in self.cores else self._depth(node)
             self.depths[root] = depth
             if self.eligible(root) and self.info.of(root).kind & Kind.BLANK:
                 self.nodes.add(root)
-            for user in memories.accessors(root):
+            for user in alias_roots.accessors(root):
                 if user > node:
                     heapq.heappush(pending, user)
 
     def _depth(self, node: fx.Node) -> int:
-        return 1 + max(self.depths.get(root, 0) for root in self.memories.roots(node))
+        return 1 + max(self.depths.get(root, 0) for root in self.alias_roots.roots(node))
 
     def _reads_a_result(self, node: fx.Node) -> bool:
-        return not self.memories.roots(node).isdisjoint(map(self.memories.root, self.results))
+        return not self.alias_roots.roots(node).isdisjoint(map(self.alias_roots.root, self.results))
 
     def _follows(self, node: fx.Node) -> bool:
         """Anything may follow a state or a window, and what keeps its size may follow an output."""
-        info, roots = self.info, self.memories.roots(node)
+        info, roots = self.info, self.alias_roots.roots(node)
         ours, about = roots & self.depths.keys(), info.of(node)
         if len(self.nodes) >= MAX_NODES or self._depth(node) > MAX_DEPTH:
             return False
@@ -99,10 +99,10 @@ class _StepGrowth:
         if node in self.cores or self.seed.source in ours or size > self.output:
             return self.has_matrix or not about.sums
         if self.has_matrix:
-            writes = self.memories.target(node) or about.kind & Kind.JOIN
+            writes = self.alias_roots.target(node) or about.kind & Kind.JOIN
             return bool(writes or numel(node) <= self.output) and "bmm" not in about.ops
         # What a convolution feeds is the next step's prologue.
-        alone = all(self.memories.accessors(root) <= {node, *self.nodes} for root in ours)
+        alone = all(self.alias_roots.accessors(root) <= {node, *self.nodes} for root in ours)
         ready = all(root < self.heart for root in roots - ours)
         return alone and ready and not about.sums and numel(node) <= size
 
@@ -114,15 +114,15 @@ class _StepGrowth:
     def prune(self) -> None:
         """Drop what leads neither to a write nor to a result that is worth storing."""
         for node in sorted(self.nodes - self.cores, reverse=True):
-            root = self.memories.root(node)
-            used = any(x > node for x in self.memories.accessors(root) & self.nodes)
+            root = self.alias_roots.root(node)
+            used = any(x > node for x in self.alias_roots.accessors(root) & self.nodes)
             if not (used or root is not node or self._is_worth_storing(node)):
                 self.nodes.remove(node)
 
     def _is_worth_storing(self, leaf: fx.Node) -> bool:
         if leaf not in self.results or (self.has_matrix and numel(leaf) < self.output):
             return False
-        ours = [root for root in self.memories.roots(leaf) if root in self.depths]
+        ours = [root for root in self.alias_roots.roots(leaf) if root in self.depths]
         if numel(leaf) < max(map(numel, ours)):
             return True
         widens = any(example(leaf).itemsize > example(root).itemsize for root in ours)
@@ -131,16 +131,16 @@ class _StepGrowth:
         return not any(self._escapes(root) for root in ours if root in self.nodes)
 
     def _escapes(self, root: fx.Node) -> bool:
-        return not self.memories.accessors(root) <= self.nodes
+        return not self.alias_roots.accessors(root) <= self.nodes
 
     def upstream(self) -> None:
         """Later nodes come first, so that all the users of a value are decided before it is."""
-        pending = {root: 0 for node in self.nodes for root in self.memories.roots(node)}
+        pending = {root: 0 for node in self.nodes for root in self.alias_roots.roots(node)}
         while pending and len(self.nodes) < MAX_NODES:
             depth = pending.pop(node := max(pending))
             if node not in self.nodes and depth < MAX_DEPTH and self._is_operand(node):
                 self.nodes.add(node)
-                for root in self.memories.roots(node):
+                for root in self.alias_roots.roots(node):
                     pending[root] = max(pending.get(root, 0), depth + 1)
 
     def _is_operand(self, node: fx.Node) -> bool:

@@ -30,8 +30,8 @@ from fuserope.graph.trace import is_unpacking, tensor_arguments
 from fuserope.ir.plan import CAUSAL_CONV, GATED_DELTA, MAX_KEYS
 from fuserope.ir.remarks import Reason
 from fuserope.patterns.decode import seeds as proofs
+from fuserope.patterns.decode.alias_roots import AliasRoots
 from fuserope.patterns.decode.growth import MAX_TOKENS, grow
-from fuserope.patterns.decode.memories import Memories
 from fuserope.regions import words
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.growth import gathers
@@ -56,8 +56,8 @@ class DecodeStep(Pattern):
     def title(self, seed: Seed) -> str: ...
 
     @property
-    def memories(self) -> Memories:
-        return Memories(self.info)
+    def alias_roots(self) -> AliasRoots:
+        return AliasRoots(self.info)
 
     def seeds(self) -> Iterable[Seed]:
         """They reserve no node, since a step takes in the further tokens of its state."""
@@ -96,7 +96,9 @@ class DecodeStep(Pattern):
             several = isinstance(example(node), tuple | list)
             return alike and not (several or node in barred or self._refusal(node, node))
 
-        nodes, aliases = self.memories.linked(grow(self.memories, seed, later, eligible), barred)
+        nodes, aliases = self.alias_roots.linked(
+            grow(self.alias_roots, seed, later, eligible), barred
+        )
         return Region(self.noun, tuple(seeds), tuple(nodes), aliases=aliases)
 
     def _refusal(self, node: fx.Node, guilty: fx.Node) -> Refusal | None:
@@ -133,7 +135,7 @@ class CausalConv(DecodeStep):
     kind = CAUSAL_CONV
 
     def proven(self, heart: fx.Node) -> Seed | None:
-        return proofs.causal_conv(self.memories, heart)
+        return proofs.causal_conv(self.alias_roots, heart)
 
     def title(self, seed: Seed) -> str:
         sizes = concrete(example(seed.ends[0]).shape)
@@ -144,7 +146,7 @@ class GatedDelta(DecodeStep):
     kind = GATED_DELTA
 
     def proven(self, heart: fx.Node) -> Seed | None:
-        return proofs.gated_delta(self.memories, heart)
+        return proofs.gated_delta(self.alias_roots, heart)
 
     def title(self, seed: Seed) -> str:
         shape, keys = [1, *concrete(example(seed.ends[0]).shape)], _keys(seed)
@@ -158,5 +160,5 @@ class GatedDelta(DecodeStep):
 
 
 def _keys(seed: Seed) -> int:
-    heart, recall = seed.ends
-    return numel(heart) // numel(recall)
+    heart, state_read = seed.ends
+    return numel(heart) // numel(state_read)

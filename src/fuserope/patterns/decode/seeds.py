@@ -20,14 +20,11 @@ from fuserope.graph.rules import op_name
 from fuserope.graph.trace import Slot
 from fuserope.graph.translate import Translator
 from fuserope.graph.walk import reached
-from fuserope.ir import values
-from fuserope.ir.elements import Evaluator
-from fuserope.ir.index import Affine, Box, Var
 from fuserope.ir.plan import MAX_COLUMNS
-from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints
-from fuserope.ir.values import Unsupported, Value
-from fuserope.patterns.decode.memories import Memories
+from fuserope.ir.structure import inputs_at_the_ends
+from fuserope.ir.values import Unsupported
+from fuserope.patterns.decode.alias_roots import AliasRoots
 from fuserope.regions.region import Seed
 
 MAX_EXAMINED = 96
@@ -35,9 +32,9 @@ _FACTORS = {"mul": ("self", "other"), "addcmul": ("tensor1", "tensor2"), "bmm": 
 _TELLING = {*_FACTORS, "convolution", "sum", "cat"}
 
 
-def _steps(memories: Memories, node: fx.Node) -> Iterator[tuple[str, dict[str, Any]]]:
+def _steps(alias_roots: AliasRoots, node: fx.Node) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each ATen op of `node` with its arguments and its `result`."""
-    trace = memories.flow.facts[node].trace
+    trace = alias_roots.flow.facts[node].trace
     if not (trace and isinstance(example(node), Tensor)):
         return
     for step in (step for step in trace.steps if op_name(step.op) in _TELLING):
@@ -45,32 +42,32 @@ def _steps(memories: Memories, node: fx.Node) -> Iterator[tuple[str, dict[str, A
         yield op_name(step.op), pytree.tree_map_only(Slot, lambda x: trace.tensors[x.index], given)
 
 
-def _upstream(memories: Memories, start: fx.Node) -> list[fx.Node]:
+def _upstream(alias_roots: AliasRoots, start: fx.Node) -> list[fx.Node]:
     """The nodes nearby that have a rule. It does not look behind a sum."""
-    info = memories.info
+    info = alias_roots.info
 
     def producers(node: fx.Node) -> list[fx.Node]:
         if node is not start and info.of(node).sums:
             return []
-        own = memories.roots(node)
-        found = (x for x in info.producers(node) if memories.root(x) in own)
+        own = alias_roots.roots(node)
+        found = (x for x in info.producers(node) if alias_roots.root(x) in own)
         return [x for x in found if info.supported(x)]
 
     return list(itertools.islice(reached([start], producers), MAX_EXAMINED))
 
 
-def gated_delta(memories: Memories, heart: fx.Node) -> Seed | None:
+def gated_delta(alias_roots: AliasRoots, heart: fx.Node) -> Seed | None:
     """`heart` is an outer product. A factor comes from a sum over the matrix that it is added to.
 
     The seed's ends are the heart and that sum, and its source is the old state.
     """
-    info = memories.info
-    if not (_is_outer_product(memories, heart) and info.supported(heart)):
+    info = alias_roots.info
+    if not (_is_outer_product(alias_roots, heart) and info.supported(heart)):
         return None
     size = numel(heart)
 
     def matrices(node: fx.Node) -> list[fx.Node]:
-        """The nodes of the state's size that `node` is computed from, and their memories."""
+        """The nodes of the state's size that `node` is computed from, and their alias_roots."""
 
         def before(node: fx.Node) -> list[fx.Node]:
             found = info.producers(node) if info.supported(node) else []
@@ -79,26 +76,28 @@ def gated_delta(memories: Memories, heart: fx.Node) -> Seed | None:
         return list(itertools.islice(reached([node], before), 1, MAX_EXAMINED))
 
     def after(node: fx.Node) -> list[fx.Node]:
-        users = memories.accessors(memories.root(node))
+        users = alias_roots.accessors(alias_roots.root(node))
         return [x for x in users if x > node and info.supported(x) and numel(x) == size]
 
-    factors = _upstream(memories, heart)
+    factors = _upstream(alias_roots, heart)
     joins = sorted(itertools.islice(reached([heart], after), MAX_EXAMINED))
-    for recall in (x for x in factors if info.of(x).sums and 1 < numel(x) < size):
-        states = {memories.root(x) for x in matrices(recall)}
-        if join := next((x for x in joins if states & set(map(memories.root, matrices(x)))), None):
-            between = [x for x in _upstream(memories, join) if x >= recall]
-            core = {heart, recall, join}
+    for state_read in (x for x in factors if info.of(x).sums and 1 < numel(x) < size):
+        states = {alias_roots.root(x) for x in matrices(state_read)}
+        if join := next(
+            (x for x in joins if states & set(map(alias_roots.root, matrices(x)))), None
+        ):
+            between = [x for x in _upstream(alias_roots, join) if x >= state_read]
+            core = {heart, state_read, join}
             for node in sorted(between):
                 if not core.isdisjoint(info.producers(node)):
                     core.add(node)
             working = frozenset(x for x in core if not info.is_view(x))
-            return Seed((heart, recall), min(states), working)
+            return Seed((heart, state_read), min(states), working)
     return None
 
 
-def _is_outer_product(memories: Memories, node: fx.Node) -> bool:
-    for op, given in _steps(memories, node):
+def _is_outer_product(alias_roots: AliasRoots, node: fx.Node) -> bool:
+    for op, given in _steps(alias_roots, node):
         factors = [given[name] for name in _FACTORS.get(op, ())]
         if factors and all(isinstance(x, Tensor) for x in factors):
             *sizes, size = (math.prod(concrete(x.shape)) for x in (*factors, given["result"]))
@@ -108,24 +107,24 @@ def _is_outer_product(memories: Memories, node: fx.Node) -> bool:
     return False
 
 
-def causal_conv(memories: Memories, heart: fx.Node) -> Seed | None:
+def causal_conv(alias_roots: AliasRoots, heart: fx.Node) -> Seed | None:
     """`heart` sums over a window, whose oldest and newest columns come from different tensors.
 
     The seed's source is the tensor that holds the oldest.
     """
-    info = memories.info
-    if (dim := _window_dimension(memories, heart)) is None or not info.supported(heart):
+    info = alias_roots.info
+    if (dim := _window_dimension(alias_roots, heart)) is None or not info.supported(heart):
         return None
     window = info.sources(heart)[0]
-    work = (x for x in _upstream(memories, heart) if not info.is_view(x))
-    nodes, aliases = memories.linked({heart, *(x for x in work if not info.of(x).sums)}, ())
-    if any(_joins_many_tokens(memories, node) for node in nodes):
+    work = (x for x in _upstream(alias_roots, heart) if not info.is_view(x))
+    nodes, aliases = alias_roots.linked({heart, *(x for x in work if not info.of(x).sums)}, ())
+    if any(_joins_many_tokens(alias_roots, node) for node in nodes):
         return None
-    translator = Translator(memories.flow, None, aliases)
+    translator = Translator(alias_roots.flow, None, aliases)
     try:
         for node in nodes[:-1]:
             translator.run(node)
-        oldest, newest = _sources_of_the_ends(translator.value(window), dim)
+        oldest, newest = inputs_at_the_ends(translator.value(window), dim, Hints(()))
     except Unsupported:
         return None
     if not (oldest - newest and newest - oldest):
@@ -133,9 +132,9 @@ def causal_conv(memories: Memories, heart: fx.Node) -> Seed | None:
     return Seed((heart,), translator.inputs[min(oldest - newest)], frozenset([heart]))
 
 
-def _window_dimension(memories: Memories, node: fx.Node) -> int | None:
+def _window_dimension(alias_roots: AliasRoots, node: fx.Node) -> int | None:
     """Counted from the end."""
-    for op, given in _steps(memories, node):
+    for op, given in _steps(alias_roots, node):
         if op == "convolution":
             return -1
         if op == "sum" and len(given.get("dim") or ()) == 1 and given["self"].dim() == 3:
@@ -144,25 +143,8 @@ def _window_dimension(memories: Memories, node: fx.Node) -> int | None:
     return None
 
 
-def _joins_many_tokens(memories: Memories, node: fx.Node) -> bool:
+def _joins_many_tokens(alias_roots: AliasRoots, node: fx.Node) -> bool:
     """A number of tokens that varies from call to call is a prefill."""
-    cats = (given for op, given in _steps(memories, node) if op == "cat")
+    cats = (given for op, given in _steps(alias_roots, node) if op == "cat")
     later = ((x, cat["dim"]) for cat in cats for x in cat["tensors"][1:] if x.dim() > 1)
     return any(free_symbols(x.shape[dim]) for x, dim in later)
-
-
-def _sources_of_the_ends(window: Value, dim: int) -> list[set[int]]:
-    """The inputs that vary along the channels, in the first column and in the last."""
-    rank = len(window.shape)
-    others = [d for d in range(rank) if d != dim % rank and window.shape[d] > 1]
-    if not others:
-        raise Unsupported("it has one channel")
-    window = values.rewrite([window], lambda _, new: formulas.expand(new))[window]
-    channel, found = Var("channel", window.shape[others[-1]]), []
-    for column in (0, window.shape[dim] - 1):
-        at = [Affine()] * rank
-        at[dim], at[others[-1]] = Affine(column), Affine.of(channel)
-        pieces = Evaluator(Hints(()), "cpu").pieces(window, Box((channel,), tuple(at)))
-        terms = values.in_order(term for _, term in pieces)
-        found.append({x.attrs[0] for x in terms if x.op == "load" and x.vars})
-    return found

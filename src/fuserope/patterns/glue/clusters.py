@@ -18,13 +18,12 @@ import torch
 from torch import fx
 
 from fuserope.graph.examples import example, tensors_in
-from fuserope.graph.flow import Storage, storages
+from fuserope.graph.flow import Storage, has_unknown_effect, storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.rules import Kind
 from fuserope.graph.trace import is_unpacking
 from fuserope.patterns.glue import costs
 from fuserope.patterns.tables import is_integral
-from fuserope.regions.placement import has_unknown_effect
 
 MAX_DEPTH = 40
 MAX_NODES = 128
@@ -80,7 +79,7 @@ class _Sweep:
             if (
                 unknown
                 or self._conflicts(cluster, node, reads)
-                or (large and self._hoards(cluster, node))
+                or (large and self._exceeds_live_memory(cluster, node))
             ):
                 self._close(cluster)
 
@@ -113,7 +112,7 @@ class _Sweep:
         touched = (*cluster.reads, *cluster.holds) if self.flow.facts[node].writes else ()
         return any(self.flow.writes_between(s, node.prev, node.next) for s in touched)
 
-    def _hoards(self, cluster: _Cluster, now: fx.Node) -> bool:
+    def _exceeds_live_memory(self, cluster: _Cluster, now: fx.Node) -> bool:
         """Whether to wait for more nodes would keep too much memory alive."""
 
         def is_needed(storage: Storage) -> bool:

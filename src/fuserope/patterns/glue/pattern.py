@@ -32,13 +32,13 @@ from fuserope.ir.plan import GLUE
 from fuserope.ir.primitives import formulas
 from fuserope.ir.remarks import Glued, Reason, Remark
 from fuserope.ir.sizes import Hints
+from fuserope.kernels.target import why_no_kernels
 from fuserope.patterns.glue import costs
 from fuserope.patterns.glue.clusters import clusters, device_of
-from fuserope.patterns.glue.outside import outside
 from fuserope.regions import words
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.growth import gathers
-from fuserope.regions.pattern import Pattern, Setting, Words
+from fuserope.regions.pattern import Pattern, Words
 from fuserope.regions.region import Refusal, Region, Seed
 
 MAX_ARGUMENTS = 64
@@ -48,19 +48,16 @@ _PLAIN_BODIES = *RUN_ONCE, "cond", "while_loop"
 
 
 class Glue(Pattern):
-    kind, remark, excluded, whole = GLUE, Glued, Kind.CONTRACTION, True
+    kind, remark, excluded, calls_aten = GLUE, Glued, Kind.CONTRACTION, False
 
-    def __init__(self, info: GraphInfo, setting: Setting, remarks: list[Remark]) -> None:
-        super().__init__(info, setting, remarks)
+    def __init__(self, info: GraphInfo, remarks: list[Remark]) -> None:
+        super().__init__(info, remarks)
         self._apart: set[fx.Node] = set()
         self._barred: dict[fx.Node, str] = {}
         self._parted: dict[fx.Node, str] = {}
         self._channels = _channel_symbols(self.flow.graph)
 
     def seeds(self) -> Iterable[Seed]:
-        inputs = self.flow.graph.find_nodes(op="placeholder")
-        if self.setting.inductor and sum(map(costs.is_counter, inputs)) < 2:
-            return ()
         plain = not self.flow.owner or self.flow.owner.startswith(_PLAIN_BODIES)
         return self._seeds(self.flow.graph.nodes, self.flow.facts) if plain else ()
 
@@ -83,10 +80,12 @@ class Glue(Pattern):
         return self._seed(nodes) if nodes else None
 
     def _is_worthwhile(self, nodes: list[fx.Node]) -> bool:
-        if self.setting.inductor:  # it would give each counter a launch
-            return sum(bool(self.flow.facts[node].writes) for node in nodes) > 1
         work = [node for node in nodes for _ in range(costs.launches(self.info, node))]
         return len(work) > 1 or any(costs.is_slow_alone(self.info, node) for node in work)
+
+    def why_outside(self, node: fx.Node) -> str:
+        """Why a node is in no region, after the last seed. Empty if it only had no neighbour."""
+        return self._why_not(node) or self._parted.get(node, "")
 
     def _why_not(self, node: fx.Node) -> str:
         """Empty if the node may be in a region."""
@@ -96,10 +95,8 @@ class Glue(Pattern):
         if why := about.problem or self._barred.get(node):
             return why
         device, results = device_of(node), tensors_in(example(node))
-        if not self.setting.has_kernels(device) and (self.setting.inductor or device.type != "cpu"):
+        if why_no_kernels(device):
             return f"fuserope has no kernel for it on {device.type}"
-        if self.setting.inductor and not costs.is_counter(node):
-            return "Inductor compiles it"
         tracked = self.flow.is_tracked(node) or any(x.requires_grad for x in results)
         writes = any(map(self.flow.is_foreign, self.flow.facts[node].writes))
         if (tracked and writes) or self.flow.facts[node].mode.tangents:
@@ -170,19 +167,13 @@ class Glue(Pattern):
             words.stores(found.plan), words.norms(found), ", ".join(map(target_name, working))
         )
 
-    def finish(self) -> None:
-        if not self.setting.inductor:
-            self.remarks += outside(
-                self.info, lambda n: self._why_not(n) or self._parted.get(n, "")
-            )
-
 
 def _unfilled_blank(found: Extraction) -> fx.Node | None:
     """An `empty` tensor that shows in a result. Such elements cannot be compared with eager's."""
     evaluator = Evaluator(Hints(list(found.symbols.free.values())), found.plan.device)
     for value in (output.value for output in found.plan.outputs):
         if blanks := [x for x in values.in_order([value]) if x.op == "nothing"]:
-            expanded = values.rewrite([value], lambda _, new: formulas.expand(new))[value]
+            expanded = formulas.expand_all(value)
             with suppress(values.Unsupported):
                 pieces = evaluator.pieces(expanded, Box.whole("at", value.shape))
                 if any(term.op == "nothing" for _, term in pieces):

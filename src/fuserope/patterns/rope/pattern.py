@@ -6,7 +6,7 @@ After:   q = torch.ops.fuserope.rope_<digest>(q, k, ..., cache, position)       
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import sympy
 
@@ -14,26 +14,31 @@ from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.rules.table import Kind
 from fuserope.ir.remarks import Reason
-from fuserope.patterns.rope import describe, near_miss
-from fuserope.patterns.rope.inductor_wins import why_inductor_wins
-from fuserope.patterns.rope.lookalikes import explain_lookalike
-from fuserope.patterns.rope.query_layout import with_queries_by_token
-from fuserope.patterns.rope.rotations import examine_again, find_rotations, rotations_of
+from fuserope.patterns.rope import describe
+from fuserope.patterns.rope.rotations import Doubt, examine_again, find_rotations, rotations_of
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.pattern import Pattern, Words
 from fuserope.regions.region import Placement, Region, Seed
 
+ADVICE = {
+    Reason.NOT_A_ROTATION: (
+        "Write each result as x[i] * a + x[j] * b, where both products read one tensor, and each "
+        "channel i has exactly one partner j, such as i + head_size // 2."
+    ),
+    Reason.UNSUPPORTED_OP: "Apply this op to the input of both products, or to their sum.",
+    Reason.UNSUPPORTED_TENSOR: "Rotate plain float tensors or even DTensors, of a fixed head size.",
+    Reason.TOO_LARGE: "Apply the long chain of ops once, before the tensor is split into halves.",
+}
+
 
 class Rope(Pattern):
-    kind, noun, advice = "rope", "rotation", near_miss.ADVICE
+    kind, noun, advice = "rope", "rotation", ADVICE
     max_seeds, takes_norms = 8, True
+    doubts: Sequence[Doubt] = ()
+    """The sums that were examined and are no rotation, for `diagnostics.near_miss`."""
 
     def seeds(self) -> Iterable[Seed]:
-        rotations, doubts = find_rotations(self.info)
-        misses = [
-            near_miss.explain(self.info, d) or explain_lookalike(self.info, d) for d in doubts
-        ]
-        self.remarks += [*filter(None, misses), *near_miss.on_unknown_tensors(self.info)]
+        rotations, self.doubts = find_rotations(self.info)
         return rotations
 
     def again(self, seed: Seed) -> Seed | None:
@@ -49,17 +54,6 @@ class Rope(Pattern):
                 tensors = tensors_in([example(x) for x in (node, *factors)])
                 pinned |= {s for x in tensors for s in free_symbols(*x.shape[-1:])}
         return pinned
-
-    def adjust(self, found: Extraction) -> Extraction | None:
-        options = self.setting.options
-        may_yield = self.setting.has_rival(found.device) and not (options.exact or options.strict)
-        if may_yield and (verdict := why_inductor_wins(self.info, found)):
-            node, why = verdict
-            detail = f"this rotation is faster under Inductor, because {why}"
-            self.remarks.append(near_miss.remark(node, Reason.LEFT_TO_INDUCTOR, detail))
-            return None
-        # Inductor chooses the strides inside a graph too.
-        return with_queries_by_token(self.flow, found) if self.setting.inductor else found
 
     def describe(self, found: Extraction) -> Words:
         return Words(describe.layout(found), describe.norm(found), describe.formula(found))

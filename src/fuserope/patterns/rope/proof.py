@@ -11,14 +11,14 @@ import functools
 import math
 from dataclasses import dataclass
 
-from fuserope.ir import index, values
+from fuserope.ir import index
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Box, Index
 from fuserope.ir.primitives import formulas
+from fuserope.ir.printer import dtype_name
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported, Value, in_order
-from fuserope.regions.words import short_name
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Refutation:
 @functools.lru_cache(maxsize=256)
 def prove(value: Value, x: Value) -> Proof | Refutation | None:
     """Both have static shapes. None if the elements are not sums of two products with x."""
-    expanded = values.rewrite([value], lambda _, new: formulas.expand(new))[value]
+    expanded = formulas.expand_all(value)
     try:
         pieces = Evaluator(Hints(()), "cuda").pieces(expanded, Box.whole("at", value.shape))
     except Unsupported as problem:
         return Refutation(str(problem))
-    reads = [_partners(element, x.attrs[0]) for _, element in pieces]
+    reads = [_partners(element, x.attrs.slot) for _, element in pieces]
     if not all(reads):
         return None
     partners = [read for read in reads if read]
@@ -58,7 +58,7 @@ def prove(value: Value, x: Value) -> Proof | Refutation | None:
     if len(dims) > 1:
         return Refutation("the two products differ in more than the channel that they read")
     (dim,) = dims
-    formula = _written(pieces[0][1], x.attrs[0], partners[0])
+    formula = _written(pieces[0][1], x.attrs.slot, partners[0])
     if any(var.source for pair in partners for at in pair for var, _ in at[dim].terms):
         return Proof(dim, None, True, formula) if last else None
     pairs = {
@@ -87,7 +87,7 @@ def _is_zero(term: Expr) -> bool:
     """For finite inputs."""
     if term.op in ("cast", "neg", "add", "sub", "mul"):
         return (any if term.op == "mul" else all)(map(_is_zero, term.args))
-    return term.op == "number" and term.attrs[0] == 0
+    return term.op == "number" and term.attrs.number == 0
 
 
 def _bare(term: Expr) -> Expr:
@@ -125,7 +125,7 @@ def _partners(element: Expr, slot: int) -> tuple[Index, Index] | None:
     """Where the two products read x."""
 
     def is_x(term: Expr) -> bool:
-        return term.op == "load" and term.attrs[0] == slot
+        return term.op == "load" and term.attrs.slot == slot
 
     if not _is_short(element) or len(products := _products(element)) != 2:
         return None
@@ -135,7 +135,7 @@ def _partners(element: Expr, slot: int) -> tuple[Index, Index] | None:
         rest = in_order(factor for factor in factors if not is_x(factor))
         if len(reads) != 1 or any(map(is_x, rest)):
             return None
-        found.append((reads[0].attrs[1], any(term.op == "load" for term in rest)))
+        found.append((reads[0].attrs.at, any(term.op == "load" for term in rest)))
     return (found[0][0], found[1][0]) if found[0][1] and found[1][1] else None
 
 
@@ -144,18 +144,18 @@ def _written(element: Expr, slot: int, partners: tuple[Index, Index]) -> str:
     names: dict[Expr, str] = {}
 
     def text(term: Expr) -> str:
-        if term.op == "load" and term.attrs[0] == slot:
-            return "x[i]" if term.attrs[1] == partners[0] else "x[j]"
+        if term.op == "load" and term.attrs.slot == slot:
+            return "x[i]" if term.attrs.at == partners[0] else "x[j]"
         if term.op == "load":
             return names.setdefault(term, chr(ord("a") + len(names)))
         if term.op == "number":
-            return f"{term.attrs[0]:g}"
+            return f"{term.attrs.number:g}"
         args = [text(arg) for arg in term.args]
         if term.op == "neg":
             return f"-{args[0]}"
         if term.op == "cast" and term.dtype.itemsize > term.args[0].dtype.itemsize:
             return args[0]
         shapes = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "fma": "{} * {} + {}"}
-        return f"{short_name(term.dtype)}({shapes.get(term.op, '{}').format(*args or ['s'])})"
+        return f"{dtype_name(term.dtype)}({shapes.get(term.op, '{}').format(*args or ['s'])})"
 
     return text(element)

@@ -1,0 +1,1 @@
+"""fuserope outside its backend: exported programs, saved plans, and the way into Inductor."""

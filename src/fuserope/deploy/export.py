@@ -1,0 +1,80 @@
+"""Rewrites an exported program, or another ATen graph, with ops that carry their plans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from fuserope.compat.exporting import with_graph
+from fuserope.deploy.make_portable import check_storable, make_portable
+from fuserope.graph.examples import example, refresh_examples
+from fuserope.options import Options, split_options
+from fuserope.passes.context import Context, Pass
+from fuserope.passes.definitions import inline_definitions
+from fuserope.passes.fuse import fuse
+from fuserope.passes.localise import localise
+from fuserope.passes.pipeline import BEFORE_GLUE, HOISTS, run_passes, undone_on_error
+from fuserope.passes.snapshot import Snapshot
+from fuserope.report.recording import reported
+
+
+def rewrite(
+    program: ExportedProgram | fx.GraphModule, options: Mapping[str, Any] | None = None
+) -> Any:
+    """Return a copy of an exported program or a graph with fused ops, which can be saved.
+
+    A `GraphModule` needs fake values on its nodes, as `make_fx` and export leave them. The copy
+    shares the weights. `options` are the `fuserope.*` ones.
+    """
+    context = Context(own_options(options))
+    layouts = BEFORE_GLUE if context.options.glue else []
+    passes: list[Pass] = [
+        inline_definitions,
+        localise,
+        *HOISTS,
+        *layouts,
+        partial(fuse, checks=[check_storable]),
+    ]
+    if isinstance(program, ExportedProgram):
+        return with_graph(program, rewritten_copy(program.graph_module, passes, context))
+    if not isinstance(program, fx.GraphModule):
+        kind = type(program).__name__
+        raise TypeError(f"rewrite needs an ExportedProgram or a GraphModule, not {kind}")
+    if all(example(node) is None for node in program.graph.nodes):
+        raise ValueError("the graph has no fake values; trace it with `make_fx` or `torch.export`")
+    return rewritten_copy(program, passes, context)
+
+
+def own_options(given: Mapping[str, Any] | None, exact: bool = True) -> Options:
+    """Parse the `fuserope.*` options, and reject all others."""
+    options, others = split_options(given or {}, exact)
+    if others:
+        raise ValueError(f"unknown option {min(others)!r}; only the `fuserope.*` ones apply here")
+    return options
+
+
+@torch.no_grad()
+def rewritten_copy(
+    given: fx.GraphModule,
+    passes: Sequence[Pass],
+    context: Context,
+    prepare: Callable[[fx.Graph], None] | None = None,
+) -> fx.GraphModule:
+    """Run `prepare` and then `passes` on a copy of `given`, and report it."""
+    module = Snapshot(given).as_module()
+    original = Snapshot(module)
+    with (
+        reported(module, context.remarks, context.options.strict),
+        undone_on_error(context, original),
+    ):
+        if prepare:
+            refresh_examples(module, ())
+            prepare(module.graph)
+        run_passes(module, (), passes, context, original)
+    make_portable(module)
+    return module

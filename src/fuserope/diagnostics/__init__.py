@@ -1,0 +1,1 @@
+"""Explains what was not fused: near misses of RoPE, and the ops that are left with ATen."""

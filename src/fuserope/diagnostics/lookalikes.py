@@ -1,0 +1,103 @@
+"""Finds what has the shape of a rotation, though no name shows it and the proof cannot read it.
+
+    x * c + unknown(x) * s              unknown(x[..., :h], x[..., h:]) * phase
+
+That is a guess, so its remark is advisory.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from torch import fx, nn
+
+from fuserope.diagnostics.near_miss import activations, ancestors, factors_of, moves_channels
+from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.flow import storages
+from fuserope.graph.node_info import GraphInfo, numel
+from fuserope.graph.operands import concrete
+from fuserope.graph.source_lines import missed, target_name
+from fuserope.graph.trace import is_unpacking
+from fuserope.ir.remarks import Missed, Reason
+from fuserope.patterns.rope.rotations import LINEAR, Doubt
+
+_PRODUCTS = {"mm", "addmm", "bmm", "convolution"}
+_ADVICE = "If it is RoPE, spell this step with slices, negation, cat, stack, flip or roll."
+
+
+def explain_lookalike(info: GraphInfo, doubt: Doubt) -> Missed | None:
+    steps = _complex_steps if example(doubt.seed).is_complex() else _real_steps
+    for between in () if doubt.refutation else steps(info, doubt.seed):
+        for node in sorted(between, reverse=True):
+            about = info.of(node)
+            why = about.problem
+            if about.kind & ~LINEAR:
+                why = "only moves, casts and products can be inside one"
+            elif about.ops & {"index_put", "index_copy"}:
+                why = "it assigns at positions that are known only at run time"
+            if why and not is_unpacking(node):
+                detail = f"this looks like a rotation, but `{target_name(node)}` hides it: {why}"
+                return missed(node, Reason.LEFT_OUTSIDE, detail, _ADVICE, doubt.seed)
+    return None
+
+
+def _real_steps(info: GraphInfo, seed: fx.Node) -> Iterator[set[fx.Node]]:
+    """The nodes between the tensor that both products read and the products."""
+    operands = info.sources(seed)
+    if "addcmul" in info.of(seed).ops:
+        products = [factors_of(info, operands[0]), operands[1:]]
+    else:
+        products = [factors_of(info, operand) for operand in operands]
+    if list(map(len, products)) != [2, 2]:
+        return
+    for (x, a), (y, b) in itertools.product(*map(itertools.permutations, products)):
+        tables = _is_table(info, a, x) and _is_table(info, b, y)
+        if tables and a is not b and x is not y and _shape(a) == _shape(b):
+            first, second = _path(info, x), _path(info, y)
+            source = max(first & second, default=None)
+            behind = {*_path(info, a), *_path(info, b), *info.sources(a), *info.sources(b)}
+            if source and source not in behind:
+                yield {
+                    node for node in first ^ second if node > source and node.op != "placeholder"
+                }
+
+
+def _complex_steps(info: GraphInfo, seed: fx.Node) -> Iterator[set[fx.Node]]:
+    """The nodes that make complex numbers of two parts of a real tensor."""
+    for x, table in itertools.permutations(info.sources(seed), 2):
+        path = activations(info, x)
+        cuts = [node for node in path if moves_channels(info, node)]
+        transformed = any("fft" in op for node in path for op in info.of(node).ops)
+        if cuts and not transformed and _is_table(info, table, x):
+            yield {node for node in path if node > cuts[0]}
+
+
+def _path(info: GraphInfo, end: fx.Node) -> set[fx.Node]:
+    """Also through one product with a square matrix that is not learned."""
+    operands = info.sources(end)
+    if info.of(end).ops & _PRODUCTS and len(operands) == 2:
+        x, matrix = operands
+        if _shape(x) == _shape(end) and not _is_learned(info, matrix):
+            return {end, *activations(info, x)}
+    filled = [w for s in storages(end) for w in info.flow.writers.get(s, ())[:1] if w > end]
+    return {node for start in (end, *filled) for node in activations(info, start)}
+
+
+def _is_table(info: GraphInfo, node: fx.Node, x: fx.Node) -> bool:
+    """Unlike a gate or a layer scale, it has a row for each token and no weights behind it."""
+    shape = _shape(node)
+    rows = len(shape) > 1 and shape[-1] > 1 and numel(node) <= numel(x)
+    return rows and not _is_learned(info, node)
+
+
+def _is_learned(info: GraphInfo, node: fx.Node) -> bool:
+    nearby = ancestors(info, node, 8)
+    if any(info.of(n).ops & {"cos", "sin", "polar"} for n in nearby):
+        return False
+    weights = any(isinstance(example(n), nn.Parameter) for n in nearby)
+    return weights or any(info.of(n).ops & _PRODUCTS for n in nearby)
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    return tuple(n for tensor in tensors_in(example(node)) for n in concrete(tensor.shape))

@@ -1,0 +1,85 @@
+"""The constants that a value carries besides its arguments. Each primitive has one such type.
+
+All are tuples, and a stored plan lists their items in order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from fuserope.ir.sizes import Shape, Size
+
+WARP = 32
+
+
+class NoAttributes(NamedTuple):
+    pass
+
+
+class Parameter(NamedTuple):
+    """A tensor or a number that the call takes."""
+
+    slot: int
+
+
+class Constant(NamedTuple):
+    number: float
+
+
+class Axis(NamedTuple):
+    dim: int
+
+
+class Slice(NamedTuple):
+    dim: int
+    start: Size
+    step: int
+
+
+class Gather(NamedTuple):
+    dim: int
+    wraps: bool
+    """Whether a negative index counts from the end."""
+
+
+class Permutation(tuple[int, ...]):
+    """For each dimension of the result, that of the argument."""
+
+
+class Entries(tuple[int, ...]):
+    """The elements of a constant vector."""
+
+
+class OperandStrides(tuple[Shape, ...]):
+    """The strides that eager gives each tensor operand of a library op."""
+
+
+class Combiner(Enum):
+    """How a reduction folds an element into its running result, and joins two of those."""
+
+    SUM = "sum"
+    SUM_OF_SQUARES = "sum of squares"
+    MEAN = "Welford's mean"
+    SQUARED_DEVIATIONS = "Welford's sum of squared deviations"
+
+
+@dataclass(frozen=True)
+class Order:
+    """Thread `t` reads `vector` neighbours at a time, the threads taking turns along the row."""
+
+    threads: int
+    vector: int
+    chained: bool
+    """Whether a thread has one running sum. Otherwise it has one for each place in the vector."""
+    folds: tuple[int, ...]
+    """Then thread `t` adds the sum of thread `t + distance`, for each distance in turn."""
+
+
+class Reduction(NamedTuple):
+    axes: tuple[int, ...]
+    """They count as one row, with the last of them innermost, and have size 1 in the result."""
+    combiner: Combiner
+    order: Order | None
+    """None only while recognising, where all that matters is what the result depends on."""

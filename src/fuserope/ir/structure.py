@@ -1,0 +1,114 @@
+"""The shapes of computation that get a schedule of their own, read off a plan's values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from fuserope.ir import values
+from fuserope.ir.elements import Evaluator
+from fuserope.ir.index import Affine, Box, Var
+from fuserope.ir.plan import MAX_COLUMNS, MAX_KEYS, Plan
+from fuserope.ir.primitives import formulas
+from fuserope.ir.sizes import Hints, product
+from fuserope.ir.values import Unsupported, Value, in_order
+
+_FACTORS = {"mul": slice(2), "addcmul": slice(1, 3)}
+_SCALINGS = "mul", "div", "div_by_number", "neg", "cast", "reshape", "permute"
+_ADDITIONS = "add", "sub", "add_scaled"
+
+
+class Structure(Enum):
+    ROWS = auto()
+    """Pointwise work, and reductions along rows."""
+    MATRICES = auto()
+    """A rank-one update of a matrix for each head."""
+    WINDOWS = auto()
+    """A short convolution over stored and new columns."""
+
+
+def structure_of(plan: Plan, hints: Hints) -> Structure:
+    if matrix_read(plan, hints):
+        return Structure.MATRICES
+    return Structure.WINDOWS if _slides_a_window(plan, hints) else Structure.ROWS
+
+
+def matrix_read(plan: Plan, hints: Hints) -> Value | None:
+    """The sum over a matrix whose result is added back as an outer product, if there is one.
+
+    That is a rank-one update, as in the delta rule.
+    """
+    updates: dict[Value, Value] = {}
+    for value in plan.values:
+        dense = [x for x in value.args if x.op not in (*values.SCALARS, "expand")]
+        if read := _sum_behind_outer_product(value, hints):
+            if value.op == "addcmul":
+                return read
+            updates[value] = read
+        elif value.op in _ADDITIONS and (update := next((x for x in dense if x in updates), None)):
+            return updates[update]
+        elif value.op in _SCALINGS and len(dense) == 1 and dense[0] in updates:
+            updates[value] = updates[dense[0]]
+    return None
+
+
+def _sum_behind_outer_product(value: Value, hints: Hints) -> Value | None:
+    factors = value.args[_FACTORS.get(value.op, slice(0))]
+    if value.op == "matmul" and value.args[0].shape[2] == 1:
+        factors = value.args
+    elif {x.op for x in factors} != {"expand"}:
+        return None
+    size = hints.of(product(value.shape))
+    sums = (x for x in in_order(factors) if x.op in (*formulas.SUMS, "matmul"))
+    reads = (x for x in sums if x.args[0].shape[-1] <= MAX_KEYS and _size(x, hints) == size)
+    return next(reads, None)
+
+
+def norms_of_the_output(plan: Plan, hints: Hints, steps: Sequence[Value]) -> list[Value]:
+    """Those of `steps` that reduce what a rank-one update gives, and so need all of it first."""
+    if not (read := matrix_read(plan, hints)):
+        return []
+    norms = (value for value in steps if value.op in formulas.REDUCTIONS)
+    smaller = (value for value in norms if _size(value, hints) < _size(read, hints))
+    return [value for value in smaller if read in in_order(value.args)]
+
+
+def _size(value: Value, hints: Hints) -> int:
+    """Of its largest operand."""
+    return max(hints.of(product(arg.shape)) for arg in value.args)
+
+
+def _slides_a_window(plan: Plan, hints: Hints) -> bool:
+    """Whether all its sums run over a few columns, whose two ends come from different inputs."""
+    sums = [value for value in plan.values if value.op in (*formulas.REDUCTIONS, "depthwise")]
+    return bool(sums) and all(
+        value.op == "depthwise" or _sums_a_window(value, hints) for value in sums
+    )
+
+
+def _sums_a_window(value: Value, hints: Hints) -> bool:
+    window = value.args[0]
+    if value.op not in formulas.SUMS or len(window.shape) != 3 or window.shape[2] > MAX_COLUMNS:
+        return False
+    try:
+        oldest, newest = inputs_at_the_ends(window, -1, Hints(hints.values))
+    except Unsupported:
+        return False
+    return bool(oldest - newest and newest - oldest)
+
+
+def inputs_at_the_ends(window: Value, dim: int, hints: Hints) -> list[set[int]]:
+    """The inputs that vary along the channels, in the first column and in the last."""
+    rank = len(window.shape)
+    others = [d for d in range(rank) if d != dim % rank and window.shape[d] != 1]
+    if not others:
+        raise Unsupported("it has one channel")
+    window = formulas.expand_all(window)
+    channel, found = Var("channel", window.shape[others[-1]]), []
+    for column in (0, window.shape[dim] - 1):
+        at = [Affine()] * rank
+        at[dim], at[others[-1]] = Affine(column), Affine.of(channel)
+        pieces = Evaluator(hints, "cpu").pieces(window, Box((channel,), tuple(at)))
+        terms = values.in_order(term for _, term in pieces)
+        found.append({x.attrs.slot for x in terms if x.op == "load" and x.vars})
+    return found

@@ -1,1 +1,0 @@
-"""The two handwritten ops of `fuserope.ops`, for callers that keep a pool of states."""

@@ -1,0 +1,79 @@
+"""Converts a boolean attention mask to a bias once, where ATen would do it in every layer.
+
+Before:  attention(q, k, v, mask); attention(q, k, v, mask)
+After:   bias = where(mask, 0, -inf); attention(q, k, v, bias); attention(q, k, v, bias)
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuserope.graph.examples import example
+from fuserope.graph.flow import Flow, can_reorder, storages
+from fuserope.graph.operands import free_symbols
+from fuserope.graph.source_lines import location, module_path
+from fuserope.ir.remarks import Hoisted
+from fuserope.passes.context import Context
+from fuserope.passes.merge_equal import insert
+from fuserope.patterns.attention import (
+    arguments_of,
+    attention_calls,
+    hidden_score,
+    kernel_of,
+    picks_attention_kernel,
+)
+
+aten = torch.ops.aten
+_OPERANDS = "query", "key", "value"
+
+
+def hoist_mask_bias(flow: Flow, context: Context) -> None:
+    """The bias depends on the attention kernel, so it is left to a graph that picks its own."""
+    if not can_reorder(flow) or picks_attention_kernel(flow):
+        return
+    users: dict[tuple[fx.Node, torch.dtype, float], list[fx.Node]] = defaultdict(list)
+    for call in attention_calls(flow):
+        mask, trace = arguments_of(call)["attn_mask"], flow.facts[call].trace
+        if not (mask and trace and example(mask).dtype == torch.bool):
+            continue
+        # Another size may get another kernel, and only infinity is common to them.
+        fixed = not free_symbols(*(size for x in trace.tensors for size in x.shape))
+        if (score := hidden_score(trace)) and (fixed or math.isinf(score)):
+            users[mask, example(call).dtype, score].append(call)
+    for (mask, dtype, score), (first, *later) in users.items():
+        if not later or any(flow.writes_between(s, first, later[-1]) for s in storages(mask)):
+            continue
+        options = {"dtype": dtype, "device": example(mask).device}
+        scores = [
+            insert(flow, first, "call_function", aten.scalar_tensor.default, (x,), options)
+            for x in (0.0, score)
+        ]
+        bias = insert(flow, first, "call_function", aten.where.self, (mask, *scores))
+        for call in (first, *later):
+            kernel = kernel_of(flow.facts[call].trace)
+            if (
+                _call_with(flow, call, attn_mask=bias)
+                and kernel_of(flow.facts[call].trace) != kernel
+            ):
+                _call_with(flow, call, attn_mask=mask)
+        context.remarks.append(
+            Hoisted(location(first), module_path(first), "mask (as a bias)", len(later))
+        )
+
+
+def _call_with(flow: Flow, call: fx.Node, **changes: Any) -> bool:
+    """Changes the arguments of `call`, unless ATen would then lose its fused kernel."""
+    old, kernel = (call.args, call.kwargs), kernel_of(flow.facts[call].trace)
+    given = arguments_of(call) | changes
+    call.args, call.kwargs = tuple(given.pop(name) for name in _OPERANDS), given
+    trace = flow.tracer.trace(call, flow.facts[call].mode)
+    if not trace or (kernel and not kernel_of(trace)):
+        call.args, call.kwargs = old
+        return False
+    flow.refresh(call)
+    return True

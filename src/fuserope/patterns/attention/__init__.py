@@ -1,1 +1,0 @@
-"""Calls of `scaled_dot_product_attention`, and cheaper operands for them."""

@@ -1,0 +1,205 @@
+"""Works out how a rewritten graph runs: its direct calls, and whether a CUDA graph can hold it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from fuserope.compat.cuda_graphs import stays_in_place
+from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.tracing import FakeTensor, has_address, inner_tensors, storage_key
+from fuserope.graph.examples import example, is_item, tensors_in
+from fuserope.graph.flow import RUN_ONCE, Flow, can_reorder, has_unknown_effect, storages
+from fuserope.graph.operands import concrete, free_symbols
+from fuserope.graph.rules import op_name
+from fuserope.graph.source_lines import location, missed, target_name
+from fuserope.graph.trace import is_unpacking
+from fuserope.graph.walk import reached
+from fuserope.ir.remarks import Reason, Remark
+from fuserope.ir.sizes import byte_length
+from fuserope.kernels.custom_ops.plan_op import runner_of
+from fuserope.kernels.target import runs_kernels
+from fuserope.runtime.guard import guard_settings
+from fuserope.runtime.spec import CallSite, CudaGraphSpec, InputMemory, RuntimeSpec
+
+MAX_BRANCHES = 3
+
+
+def analyse(flow: Flow, changed: bool, cuda_graphs: bool, remarks: list[Remark]) -> RuntimeSpec:
+    """If `cuda_graphs` are wanted and cannot be had, `remarks` gets the reason."""
+    sites = {call.name: _site(flow, call) for call in flow.facts if _is_site(flow, call)}
+    device, spec = _graphed_device(flow), RuntimeSpec(sites, inputs=tuple(input_memories(flow)))
+    if cuda_graphs and device:
+        if not (obstacle := next(obstacles(flow, device), None)):
+            spec = replace(spec, branches=tuple(branches(flow)), capturing=capturing(flow, device))
+        else:
+            node, why = obstacle
+            detail = f"this graph runs without a CUDA graph, because {why}"
+            advice = "Move this out of the compiled function, if its host time matters."
+            remarks.append(missed(node, Reason.NO_CUDA_GRAPH, detail, advice))
+    if not (changed or spec.capturing):
+        return RuntimeSpec()
+    return replace(spec, settings=guard_settings(device or torch.device("cpu")))
+
+
+def _graphed_device(flow: Flow) -> torch.device | None:
+    tensors = tensors_in([example(node) for node in flow.graph.nodes])
+    return next((x.device for x in tensors if x.is_cuda), None)
+
+
+def _is_site(flow: Flow, node: fx.Node) -> bool:
+    if not runner_of(node.target) or flow.is_tracked(node):
+        return False
+    return runs_kernels(example(node.all_input_nodes[0]).device)
+
+
+def _site(flow: Flow, call: fx.Node) -> CallSite:
+    def is_view(node: fx.Node) -> bool:
+        facts = flow.facts[node]
+        if is_unpacking(node):
+            return is_view(node.all_input_nodes[0])
+        alias = storages(node) and storages(node) <= facts.reads
+        one = sum(bool(tensors_in(example(x))) for x in node.all_input_nodes) == 1
+        return bool(facts.trace and facts.pure and alias and one and not facts.mode.autocast)
+
+    def kind(node: fx.Node) -> str:
+        if not isinstance(x := example(node), Tensor):
+            return "number"
+        guarded = node.op == "placeholder" and not free_symbols(*x.shape, *x.stride())
+        return "fixed" if guarded else "tensor"
+
+    nodes = sorted(reached([call], lambda node: filter(is_view, node.all_input_nodes)))
+    given = {x.name: kind(x) for node in nodes for x in node.all_input_nodes if x not in nodes}
+    device = example(call.all_input_nodes[0]).device
+    return CallSite(tuple(node.name for node in nodes[:-1]), given, device)
+
+
+def branches(flow: Flow) -> Iterator[tuple[str, ...]]:
+    groups: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    for node in flow.graph.find_nodes(op="call_function", target=F.linear):
+        x, *weights = node.all_input_nodes
+        if (
+            flow.facts[node].trace
+            and not node.kwargs
+            and all(w.op == "placeholder" for w in weights)
+        ):
+            groups[x].append(node)
+    for first, *others in groups.values():
+        group = [first, *(node for node in others if _can_run_at(flow, node, first))]
+        if len(group) > 1:
+            yield tuple(node.name for node in group[:MAX_BRANCHES])
+
+
+def _can_run_at(flow: Flow, node: fx.Node, first: fx.Node) -> bool:
+    facts = flow.facts[node]
+    if facts.mode != flow.facts[first].mode or facts.mode.autocast:
+        return False
+    return not any(flow.writes_between(storage, first, node) for storage in facts.reads)
+
+
+def obstacles(flow: Flow, device: torch.device) -> Iterator[tuple[fx.Node, str]]:
+    """The nodes that a replay would not do right, each with the reason."""
+    nodes = list(flow.graph.nodes)
+    if not can_reorder(flow):
+        yield next(n for n in nodes if "stream" in str(n.target).lower()), "it uses streams"
+    if flow.facts[nodes[0]].mode != flow.facts[nodes[-1]].mode:
+        yield nodes[-2], "it leaves the grad mode or autocast changed"
+    for inner in flow.walk():
+        if inner.owner and not inner.owner.startswith(RUN_ONCE):
+            yield nodes[-2], f"it has a `{inner.owner}`"
+        for node in inner.graph.nodes:
+            if why := _obstacle(inner, node, device):
+                yield next(iter(node.users), node) if node.op == "placeholder" else node, why
+
+
+def _obstacle(flow: Flow, node: fx.Node, device: torch.device) -> str | None:
+    facts, value, name = flow.facts[node], example(node), f"`{target_name(node)}`"
+    tensors = tensors_in(value)
+    if node.op == "placeholder" and not (isinstance(value, Tensor) or _is_number(value)):
+        return f"it takes a {type(value).__name__}"
+    if is_item(node) and _is_host_scalar(flow, node.all_input_nodes[0]):
+        return None
+    if is_item(node) or unknown_symbols(tensors):
+        return f"{name} reads a value back from the device"
+    if flow.is_tracked(node) and any(x.requires_grad for x in tensors):
+        return "gradients are needed"
+    if any(type(x) is not FakeTensor or x.layout != torch.strided or x.is_nested for x in tensors):
+        return f"{name} is not a plain tensor"
+    steps = facts.trace.steps if facts.trace else ()
+    made = facts.trace.tensors if facts.trace else tensors
+    scalars = [example(x) for x in (node, *node.all_input_nodes) if _is_host_scalar(flow, x)]
+    if other := next((x.device for x in made if x.device != device and x.dim()), None):
+        return f"{name} works on {other}"
+    if any(x.device != device for x in tensors) and not _is_host_scalar(flow, node):
+        return f"{name} works on {tensors[0].device}"
+    copies = {"lift_fresh", *(("_to_copy", "copy") if scalars else ())}
+    if any(op_name(step.op) in copies for step in steps):
+        return f"{name} copies from the CPU"
+    for op in (step.op for step in steps):
+        if (
+            op.namespace not in ("aten", "prims", "fuserope")
+            or torch.Tag.cudagraph_unsafe in op.tags
+        ):
+            return f"a replay would skip the Python code of `{op.name()}`"
+    if has_unknown_effect(flow, node) and node.op != "output":
+        return f"{name} has an unknown effect"
+    return None
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float, torch.SymInt, torch.SymFloat))
+
+
+def _is_host_scalar(flow: Flow, node: fx.Node) -> bool:
+    value = example(node)
+    if not (node.op == "placeholder" and isinstance(value, Tensor) and value.is_cpu):
+        return False
+    return not value.dim() and not flow.is_written(node)
+
+
+def capturing(flow: Flow, device: torch.device) -> CudaGraphSpec:
+    places: dict[str, list[int]] = {name: [] for name in ("bound", "copied", "numbers", "on_host")}
+    written = []
+    windows = any("as_strided" in target_name(node) for node in flow.graph.nodes)
+    for position, node in enumerate(flow.graph.find_nodes(op="placeholder")):
+        value = example(node)
+        if changes := flow.is_written(node):
+            written.append(position)
+        if not isinstance(value, Tensor):
+            role = "numbers"
+        elif value.is_cpu:
+            role = "on_host"
+        else:
+            odd = windows or value.is_conj() or value.is_neg() or _may_repeat(value)
+            role = "bound" if changes or odd or stays_in_place(node) else "copied"
+        places[role].append(position)
+    roles = {role: tuple(positions) for role, positions in places.items()}
+    where = location(flow.graph.output_node().prev)
+    return CudaGraphSpec(device, written=tuple(written), location=where, **roles)
+
+
+def _may_repeat(x: Tensor) -> bool:
+    """Whether two of its elements may share an address, so that it cannot be copied into."""
+    reach = 1
+    for stride, size in sorted(zip(*concrete((x.stride(), x.shape)))):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def input_memories(flow: Flow) -> Iterator[InputMemory]:
+    """The memory of each tensor that the graph takes, for the run-time guard."""
+    for position, node in enumerate(flow.graph.find_nodes(op="placeholder")):
+        given = example(node)
+        for part, x in enumerate(inner_tensors(given) if isinstance(given, Tensor) else ()):
+            if has_address(x):
+                static = all(type(n) is int for n in (*x.shape, *x.stride()))
+                length = byte_length(x) if static else None
+                written = bool(flow.writers.get(storage := storage_key(x)))
+                yield InputMemory(position, None if x is given else part, storage, written, length)

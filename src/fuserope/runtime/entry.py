@@ -1,0 +1,35 @@
+"""Builds the function that Dynamo calls: guards, around CUDA graphs, around straight-line code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuserope.compat.artifacts import compiled_again
+from fuserope.conditions import settings
+from fuserope.runtime.cuda_graphs import Replays
+from fuserope.runtime.guard import guarded
+from fuserope.runtime.program import program
+from fuserope.runtime.spec import RuntimeSpec
+
+Run = Callable[..., Any]
+
+
+def entry_point(
+    module: fx.GraphModule, spec: RuntimeSpec, original: Callable[[], fx.GraphModule]
+) -> Run:
+    """`original` makes the graph for the calls that a guard rejects."""
+    run = program(module, spec)
+    if spec.capturing:
+        run = Replays(run, lambda: program(module, spec, branching=True), spec.capturing)
+    if spec.inputs is not None:
+        run = guarded(run, original, spec.inputs)
+    if not spec.settings:
+        return run
+    device, expected = torch.device(spec.settings[0]), spec.settings[1]
+    recompiled = functools.cache(lambda: compiled_again(original()))
+    return lambda *args: (run if repr(settings(device)) == expected else recompiled())(*args)
