@@ -3,7 +3,7 @@
 import pytest
 
 from support.check_models import Options, faults
-from support.marks import every_other
+from support.marks import INDUCTOR, every_other
 from support.zoo import CASES
 
 VARIED = ["qwen3", "flux", "wan", "deepseek_v3", "timm_eva02", "dinov3", "qwen_image"]
@@ -26,5 +26,5 @@ def test_decode_step(name, device):
 
 
 def test_under_inductor(device):
-    options = Options(backend="fuserope", device=device, close=True)
+    options = Options(options=INDUCTOR, device=device, close=True)
     assert not list(faults(CASES["qwen3"], options))

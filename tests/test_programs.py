@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.check_programs import check
-from support.marks import every_other
+from support.marks import INDUCTOR, every_other
 from support.programs import CASES
 
 TOO_SLOW_TO_INTERPRET = {"axis_above_65535"}
@@ -26,8 +26,8 @@ ON_CPU_INDUCTOR = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_eager_backend_has_eagers_bits(name, device):
-    problem, _ = check(CASES[name], "fuserope_eager", device, bitwise=True)
+def test_it_has_eagers_bits(name, device):
+    problem, _ = check(CASES[name], device)
     assert problem is None
 
 
@@ -35,7 +35,7 @@ def test_eager_backend_has_eagers_bits(name, device):
 @pytest.mark.interpreted
 @pytest.mark.parametrize("name", every_other(n for n in CASES if n not in TOO_SLOW_TO_INTERPRET))
 def test_interpreted_kernels_have_eagers_bits(name, kernel_device):
-    problem, _ = check(CASES[name], "fuserope_eager", kernel_device, bitwise=True)
+    problem, _ = check(CASES[name], kernel_device)
     assert problem is None
 
 
@@ -44,6 +44,6 @@ def test_interpreted_kernels_have_eagers_bits(name, kernel_device):
     [(name, "cpu") for name in sorted(ON_CPU_INDUCTOR)]
     + [pytest.param(n, "cuda", marks=pytest.mark.gpu) for n in CASES if n not in INDUCTOR_FAILS],
 )
-def test_inductor_backend_is_right(name, device):
-    problem, _ = check(CASES[name], "fuserope", device, expect=False)
+def test_it_is_right_under_inductor(name, device):
+    problem, _ = check(CASES[name], device, INDUCTOR)
     assert problem is None

@@ -6,6 +6,7 @@ import torch
 
 from fuserope.__main__ import main
 from fuserope.check import run
+from fuserope.kernels.custom_ops import runner
 
 
 def test_every_kind_of_region_is_fused_and_exact(capsys):
@@ -20,7 +21,7 @@ def test_every_kind_of_region_is_fused_and_exact(capsys):
 def test_a_wrong_bit_gives_status_1(capsys, monkeypatch):
     monkeypatch.setattr(run, "SAMPLES", {"SwiGLU": run.SAMPLES["SwiGLU"]})
     monkeypatch.setattr(run, "chosen_device", lambda: torch.device("cpu"))
-    monkeypatch.setattr(PlanOp, "_packed", lambda _, outputs: outputs[0] * 1.01)
+    monkeypatch.setattr(runner, "packed", lambda outputs: outputs[0] * 1.01)
     assert main(["check"]) == 1
     printed = capsys.readouterr().out
     assert "WRONG" in printed and "skipped: no GPU" in printed

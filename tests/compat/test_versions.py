@@ -25,18 +25,10 @@ def test_an_untested_torch_warns_once(version, count, monkeypatch):
 
 
 def test_the_patches_fit_this_torch():
-    assert versions.signature_mismatch(*partitions._NEEDED, *wrapper._NEEDED) is None
+    assert versions.signature_mismatch(*partitions._NEEDED) is None
 
 
 def test_a_changed_scheduler_is_not_patched(monkeypatch):
     monkeypatch.setattr(Scheduler, "get_graph_partition_signature", changed := lambda self: [])
     with partitions.only_real_inputs():
         assert Scheduler.get_graph_partition_signature is changed
-
-
-def test_a_changed_code_generator_calls_the_op_in_its_own_way(monkeypatch):
-    monkeypatch.setattr(wrapper, "_NEEDED", ["torch._inductor.codegen.wrapper:Renamed"])
-    monkeypatch.setattr(wrapper, "_lines", None)
-    with torch._inductor.config.patch(force_disable_caches=True):
-        report = assert_fuses(rope, *torch.randn(3, 1031, 64), count=1, backend="fuserope")
-    assert "fuserope.rope" in report.graphs[0].after and not report.missed

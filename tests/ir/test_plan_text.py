@@ -9,19 +9,20 @@ import pytest
 import torch
 
 import fuserope
-from fuserope.ir.plan_text import dumps, loads
+from fuserope.ir.plan_text import dump_op, dumps, load_op, loads
+from fuserope.kernels.custom_ops.plan_op import plan_op
 
 from support import decode_steps, spellings
 from support.marks import every_other
+from support.plans import runner_of
 from support.programs import rms, rope
 
 SCRIPT = """
 import sys, torch
-from fuserope.ir.plan_text import StoredOp
-from fuserope.kernels.custom_ops.prepare import op_of
-text, name, args, want, after = torch.load(sys.argv[1])
-op = op_of(StoredOp.loads(text)).overload
-assert op.name() == f"fuserope::{name}"
+from fuserope.ir.plan_text import load_op
+from fuserope.kernels.custom_ops.plan_op import plan_op
+text, args, want, after = torch.load(sys.argv[1])
+op = plan_op(*load_op(text))
 got = op(*args)
 torch.testing.assert_close([got, args], [want, after], rtol=0, atol=0)
 """
@@ -46,12 +47,12 @@ def cases():
 def first_call(name, dynamic, monkeypatch):
     """The op that the case is compiled to, and its arguments."""
     function, *args = cases()[name]
-    compiled = torch.compile(function, backend="fuserope_eager", dynamic=dynamic)
+    compiled = torch.compile(function, backend="fuserope", dynamic=dynamic)
     with fuserope.record() as report:
         compiled(*args)
-    op, calls = PlanOp._defined[report.fused[0].op], []
-    monkeypatch.setattr(op, "_devices", {})
-    monkeypatch.setattr(op, "build", lambda given: calls.append(copy.deepcopy(given)))
+    op, calls = runner_of(report.fused[0]), []
+    bind = op.bind
+    monkeypatch.setattr(op, "bind", lambda given: calls.append(copy.deepcopy(given)) or bind(given))
     compiled(*args)
     return op, calls[0]
 
@@ -68,7 +69,7 @@ def test_a_plan_reads_back_equal(name, dynamic, monkeypatch):
 def test_another_process_defines_the_op_from_the_text(name, monkeypatch, tmp_path):
     op, args = first_call(name, True, monkeypatch)
     after = copy.deepcopy(args)
-    torch.save((op.stored.dumps(), op.name, args, op.overload(*after), after), tmp_path / "call.pt")
+    torch.save((dump_op(op.plan), args, op(*after), after), tmp_path / "call.pt")
     subprocess.run([sys.executable, "-c", SCRIPT, tmp_path / "call.pt"], check=True)
 
 
@@ -86,7 +87,7 @@ STORED = (Path(__file__).parent / "stored_op_1.json").read_text(encoding="utf-8"
 def test_a_plan_of_version_1_runs():
     function, x, cos, sin, cache, position = cases()["cache"]
     theirs = cache.clone()
-    got = op_of(StoredOp.loads(STORED)).overload(x, cos, sin, cache, position)
+    got = plan_op(*load_op(STORED))(x, cos, sin, cache, position)
     assert torch.equal(got, function(x, cos, sin, theirs, position)) and torch.equal(cache, theirs)
 
 
@@ -104,4 +105,4 @@ def test_a_plan_of_version_1_runs():
 )
 def test_a_stored_plan_is_validated(text, words):
     with pytest.raises(ValueError, match=words):
-        StoredOp.loads(text)
+        load_op(text)

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fuserope.kernels.launch.executable import Executable
-from fuserope.runtime import analysis as schedule
+from fuserope.kernels.custom_ops import runner
+from fuserope.kernels.custom_ops.runner import Runner
+from fuserope.runtime import analysis
 
 from support.check_programs import PREFIX, profiled
 from support.programs import rope
@@ -13,10 +14,10 @@ from support.programs import rope
 
 @pytest.fixture
 def full_calls(monkeypatch, fresh_verdicts):
-    seen, run = [], Executable.run
-    monkeypatch.setattr(attempts, "_gets_loops", lambda *_: True)
-    monkeypatch.setattr(schedule, "runs_kernels", lambda device: True)
-    monkeypatch.setattr(Executable, "run", lambda *args: seen.append(args) or run(*args))
+    seen, bind = [], Runner.bind
+    for module in (runner, analysis):
+        monkeypatch.setattr(module, "runs_kernels", lambda device: True)
+    monkeypatch.setattr(Runner, "bind", lambda *args: seen.append(args) or bind(*args))
     return seen
 
 
@@ -31,7 +32,7 @@ def arguments(device, tokens=5):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_known_layouts_need_only_addresses(dynamic, device, full_calls):
-    compiled = torch.compile(layer, backend="fuserope_eager", dynamic=dynamic)
+    compiled = torch.compile(layer, backend="fuserope", dynamic=dynamic)
     for number, tokens in enumerate((5, 7, 7, 5)):
         args = arguments(device, tokens)
         full_calls.clear()
@@ -40,14 +41,14 @@ def test_known_layouts_need_only_addresses(dynamic, device, full_calls):
 
 
 def test_a_misaligned_argument_takes_the_full_call(device, full_calls):
-    compiled, (x, cos, sin) = torch.compile(layer, backend="fuserope_eager"), arguments(device)
+    compiled, (x, cos, sin) = torch.compile(layer, backend="fuserope"), arguments(device)
     compiled(x, cos, sin)
     shifted = torch.randn(41, device=device)[1:].view(5, 8)
     torch.testing.assert_close(compiled(x, shifted, sin), layer(x, shifted, sin))
 
 
 def test_profilers_and_modes_see_the_op(device, full_calls):
-    compiled, args = torch.compile(layer, backend="fuserope_eager"), arguments(device)
+    compiled, args = torch.compile(layer, backend="fuserope"), arguments(device)
     compiled(*args)
     with profiled() as profiler:
         compiled(*args)

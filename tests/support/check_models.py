@@ -56,7 +56,6 @@ class RotationSpy(TorchDispatchMode):
 
 @dataclass(frozen=True)
 class Options:
-    backend: str = "fuserope_eager"
     device: str = "cpu"
     dtype: str = "bfloat16"
     options: dict | None = None
@@ -123,7 +122,7 @@ def faults(case: Case, options: Options) -> Iterator[str]:
     eager = Run(model, inputs())
     torch._dynamo.reset()
     compiled = torch.compile(
-        model, backend=options.backend, dynamic=options.dynamic or None, options=options.options
+        model, backend="fuserope", dynamic=options.dynamic or None, options=options.options
     )
     with torch.no_grad():
         compiled(**inputs())

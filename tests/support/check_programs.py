@@ -16,6 +16,7 @@ from torch._library.utils import lookup_op
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
+from support.marks import INDUCTOR
 from support.programs import Case
 
 PREFIX = "fuserope::"
@@ -157,11 +158,12 @@ def difference(got, want, bitwise):
     return None
 
 
-def check(case: Case, backend, device="cpu", options=None, bitwise=False, expect=True):
+def check(case: Case, device="cpu", options=None):
     """Returns (the first failure or None, the number of fused ops in each warm call)."""
+    exact = options != INDUCTOR
 
     def compiler(program):
-        return torch.compile(program, backend=backend, dynamic=case.dynamic, options=options)
+        return torch.compile(program, backend="fuserope", dynamic=case.dynamic, options=options)
 
     reference, counts = list(execute(case, device)), []
     torch._dynamo.reset()
@@ -173,11 +175,11 @@ def check(case: Case, backend, device="cpu", options=None, bitwise=False, expect
         torch._inductor.config.patch(fallback_random=True),
     ):
         for (call, got, ops), (_, want, before) in zip(execute(case, device, compiler), reference):
-            if problem := difference(got, want, bitwise):
+            if problem := difference(got, want, exact):
                 return f"{call}: {problem}", counts
             if ops is not None:
                 # A fused op counts only if it took work away.
                 counts.append(ops[0] if ops[1] < before[1] else 0)
-    if expect and case.expect == "fuse" and 0 in counts:
+    if exact and case.expect == "fuse" and 0 in counts:
         return f"not fused: {PREFIX} ops per warm call {counts}", counts
     return None, counts

@@ -5,7 +5,7 @@ import torch
 import fuserope
 
 
-def assert_as_eager(scenario, function, backend="fuserope_eager", tolerance=0, **settings):
+def assert_as_eager(scenario, function, backend="fuserope", tolerance=0, **settings):
     """`scenario` gets the function, makes its own inputs, and calls it. Returns the report."""
     torch.manual_seed(0)
     want = scenario(function)

@@ -1,6 +1,11 @@
-"""Shares a long list of cases between `make test` and `make test-all`."""
+"""Marks that say which cases run, and with which options."""
 
 import pytest
+
+INDUCTOR = {"fuserope.exact": False}
+with_and_without_inductor = pytest.mark.parametrize(
+    "options", [{}, INDUCTOR], ids=["exact", "inductor"]
+)
 
 
 def every_other(cases, start=0):

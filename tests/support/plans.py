@@ -9,9 +9,9 @@ from fuserope.graph.examples import call
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.trace import Mode, Tracer
-from fuserope.ir.sizes import Hints
-from fuserope.kernels.target import runs_kernels
-from fuserope.options import Options
+from fuserope.kernels.exact.formula_choice import lower_unchecked
+from fuserope.kernels.launch.executable import Executable
+from fuserope.kernels.target import Target
 from fuserope.passes.snapshot import Snapshot
 from fuserope.patterns.rope.pattern import Rope
 from fuserope.regions.grouping import Grouping
@@ -42,9 +42,11 @@ def cuda_plan(function, *args, pattern=Rope):
     with torch.no_grad():
         _move_to_cuda(module := dynamo_graph(function, *args))
         info = GraphInfo(Flow(module, Mode.current(), Tracer()))
-    grouping = Grouping(pattern(info, Setting(Options(exact=True), False, runs_kernels), []))
+    grouping = Grouping(pattern(info, []))
     group = grouping.next_group()
-    return grouping.shedding(group, lambda barred, _: grouping.pattern.extract(group, barred)).plan
+    return grouping.retry_without_node(
+        group, lambda barred, _: grouping.pattern.extract(group, barred)
+    ).plan
 
 
 def _move_to_cuda(module):
@@ -62,11 +64,21 @@ def _move_to_cuda(module):
                 node.meta["example_value"] = call(node, args, kwargs)
 
 
-def programs(plan, target, needs_grad=None):
-    """The kernels of `plan` or of its backward, with ATen's order wherever it is known."""
-    if needs_grad:
-        plan = backward_plan(plan, needs_grad, Hints(()))
-    return FormulaChoice(False, ()).fitted(plan, (), target)[1].programs
+def programs(plan, target):
+    """The kernels of `plan`, with ATen's order wherever it is known."""
+    return lower_unchecked(plan, (), target).programs
+
+
+def run_unchecked(plan, args):
+    """Runs the kernels of `plan` with the likeliest formulas, which no probe has accepted."""
+    device = args[0].device
+    lowered = lower_unchecked(plan, (), Target.of(device))
+    return Executable(plan, lowered, device).bind(()).call(*args)
+
+
+def runner_of(remark):
+    """What runs the op that a report names."""
+    return getattr(torch.ops.fuserope, remark.op).default.runner
 
 
 def machine_code(compiled, folder):

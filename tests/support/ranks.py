@@ -24,6 +24,7 @@ import fuserope
 
 from support import spellings
 from support.check_programs import profiled
+from support.marks import INDUCTOR
 from support.training import assert_follows, assert_fused, loss_curve, task
 
 RANKS = 2
@@ -45,7 +46,7 @@ def ddp(mesh):
 
     # Dynamo cuts the graph at each bucket, and this model is smaller than the usual first one.
     with fuserope.record() as report, mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1000):
-        got = gradients(partial(torch.compile, backend="fuserope_eager"))
+        got = gradients(partial(torch.compile, backend="fuserope"))
     assert len(report.graphs) > 1
     assert_fused(report, 2)
     torch.testing.assert_close(got, gradients(lambda model: model), rtol=1e-4, atol=1e-6)
@@ -56,7 +57,7 @@ def fsdp(name, mesh):
         model, blocks, loss = task(name, seed=dist.get_rank())
         for block in blocks:
             if compile:
-                block.compile(backend="fuserope_eager")
+                block.compile(backend="fuserope")
             fully_shard(block, mesh=mesh)
         return loss_curve(fully_shard(model, mesh=mesh), loss)
 
@@ -79,7 +80,7 @@ def parallel_plan(mesh):
         return collectives(lambda: float(loss(prepared).detach()))
 
     with fuserope.record() as report:
-        got = step(partial(torch.compile, backend="fuserope_eager"))
+        got = step(partial(torch.compile, backend="fuserope"))
     assert_fused(report, 2)
     assert all(record.norm and "2, 11, 32]" in record.layout for record in report.fused)
     assert got == step(lambda model: model)
@@ -110,7 +111,7 @@ DTENSORS = {
 }
 
 
-def dtensors(name, backend, dynamic, mesh):
+def dtensors(name, mesh, dynamic=False, options=None):
     function, heads, weight, tables = DTENSORS[name]
     shapes = (3, 6, 64), (3, 6, 64), (64 if function is across_heads else 16,), (6, 8), (6, 8)
     whole = [torch.randn(shape, requires_grad=True) for shape in shapes]
@@ -124,7 +125,9 @@ def dtensors(name, backend, dynamic, mesh):
         outputs = function(*args)
         return outputs, torch.autograd.grad(outputs, args, [y.detach() for y in outputs])
 
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        function, backend="fuserope", fullgraph=True, dynamic=dynamic, options=options
+    )
     with fuserope.record() as report:
         step(compiled, args)
     assert_fused(report, 1)
@@ -136,7 +139,7 @@ def dtensors(name, backend, dynamic, mesh):
     assert ours <= theirs and (theirs > 0 or function is not across_heads), (ours, theirs)
     for a, b in zip(got, want, strict=True):
         assert (type(a), a.placements, a.stride()) == (DTensor, b.placements, b.stride())
-        assert backend == "fuserope" or torch.equal(a.to_local(), b.to_local())
+        assert options == INDUCTOR or torch.equal(a.to_local(), b.to_local())
     found = [x.full_tensor() for x in (*got, *gradients)]
     expected = [x for part in step(function, whole) for x in part]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
@@ -147,16 +150,16 @@ def uneven_shards(mesh):
     x = distribute_tensor(torch.randn(3, 5, 16), mesh, [Shard(0)])
     cos, sin = (distribute_tensor(torch.randn(5, 8), mesh, [Replicate()]) for _ in range(2))
     with fuserope.record() as report:
-        got = torch.compile(spellings.rotate_half, backend="fuserope_eager")(x, cos, sin)
+        got = torch.compile(spellings.rotate_half, backend="fuserope")(x, cos, sin)
     assert not report.fused and [miss.reason for miss in report.missed] == ["unsupported_tensor"]
     assert torch.equal(got.to_local(), spellings.rotate_half(x, cos, sin).to_local())
 
 
 CHECKS = {
     # First, so that both ranks compile it into the empty cache at the same time.
-    "dtensor, heads, inductor": partial(dtensors, "heads", "fuserope", False),
-    **{f"dtensor, {name}": partial(dtensors, name, "fuserope_eager", False) for name in DTENSORS},
-    "dtensor, heads, dynamic": partial(dtensors, "heads", "fuserope_eager", True),
+    "dtensor, heads, inductor": partial(dtensors, "heads", options=INDUCTOR),
+    **{f"dtensor, {name}": partial(dtensors, name) for name in DTENSORS},
+    "dtensor, heads, dynamic": partial(dtensors, "heads", dynamic=True),
     "dtensor, uneven shards": uneven_shards,
     "parallel plan": parallel_plan,
     "ddp": ddp,

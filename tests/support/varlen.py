@@ -55,12 +55,12 @@ def device_read_backs(function, *args, **kwargs):
     return sum("DtoH" in event.name for event in profiler.events())
 
 
-def compile_and_compare(function, *calls, backend="fuserope_eager", **settings):
+def compile_and_compare(function, *calls, backend="fuserope", **settings):
     """Checks each call against eager, on copies of its tensors. Returns (compiled, report)."""
     options = {"fuserope.glue": False} | settings.pop("options", {})  # so that ops can be counted
     settings |= {"options": options} if isinstance(backend, str) and "mode" not in settings else {}
     compiled = torch.compile(function, backend=backend, **settings)
-    exact = {"rtol": 0, "atol": 0} if backend == "fuserope_eager" else {}
+    exact = {"rtol": 0, "atol": 0} if options.get("fuserope.exact", True) else {}
     with fuserope.record() as report:
         for args in calls:
             results = []

@@ -49,7 +49,7 @@ def _try(sample: Sample, device: torch.device) -> dict[str, Any]:
             for n, shape in enumerate(shapes)
         ]
 
-    ours, compiled = make(), torch.compile(sample.function, backend="fuserope_eager", dynamic=False)
+    ours, compiled = make(), torch.compile(sample.function, backend="fuserope", dynamic=False)
     theirs = [x.clone() for x in ours]
     with record() as report:
         got = [*compiled(*ours), *ours[first_written:]]

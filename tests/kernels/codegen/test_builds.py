@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fuserope.kernels.custom_ops import prepare
+import fuserope
 from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import HAS_TRITON, Target
 
 from support import glue, spellings
-from support.plans import cuda_plan, machine_code, programs
+from support.plans import cuda_plan, machine_code, programs, runner_of
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 TARGETS = [*(Target("cuda", arch) for arch in (80, 90, 100, 120)), Target("hip", "gfx942")]
@@ -29,8 +29,8 @@ def plan_of(turn, norm=None, tables=torch.bfloat16, tokens=1024, dim=128):
     return cuda_plan(function, q, k, torch.randn(dim).bfloat16(), cos, sin)
 
 
-def assembly(plan, target, **options):
-    (program,) = programs(plan, target, **options)
+def assembly(plan, target):
+    (program,) = programs(plan, target)
     return kernel_of(program).compile(target).asm["ptx" if target.backend == "cuda" else "amdgcn"]
 
 
@@ -50,11 +50,10 @@ def test_the_assembler_contracts_nothing_either(turn, target, tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))
-def test_a_norm_and_its_backward_build(target):
+def test_a_norm_builds(target):
     plan = plan_of(spellings.rotate_half, spellings.round_then_weigh)
-    built = [*programs(plan, target), *programs(plan, target, [True] * 3 + [False] * 2)]
-    assert len(built) == 3
-    assert all(kernel_of(program).compile(target).kernel for program in built)
+    (program,) = programs(plan, target)
+    assert kernel_of(program).compile(target).kernel
 
 
 @pytest.mark.parametrize("norm", spellings.NORMS)
@@ -95,10 +94,7 @@ def test_bfloat16_arithmetic_is_packed_where_the_gpu_has_it():
 
 
 @pytest.mark.parametrize("name", ["l2", "modulated", "two norms"])
-def test_a_wide_row_builds_with_whole_vectors(name, monkeypatch):
-    requests, stock, target = [], prepare.prepare, Target("cuda", 90)
-    monkeypatch.setattr(prepare, "prepare", lambda *x: requests.append(x[0]) or stock(*x))
-    torch.compile(glue.NORMS[name], backend="fuserope_eager")(*glue.inputs(3, 1152, torch.bfloat16))
-    plan = replace(requests[0].plan, device="cuda")
-    (program,) = FormulaChoice(False, ()).lower(plan, (), target).programs
-    assert "st.global.v2" in kernel_of(program).compile(target).asm["ptx"]
+def test_a_wide_row_builds_with_whole_vectors(name):
+    (region,) = fuserope.explain(glue.NORMS[name])(*glue.inputs(3, 1152, torch.bfloat16)).glue
+    plan = replace(runner_of(region).plan, device="cuda")
+    assert "st.global.v2" in assembly(plan, HOPPER)

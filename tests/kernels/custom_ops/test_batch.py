@@ -10,6 +10,7 @@ import torch
 
 from fuserope.compat.caches import triton_key
 from fuserope.kernels.custom_ops import batch, prepare
+from fuserope.kernels.custom_ops.runner import Runner
 from fuserope.kernels.exact import samples
 from fuserope.kernels.exact.verify import verdicts
 from fuserope.kernels.launch import builders
@@ -17,6 +18,7 @@ from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import Target
 from fuserope.testing import assert_fuses, assert_glue, assert_refuses
 
+from support.plans import programs, runner_of
 from support.programs import rope
 
 
@@ -30,7 +32,7 @@ def arguments(device):
 
 @pytest.fixture
 def deferred(monkeypatch, fresh_verdicts):
-    monkeypatch.setattr(batch, "_builds_ahead", lambda request: True)
+    monkeypatch.setattr(batch, "_builds_ahead", lambda device: True)
 
 
 def test_the_report_has_the_checked_kernels(deferred, kernel_device, monkeypatch, caplog):
@@ -42,9 +44,9 @@ def test_the_report_has_the_checked_kernels(deferred, kernel_device, monkeypatch
 
 
 def test_a_kernel_that_fails_late_leaves_the_others_fused(deferred, kernel_device, monkeypatch):
-    check = prepare._difference
+    check = Runner._difference
     monkeypatch.setattr(
-        prepare, "_difference", lambda r, *x: "wrong" if r.plan.kind == "rope" else check(r, *x)
+        Runner, "_difference", lambda r, *x: "wrong" if r.plan.kind == "rope" else check(r, *x)
     )
     with pytest.warns(RuntimeWarning, match="keeps its PyTorch ops"):
         assert assert_refuses(model, *arguments(kernel_device), reason="mismatch").glue
@@ -76,10 +78,8 @@ def test_a_builder_fills_the_cache_that_this_process_reads(hashed, monkeypatch, 
         key.set_result("another key")
         monkeypatch.setattr(triton.runtime.cache, "triton_key", key.result)
     monkeypatch.setattr(builders, "triton_key", lambda: key)
-    requests, stock, target = [], prepare.prepare, Target("cuda", 90)
-    monkeypatch.setattr(prepare, "prepare", lambda *x: requests.append(x[0]) or stock(*x))
-    assert_fuses(rope, *arguments("cpu"))
-    (program,) = FormulaChoice(False, ()).lower(requests[0].plan, (), target).programs
+    (region,), target = assert_fuses(rope, *arguments("cpu")).fused, Target("cuda", 90)
+    (program,) = programs(runner_of(region).plan, target)
     with triton.knobs.cache.scope(), builders.Builders() as pool:
         triton.knobs.cache.dir = str(tmp_path)
         pool.start(program, target).result()

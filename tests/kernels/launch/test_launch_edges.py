@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import fuserope
+from fuserope.kernels.custom_ops import plan_op
 from fuserope.kernels.launch import binaries
-from fuserope.kernels.launch.executable import Executable
 
 from support import programs, spellings
+from support.marks import INDUCTOR, with_and_without_inductor
 
 pytestmark = pytest.mark.gpu
-BACKENDS = ["fuserope_eager", "fuserope"]
 
 
 def normed(q, k, cos, sin):
@@ -28,8 +28,8 @@ def arguments(b=2, h=4, s=33, d=64):
     return randn(b, h, s, d), randn(b, h, s, d), randn(s, d), randn(s, d)
 
 
-def fused(function, args, backend="fuserope_eager", **options):
-    compiled = torch.compile(function, backend=backend, **options)
+def fused(function, args, **settings):
+    compiled = torch.compile(function, backend="fuserope", **settings)
     with fuserope.record() as report:
         compiled(*args)
     assert len(report.fused) == 1
@@ -91,10 +91,14 @@ def test_odd_shapes(turn, dim):
     assert_same(fused(function, args)(*args), function(*args))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_runs_on_the_current_stream(backend):
+@with_and_without_inductor
+def test_runs_on_the_current_stream(options):
     args = arguments()
-    compiled, fresh, side = fused(normed, args, backend), randn(*args[0].shape), torch.cuda.Stream()
+    compiled, fresh, side = (
+        fused(normed, args, options=options),
+        randn(*args[0].shape),
+        torch.cuda.Stream(),
+    )
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the old Q
@@ -104,10 +108,10 @@ def test_runs_on_the_current_stream(backend):
     assert_same(got, normed(*args))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_graph_replay_sees_changed_tables(backend):
+@with_and_without_inductor
+def test_graph_replay_sees_changed_tables(options):
     args = arguments()
-    compiled, graph = fused(normed, args, backend), torch.cuda.CUDAGraph()
+    compiled, graph = fused(normed, args, options=options), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         got = compiled(*args)
     for _ in range(3):
@@ -117,10 +121,10 @@ def test_graph_replay_sees_changed_tables(backend):
         assert_same(got, normed(*args))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_inference_never_synchronises(backend):
+@with_and_without_inductor
+def test_inference_never_synchronises(options):
     args = arguments()
-    compiled = fused(normed, args, backend, dynamic=True)
+    compiled = fused(normed, args, options=options, dynamic=True)
     other = arguments(s=50)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -135,7 +139,9 @@ def test_inductor_modes_capture_the_kernel(mode):
     from torch._dynamo.utils import counters
 
     counters.clear()
-    compiled = fused(normed, arguments(), "fuserope", mode=mode)
+    compiled = fused(
+        normed, arguments(), options=torch._inductor.list_mode_options(mode) | INDUCTOR
+    )
     for _ in range(4):
         args = arguments()
         assert_same([x.clone() for x in compiled(*args)], normed(*args))
@@ -163,9 +169,9 @@ def test_a_binary_that_triton_loaded_outlives_its_kernel(monkeypatch):
     monkeypatch.setattr(binaries, "static_launcher", lambda c, *_: loaded.append(weakref.ref(c)))
     args = arguments(h=7, d=24)
     assert_same(fused(normed, args)(*args), normed(*args))
-    for op in PlanOp._defined.values():
-        for kernels in (x for x, _ in op._devices.values() if isinstance(x, Executable)):
-            kernels._calls.clear(), kernels._variants.clear()
-            kernels._recent = lambda *_: None
+    for op in plan_op._OPS.values():
+        op.runner._variants.clear()
+        op.runner._bindings.clear()
+    torch.compiler.reset()
     gc.collect()
     assert loaded and all(reference() for reference in loaded)

@@ -5,14 +5,13 @@ import math
 import pytest
 import torch
 
-from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.target import Target
 from fuserope.patterns.glue.pattern import Glue
 from fuserope.testing import assert_glue
 
 from support import glue
 from support.marks import every_other
-from support.plans import cuda_plan, programs
+from support.plans import cuda_plan, programs, run_unchecked
 
 pytestmark = pytest.mark.filterwarnings("error:fuserope")
 
@@ -37,7 +36,7 @@ def test_the_kernel_is_right(name, kernel_device):
 
 @pytest.mark.parametrize("name", every_other(glue.ALL))
 def test_sizes_may_change(name, device):
-    compiled = torch.compile(glue.ALL[name], backend="fuserope_eager", dynamic=True)
+    compiled = torch.compile(glue.ALL[name], backend="fuserope", dynamic=True)
     report = assert_glue(glue.ALL[name], *glue.inputs(11, 96, torch.bfloat16, device), dynamic=True)
     assert not report.outside
     for number, rows in enumerate([11, 5, 7, 40]):
@@ -115,8 +114,7 @@ def test_the_statistics_of_a_norm_have_atens_bits(width):
 def test_a_kernel_stores_the_statistics_of_a_norm(width, kernel_device):
     x, y = torch.randn(2, 3, width).unbind()
     plan = cuda_plan(with_statistics, x, y, pattern=Glue)
-    kernel = Executable(plan, FormulaChoice(False, ()).lower, lambda _: None)
-    got = kernel.run([x.to(kernel_device), y.to(kernel_device)])
+    got = run_unchecked(plan, [x.to(kernel_device), y.to(kernel_device)])
     torch.testing.assert_close(got, with_statistics(x, y), check_device=False)
 
 
@@ -139,7 +137,7 @@ def test_long_sections_of_many_rows_are_kernels_of_their_own(rows, launches):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_a_call_of_two_launches_is_replayed_whole(mode):
-    compiled = torch.compile(two_streams, backend="fuserope_eager", mode=mode)
+    compiled = torch.compile(two_streams, backend="fuserope", mode=mode)
     for args in (stream_inputs(600, "cuda") for _ in range(4)):
         torch.testing.assert_close(compiled(*args), two_streams(*args), rtol=0, atol=0)
     assert_glue(two_streams, *args, count=1, outside=0)
