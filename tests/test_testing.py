@@ -1,13 +1,17 @@
 """The assertions must fail when they should. A sabotaging pass supplies the wrong results."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
 
 from fuserope.passes import pipeline
-from fuserope.testing import assert_fuses, assert_refuses
+from fuserope.testing import assert_exact, assert_fuses, assert_refuses
 
 from support.stacks import Stack, inputs, rolled_rope, rope
+
+INDUCTOR = {"fuserope.exact": False}
 
 
 @pytest.fixture
@@ -22,7 +26,7 @@ def sabotage(monkeypatch):
             with graph.inserting_before(output):
                 output.args = ((graph.call_function(change, (result, first)), *rest),)
 
-        monkeypatch.setattr(pipeline, "PASSES", [*pipeline.PASSES, run])
+        monkeypatch.setattr(pipeline, "overwrite_inputs", run)  # the last pass
 
     return install
 
@@ -64,7 +68,7 @@ def test_reasons():
 
 
 def test_a_crash_is_no_refusal(monkeypatch):
-    monkeypatch.setattr(pipeline, "PASSES", [lambda flow, context: 1 / 0])
+    monkeypatch.setattr(pipeline, "fuse", lambda flow, context: 1 / 0)
     with pytest.raises(AssertionError, match="only because fuserope failed"):
         assert_refuses(double, torch.ones(2))
     assert_refuses(double, torch.ones(2), reason="internal_error")
@@ -111,12 +115,16 @@ def test_the_tolerance_has_a_limit(sabotage, wrong):
         assert_refuses(double, torch.ones(3), tolerance=1e-3)
 
 
-def test_under_inductor_the_tolerance_follows_the_dtype(sabotage, monkeypatch):
-    monkeypatch.setattr("fuserope.compat.backends.Inductor.compile", lambda _, graph, *x: graph)
-    sabotage(lambda y, x: y * 1.01)
-    assert_refuses(double, torch.ones(3).bfloat16(), backend="fuserope")
+def test_under_inductor_the_tolerance_follows_the_dtype(monkeypatch):
+    def off_by_a_percent(self, graph, *args, **kwargs):
+        return lambda *inputs: [y * 1.01 for y in graph(*inputs)]
+
+    monkeypatch.setattr("fuserope.compat.backends.Inductor.compile", off_by_a_percent)
+    assert_refuses(double, torch.ones(3).bfloat16(), options=INDUCTOR)
     with pytest.raises(AssertionError, match="tolerance 2e-05"):
-        assert_refuses(double, torch.ones(3), backend="fuserope")
+        assert_refuses(double, torch.ones(3), options=INDUCTOR)
+    with pytest.raises(AssertionError, match="bit for bit"):
+        assert_exact(double, torch.ones(3).bfloat16(), options=INDUCTOR)
 
 
 def test_with_inductor_and_random_numbers():
@@ -124,7 +132,7 @@ def test_with_inductor_and_random_numbers():
         return nn.functional.dropout(rope(x, cos, sin))
 
     args, state = inputs(), torch.get_rng_state()
-    assert_fuses(dropped, *args, count=1, backend="fuserope")
+    assert_fuses(dropped, *args, count=1, options=INDUCTOR)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -207,3 +215,114 @@ def test_bad_arguments(check, arguments, message):
 def test_an_argument_that_cannot_be_copied():
     with pytest.raises(TypeError, match="run as copies"):
         assert_refuses(double, (x for x in ()))
+
+
+def test_exact_needs_nothing_fused():
+    assert assert_exact(Stack(rope, rope), *inputs()).fused
+    assert not assert_exact(lambda x: hidden(x), torch.ones(2)).graphs
+
+
+def in_third_call():
+    calls = []
+
+    def change(y, x):
+        calls.append(None)
+        return y + (len(calls) == 3)
+
+    return change
+
+
+def raising(y, x):
+    raise IndexError("planted")
+
+
+INEXACT = {
+    r"output differs from eager \(bit for bit\)": lambda y, x: y.nextafter(y + 1),
+    r"output has strides \(7, 1\), but in eager \(3, 1\)": lambda y, x: y.as_strided(
+        (1, 3), (7, 1)
+    ),
+    "the cpu generator's state differs": lambda y, x: y + 0 * torch.rand(()),
+    "the state of Python's generator": lambda y, x: y + 0 * random.random(),
+    "in call 3, output differs": in_third_call(),
+    r"the compiled call raises IndexError\('planted'\), but eager returns": raising,
+}
+
+
+@pytest.mark.parametrize("message", INEXACT)
+def test_exact_sees(sabotage, message):
+    sabotage(INEXACT[message])
+    with pytest.raises(AssertionError, match=message):
+        assert_exact(double, torch.ones(1, 3))
+
+
+def test_exact_where_eager_raises():
+    def only_eager(x):
+        if not torch.compiler.is_compiling():
+            raise KeyError("eager")
+        return x + 1
+
+    with pytest.raises(AssertionError, match="returns, but eager raises KeyError"):
+        assert_exact(only_eager, torch.ones(2))
+    with pytest.raises(IndexError):
+        assert_exact(lambda x, at: x[at], torch.ones(2), torch.tensor([2]))
+
+
+LINEAR = nn.Linear(3, 3)
+
+
+def through_a_global(x):
+    return nn.functional.dropout(LINEAR(x)) * 2
+
+
+def test_exact_gradients_leave_the_callers_alone():
+    x, states = torch.ones(2, 3, requires_grad=True), (torch.get_rng_state(), random.getstate())
+    assert_exact(through_a_global, x, backward=True)
+    assert x.grad is None and LINEAR.weight.grad is None
+    assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
+
+
+def with_other_gradient(y, x):
+    return y + (x - x.detach()).sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "name"),
+    [
+        (double, torch.ones(3, requires_grad=True), r"args\[0\]"),
+        (double, torch.ones(3, requires_grad=True) + 1, r"args\[0\]"),
+        (LINEAR, torch.ones(3), r"self\.weight"),
+        (lambda x: LINEAR(x), torch.ones(3), r"LINEAR\.weight"),
+    ],
+)
+def test_exact_sees_a_wrong_gradient(sabotage, fn, x, name):
+    sabotage(with_other_gradient)
+    assert_exact(fn, x)
+    with pytest.raises(AssertionError, match=rf"{name}\.grad differs"):
+        assert_exact(fn, x, backward=True)
+
+
+def test_gradients_that_cannot_be_compared():
+    with pytest.raises(ValueError, match="no result requires a gradient"):
+        assert_exact(double, torch.ones(3), backward=True)
+    with pytest.raises(ValueError, match="parameter that was not copied"):
+        assert_exact(lambda x: through_a_global(x), torch.ones(3), backward=True)
+    assert LINEAR.weight.grad is None
+
+
+def test_the_reference_runs_other_backends_but_not_ours(sabotage):
+    """A library's own `torch.compile` is a part of the uncompiled model."""
+    theirs = torch.compile(double, backend=lambda graph, _: lambda x: (x * 3,))
+    with pytest.raises(AssertionError, match=r"2\.0, but in eager 3\.0"):
+        assert_exact(lambda x: theirs(x), torch.ones(1))
+    sabotage(lambda y, x: y + 1)
+    ours = torch.compile(lambda x: x * 2, backend="fuserope")
+    with pytest.raises(AssertionError, match=r"3\.0, but in eager 2\.0"):
+        assert_exact(lambda x: ours(x), torch.ones(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", [False, True])
+def test_exact_with_cuda_graphs(backward):
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Dropout(), nn.SiLU()).cuda()
+    with torch.set_grad_enabled(backward):
+        assert_exact(model, torch.randn(8, 64).cuda(), backward=backward, mode="reduce-overhead")

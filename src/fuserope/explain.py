@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -27,7 +27,9 @@ def explain(model: Callable[..., Any], /, **compile_kwargs: Any) -> Callable[...
     check_backend(compile_kwargs.pop("backend", "fuserope"))
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        return compile_and_run(model, args, kwargs, compile_kwargs)[0]
+        with compiled_afresh(model, compile_kwargs) as (compiled, report):
+            compiled(*args, **kwargs)
+        return report
 
     return run
 
@@ -48,13 +50,11 @@ def check_backend(name: object) -> None:
         raise ValueError(f"backend must be 'fuserope', not {name!r}")
 
 
-def compile_and_run(
-    model: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    compile_kwargs: Mapping[str, Any],
-) -> tuple[Report, Any]:
-    """Returns the report and the model's result."""
+@contextmanager
+def compiled_afresh(
+    model: Callable[..., Any], compile_kwargs: Mapping[str, Any]
+) -> Iterator[tuple[Callable[..., Any], Report]]:
+    """Yields the compiled model and its report. Dynamo forgets the compile afterwards."""
     # Dynamo reuses compiled code only for an equal backend.
     fresh = Backend()
     model = uncompiled(model)
@@ -63,5 +63,4 @@ def compile_and_run(
         without_inplace_compiles(model),
         recording(this_thread_only=True) as report,
     ):
-        result = torch.compile(model, backend=fresh, **compile_kwargs)(*args, **kwargs)
-    return report, result
+        yield torch.compile(model, backend=fresh, **compile_kwargs), report

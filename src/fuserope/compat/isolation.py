@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from torch import nn
 from torch._C._dynamo import eval_frame as frames
-from torch._dynamo import config, convert_frame, pgo
+from torch._dynamo import config, convert_frame, eval_frame, pgo
 from torch._dynamo.eval_frame import OptimizedModule, innermost_backend, innermost_fn
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 
@@ -62,6 +62,21 @@ def isolated(backend: object) -> Iterator[None]:
         stack.enter_context(patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)))
         stack.enter_context(config.patch(recompile_limit=config.accumulated_recompile_limit))
         yield
+
+
+def ignoring_compiles(backend_type: type) -> AbstractContextManager[Any]:
+    """Functions that were compiled with a backend of this type run uncompiled.
+
+    The stance "force_eager" would also stop what a library compiles for itself, and
+    `flex_attention` would then run another kernel than in the uncompiled model.
+    """
+    stock = eval_frame._callback_from_stance
+
+    def choose(callback: Any) -> Any:
+        backend = getattr(innermost_backend(callback), "compiler_fn", None)
+        return None if isinstance(backend, backend_type) else stock(callback)
+
+    return patch.object(eval_frame, "_callback_from_stance", choose)
 
 
 def comparable_with_eager(inductor: bool) -> AbstractContextManager[Any]:

@@ -2,20 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import torch
-
 from fuserope.compat.isolation import comparable_with_eager
-from fuserope.explain import check_backend, compile_and_run
+from fuserope.explain import check_backend
 from fuserope.ir.remarks import Reason
 from fuserope.options import split_options
 from fuserope.report.report import Report
-from fuserope.testing.copies import copy_call
-from fuserope.testing.differences import first_difference, observe
+from fuserope.testing.copies import Call
+from fuserope.testing.differences import first_difference, stride_difference
+from fuserope.testing.runs import Outcome, side_by_side
 
-__all__ = ["assert_fuses", "assert_glue", "assert_refuses"]
+__all__ = ["assert_exact", "assert_fuses", "assert_glue", "assert_refuses"]
+
+_CALLS = 3
+"""The first compiles. Later ones take shortcuts, and the third can replay a CUDA graph."""
+
+
+def assert_exact(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    backward: bool = False,
+    kwargs: Mapping[str, Any] | None = None,
+    backend: str = "fuserope",
+    **compile_kwargs: Any,
+) -> Report:
+    """Assert that compiling `fn` changes no bit of `fn(*args, **kwargs)`, whatever is fused.
+
+    Three calls are compared with the uncompiled ones: results, arguments, a module's state, their
+    strides, and the state of the random number generators. With `backward`, so are the gradients
+    of all parameters and inputs. If eager raises, the compiled call must raise too, and eager's
+    exception is then passed on.
+
+    Both sides work on copies of `fn` and of the arguments.
+    """
+    __tracebackhide__ = True
+    if not isinstance(backward, bool):
+        raise TypeError(f"backward must be True or False, not {backward!r}")
+    given = Call(fn, args, kwargs or {})
+    with _both_runs(given, backend, compile_kwargs, backward) as (report, outcomes):
+        for number, (got, want) in zip(range(_CALLS), outcomes):
+            when = f"in call {number + 1}, " if number else ""
+            if isinstance(want, Exception):
+                if isinstance(got, Exception):
+                    raise want
+                _fail(f"{when}the compiled call returns, but eager raises {want!r}", report, want)
+            if isinstance(got, Exception):
+                _fail(f"{when}the compiled call raises {got!r}, but eager returns", report, got)
+            if difference := first_difference(got, want, True, 0) or stride_difference(got, want):
+                _fail(when + difference, report)
+    return report
 
 
 def assert_fuses(
@@ -42,7 +81,7 @@ def assert_fuses(
     """
     __tracebackhide__ = True
     _check_count("count", count)
-    report = _run_both(fn, args, kwargs or {}, backend, tolerance, compile_kwargs)
+    report = _compare_once(Call(fn, args, kwargs or {}), backend, tolerance, compile_kwargs)
     found = len(report.fused) + sum(m.reason == Reason.LEFT_TO_INDUCTOR for m in report.missed)
     _expect("fused call", count, found, report)
     return report
@@ -68,7 +107,7 @@ def assert_glue(
     _check_count("outside", outside)
     if outside is not None and _uses_inductor(compile_kwargs):
         raise ValueError("outside cannot be counted where Inductor compiles the other ops")
-    report = _run_both(fn, args, kwargs or {}, backend, tolerance, compile_kwargs)
+    report = _compare_once(Call(fn, args, kwargs or {}), backend, tolerance, compile_kwargs)
     _expect("glue region", count, len(report.glue), report)
     if outside is not None:
         _expect("outside op", outside, sum(record.count for record in report.outside), report)
@@ -93,7 +132,7 @@ def assert_refuses(
     __tracebackhide__ = True
     if reason is not None and reason not in list(Reason):
         raise ValueError(f"unknown reason {reason!r}; the valid ones are {', '.join(Reason)}")
-    report = _run_both(fn, args, kwargs or {}, backend, tolerance, compile_kwargs)
+    report = _compare_once(Call(fn, args, kwargs or {}), backend, tolerance, compile_kwargs)
     reasons = list(dict.fromkeys(miss.reason for miss in report.missed))
     if report.fused:
         _fail(f"expected no fused call, got {len(report.fused)}", report)
@@ -120,38 +159,40 @@ def _expect(noun: str, count: int | None, found: int, report: Report) -> None:
         _fail(f"expected {wanted} {noun}{'s' * (count not in (None, 1))}, got {found}", report)
 
 
-def _run_both(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    backend_name: str,
-    tolerance: float | None,
-    compile_kwargs: Mapping[str, Any],
+@contextmanager
+def _both_runs(
+    given: Call, backend: str, compile_kwargs: Mapping[str, Any], backward: bool = False
+) -> Iterator[tuple[Report, Iterator[tuple[Outcome, Outcome]]]]:
+    if not callable(given.fn):
+        raise TypeError(f"the first argument must be callable, not {type(given.fn).__name__}")
+    check_backend(backend)
+    with (
+        comparable_with_eager(_uses_inductor(compile_kwargs)),
+        side_by_side(given, backward, compile_kwargs) as runs,
+    ):
+        yield runs
+
+
+def _compare_once(
+    given: Call, backend: str, tolerance: float | None, compile_kwargs: Mapping[str, Any]
 ) -> Report:
     __tracebackhide__ = True
-    if not callable(fn):
-        raise TypeError(f"the first argument must be callable, not {type(fn).__name__}")
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be None or a number from 0 up, not {tolerance!r}")
-    check_backend(backend_name)
-    inductor = _uses_inductor(compile_kwargs)
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-
-    call = copy_call(fn, args, kwargs)
-    with torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
-        expected = observe(call, call.fn(*call.args, **call.kwargs))
-    call = copy_call(fn, args, kwargs)
-    with torch.random.fork_rng(devices), comparable_with_eager(inductor):
-        report, result = compile_and_run(*call, compile_kwargs)
-
+    with _both_runs(given, backend, compile_kwargs) as (report, outcomes):
+        got, want = next(outcomes)
+    if isinstance(want, Exception):
+        raise want
+    if isinstance(got, Exception):
+        raise got
     if not report.graphs:
         _fail("torch.compile captured no graph, so nothing was tested", report)
-    bitwise = not inductor and tolerance is None
-    if difference := first_difference(observe(call, result), expected, bitwise, tolerance):
+    bitwise = tolerance is None and not _uses_inductor(compile_kwargs)
+    if difference := first_difference(got, want, bitwise, tolerance):
         _fail(difference, report)
     return report
 
 
-def _fail(message: str, report: Report) -> NoReturn:
+def _fail(message: str, report: Report, cause: Exception | None = None) -> NoReturn:
     __tracebackhide__ = True
-    raise AssertionError(f"{message}\n\n{report}")
+    raise AssertionError(f"{message}\n\n{report}") from cause

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import dis
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from types import CellType, FunctionType
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +23,25 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-def copy_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+def copied_calls(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Iterator[Call]:
+    """Yields calls of one copy of `fn`, each with a new copy of the arguments."""
     memo: dict[int, Any] = {}
     fn = uncompiled(fn)
+    with _copying(fn):
+        twin = _copy_function(fn, memo)
+    while True:
+        with _copying(fn):
+            call = Call(twin, *copy.deepcopy((args, dict(kwargs)), dict(memo)))
+        yield call
+
+
+@contextmanager
+def _copying(fn: Callable[..., Any]) -> Iterator[None]:
     try:
         with without_inplace_compiles(fn), _CopyingNonLeaves():
-            return Call(_copy_function(fn, memo), *copy.deepcopy((args, dict(kwargs)), memo))
+            yield
     except Exception as error:
         raise TypeError(
             f"the function and its arguments are run as copies, but copy.deepcopy failed: {error}"
@@ -34,12 +49,19 @@ def copy_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
 
 
 def captured(fn: Callable[..., Any]) -> dict[str, Any]:
-    """The tensors and modules in a function's closure, by name."""
+    """The tensors and modules that a function names, in its closure or as globals."""
     if not isinstance(fn, FunctionType):
         return {}
+    values = {name: fn.__globals__.get(name) for name in _global_names(fn.__code__)}
     cells = zip(fn.__code__.co_freevars, fn.__closure__ or ())
-    values = {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+    values |= {name: cell.cell_contents for name, cell in cells if cell != CellType()}
     return {name: x for name, x in values.items() if isinstance(x, (Tensor, nn.Module))}
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        yield from _global_names(inner) if isinstance(inner, CodeType) else ()
 
 
 def _copy_function(fn: Callable[..., Any], memo: dict[int, Any]) -> Callable[..., Any]:
@@ -50,7 +72,9 @@ def _copy_function(fn: Callable[..., Any], memo: dict[int, Any]) -> Callable[...
     assert isinstance(fn, FunctionType)
     cells = zip(fn.__code__.co_freevars, fn.__closure__ or ())
     closure = tuple(CellType(state[name]) if name in state else cell for name, cell in cells)
-    twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, closure)
+    replaced = {name: x for name, x in state.items() if name not in fn.__code__.co_freevars}
+    scope = fn.__globals__ | replaced if replaced else fn.__globals__
+    twin = FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, closure)
     twin.__kwdefaults__ = fn.__kwdefaults__
     return functools.update_wrapper(twin, fn) if hasattr(fn, "__wrapped__") else twin
 

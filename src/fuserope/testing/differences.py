@@ -31,6 +31,10 @@ def observe(call: Call, result: Any) -> Seen:
     return inputs | dict(_leaves("output", result, set()))
 
 
+def is_result(name: str) -> bool:
+    return name == "output" or name.startswith(("output[", "output."))
+
+
 def _leaves(name: str, value: Any, entered: set[int]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, (Tensor, *_PLAIN)):
         yield name, value
@@ -46,7 +50,7 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, (tuple, list)):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if isinstance(value, nn.Module):
-        public = [(name, x) for name, x in vars(value).items() if not name.startswith("_")]
+        public = [(n, x) for n, x in vars(value).items() if n[0] != "_" or isinstance(x, Tensor)]
         named = [*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)]
         return [(f".{name}", x) for name, x in (*named, *public, *value.named_children())]
     if isinstance(value, (type, ModuleType)) or hasattr(value, "__code__"):
@@ -56,13 +60,13 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
 
 
 def first_difference(got: Seen, want: Seen, bitwise: bool, tolerance: float | None) -> str | None:
-    """Results come first, then the arguments and state. None if the two runs agree."""
+    """Results come first, then the rest in its order. None if the two runs agree."""
     if tolerance is None:
         tolerance = _tolerance(want)
     if extra := [name for name in got if name not in want and isinstance(got[name], Tensor)]:
         return f"{extra[0]} exists only in the compiled run"
     got_owners, want_owners = _owners(got), _owners(want)
-    for name in sorted(want, key=lambda name: not name.startswith("output")):
+    for name in sorted(want, key=lambda name: not is_result(name)):
         if name not in got:
             return f"{name} is missing from the compiled run"
         actual, expected = got[name], want[name]
@@ -76,6 +80,15 @@ def first_difference(got: Seen, want: Seen, bitwise: bool, tolerance: float | No
             problem := _compare(_numbers(actual), _numbers(expected), bitwise, tolerance)
         ):
             return f"{name} {problem}"
+    return None
+
+
+def stride_difference(got: Seen, want: Seen) -> str | None:
+    """Includes axes of size 1, whose strides can decide which kernel a later op runs."""
+    for name, x in want.items():
+        has_strides = isinstance(x, Tensor) and x.layout == torch.strided and x.numel()
+        if has_strides and got[name].stride() != x.stride():
+            return f"{name} has strides {got[name].stride()}, but in eager {x.stride()}"
     return None
 
 
@@ -111,7 +124,7 @@ def _owners(seen: Seen) -> dict[str, str]:
     for name, x in seen.items():
         if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and x.numel():
             storage = x.untyped_storage().data_ptr()
-            if storage in inputs or not name.startswith("output"):
+            if storage in inputs or not is_result(name):
                 owners[name] = inputs.setdefault(storage, name)
             else:
                 owners[name] = results.setdefault(x.data_ptr(), name)

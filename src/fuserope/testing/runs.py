@@ -1,0 +1,115 @@
+"""Makes each call uncompiled and compiled, under the same random numbers."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fuserope.backend import Backend
+from fuserope.compat.isolation import ignoring_compiles, without_inplace_compiles
+from fuserope.explain import compiled_afresh
+from fuserope.report.report import Report
+from fuserope.testing.copies import Call, copied_calls
+from fuserope.testing.differences import Seen, is_result, observe
+
+Outcome = Seen | Exception
+
+
+@contextmanager
+def side_by_side(
+    given: Call, backward: bool, compile_kwargs: Mapping[str, Any]
+) -> Iterator[tuple[Report, Iterator[tuple[Outcome, Outcome]]]]:
+    """Yields the report, and the compiled and the eager outcome of one call after another."""
+    eager_calls, calls = copied_calls(*given), copied_calls(*given)
+
+    def outcomes(compiled: Callable[..., Any], call: Call) -> Iterator[tuple[Outcome, Outcome]]:
+        for eager in eager_calls:
+            start = RandomState()
+            with without_inplace_compiles(eager.fn), ignoring_compiles(Backend):
+                want = _outcome(eager.fn, eager, backward)
+            start.restore()
+            yield _outcome(compiled, call, backward), want
+            call = next(calls)
+
+    first, state = next(calls), RandomState()
+    try:
+        with compiled_afresh(first.fn, compile_kwargs) as (compiled, report):
+            yield report, outcomes(compiled, first)
+    finally:
+        state.restore()
+
+
+class RandomState:
+    """The state of torch's, Python's and NumPy's global generators at one moment."""
+
+    def __init__(self) -> None:
+        generators = torch.default_generator, *torch.cuda.default_generators
+        self.torch = {generator: generator.get_state() for generator in generators}
+        self.python = random.getstate()
+        self.numpy = numpy.random.get_state() if (numpy := sys.modules.get("numpy")) else None
+
+    def restore(self) -> None:
+        for generator, state in self.torch.items():
+            generator.set_state(state)
+        random.setstate(self.python)
+        if self.numpy:
+            sys.modules["numpy"].random.set_state(self.numpy)
+
+    def seen(self) -> Seen:
+        states = {f"the {g.device} generator's state": state for g, state in self.torch.items()}
+        return states | {"the state of Python's generator": hash(self.python[1])}
+
+
+def _outcome(fn: Callable[..., Any], call: Call, backward: bool) -> Outcome:
+    try:
+        return _run(fn, call, backward) | RandomState().seen()
+    except Exception as error:
+        return error
+
+
+def _run(fn: Callable[..., Any], call: Call, backward: bool) -> Seen:
+    """Calls `fn`, which is `call.fn` or its compiled form, and returns all that can be seen."""
+    if not backward:
+        return observe(call, fn(*call.args, **call.kwargs))
+    inputs = _differentiable(observe(call, None))
+    for x in inputs.values():
+        x.retain_grad()
+    result = fn(*call.args, **call.kwargs)
+    ends = [x for n, x in _differentiable(observe(call, result)).items() if is_result(n)]
+    _check_parameters(ends, inputs.values())
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randn(x.shape, generator=generator, dtype=x.dtype).to(x.device) for x in ends]
+    torch.autograd.backward(ends, seeds)
+    return observe(call, result) | {f"{name}.grad": x.grad for name, x in inputs.items()}
+
+
+def _differentiable(seen: Seen) -> dict[str, Tensor]:
+    return {name: x for name, x in seen.items() if isinstance(x, Tensor) and x.requires_grad}
+
+
+def _check_parameters(ends: list[Tensor], copies: Iterable[Tensor]) -> None:
+    """Raises unless there are gradients to compare, and all of them go to copies."""
+    if not ends:
+        raise ValueError("backward=True, but no result requires a gradient")
+    known = set(map(id, copies))
+    if any(isinstance(x, nn.Parameter) and id(x) not in known for x in _leaves(ends)):
+        raise ValueError(
+            "the function uses a parameter that was not copied, so its gradient cannot be "
+            "compared; pass its module as an argument"
+        )
+
+
+def _leaves(ends: list[Tensor]) -> Iterator[Tensor]:
+    visited, waiting = set(), [x.grad_fn for x in ends]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in visited:
+            visited.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
