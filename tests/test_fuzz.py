@@ -1,13 +1,12 @@
 """A short run of the fuzzer, and proof that it can fail. `python -m fuzz` is the long run."""
 
 import operator
-import warnings
 from dataclasses import replace
 
 import pytest
 
 from fuserope.ir.primitives import PRIMITIVES
-from fuserope.kernels.exact import samples
+from fuserope.kernels.custom_ops import runner
 
 from fuzz.trial import program_of, trial
 from support.marks import every_other
@@ -44,7 +43,7 @@ def first_fault(kind):
 
 
 def test_the_fuzzer_sees_a_wrong_result(wrong_sums, monkeypatch):
-    monkeypatch.setattr(samples, "compare", lambda *_: None)
+    monkeypatch.setattr(runner, "verify", lambda *_: "")
     assert "values" in first_fault("rope")
 
 
@@ -53,6 +52,9 @@ def test_the_fuzzer_sees_a_wrong_kernel_that_falls_back(wrong_sums, kind):
     assert "mismatch" in first_fault(kind)
 
 
-def test_the_fuzzer_sees_it_after_the_one_warning_is_spent(wrong_sums, monkeypatch):
-    monkeypatch.setattr(warnings, "warn", lambda *_, **__: None)
-    assert "is given up" in first_fault("glue")
+def test_the_fuzzer_sees_a_kernel_that_raises_after_its_check(monkeypatch, fresh_verdicts):
+    def failing(*args):
+        raise OSError("planted")
+
+    monkeypatch.setattr(runner.Runner, "bind", lambda *_: runner.Binding(failing))
+    assert "a kernel failed" in first_fault("glue")

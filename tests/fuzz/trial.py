@@ -41,7 +41,7 @@ def trial(program, exact=True):
         watching() as (report, failures),
         patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays,
     ):
-        found = _compare(program, wanted, exact, backend="fuserope_eager", **settings)
+        found = _compare(program, wanted, exact, backend="fuserope", **settings)
     valid = [seen for seen in wanted if not isinstance(seen, Exception)]
     tags = {
         "programs": valid,

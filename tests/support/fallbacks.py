@@ -1,35 +1,35 @@
 """Notices a kernel or a pass that failed. The results stay right, so no comparison shows it."""
 
-import logging
-import re
 import warnings
 from contextlib import contextmanager
-from logging.handlers import BufferingHandler
+from unittest.mock import patch
 
 import fuserope
+from fuserope.kernels.custom_ops.runner import KernelFailure
 
-_FAILURE = re.compile("mismatch|kernel_failed|internal_error|a kernel failed|is given up")
+REASONS = "mismatch", "kernel_failed", "internal_error"
 
 
 @contextmanager
 def watching():
     """Yields a report, and a list that holds each failure's text once the block has ended.
 
-    Glue that is refused has no miss, a warning comes once in a process, and a kernel for which a
-    safer one stands in is only logged. So all three are read.
+    Refused glue has no miss, and a kernel for a call's new layout has no warning either. So the
+    exception that each of them raises inside is noted too.
     """
-    log, handler, failures = logging.getLogger("fuserope"), BufferingHandler(10**9), []
-    level = log.level
-    log.setLevel(logging.DEBUG)
-    log.addHandler(handler)
-    try:
-        with warnings.catch_warnings(record=True) as caught, fuserope.record() as report:
-            warnings.simplefilter("always")
-            yield report, failures
-    finally:
-        log.setLevel(level)
-        log.removeHandler(handler)
-    failures += [f"{m.reason}: {m.detail}" for m in report.missed if _FAILURE.match(m.reason)]
-    said = [str(w.message) for w in caught if str(w.message).startswith("fuserope")]
-    said += [record.getMessage() for record in handler.buffer]
-    failures += filter(_FAILURE.search, said)
+    raised, failures, make = [], [], KernelFailure.__init__
+
+    def note(self, reason, detail):
+        raised.append((reason, detail))
+        make(self, reason, detail)
+
+    with (
+        patch.object(KernelFailure, "__init__", note),
+        warnings.catch_warnings(record=True) as caught,
+        fuserope.record() as report,
+    ):
+        warnings.simplefilter("always")
+        yield report, failures
+    raised += [(miss.reason, miss.detail) for miss in report.missed]
+    failures += [f"{reason}: {detail}" for reason, detail in raised if reason in REASONS]
+    failures += [str(w.message) for w in caught if "fuserope: a kernel failed" in str(w.message)]
