@@ -1,1 +1,1 @@
-"""Tries fuserope on every model family that builds at a tiny size; see docs/coverage.md."""
+"""Compares every model family that builds at a tiny size with eager; see docs/survey.md."""

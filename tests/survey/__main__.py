@@ -1,53 +1,109 @@
-"""Runs the survey, and rewrites the results in docs/survey.md."""
+"""Compares every family with its uncompiled self. Results are kept, so a run can be resumed."""
 
 import argparse
-import multiprocessing
+import json
 import os
+import re
+import sys
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from survey.trial import FUSED, LEFT, LIBRARIES, NOT_TRIED, VERDICTS, WRONG, try_family, verdict
+os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a pretrained backbone
+
+from support.workers import TIMED_OUT, run_all
+from survey.trial import EXACT, LIBRARIES, NOT_TRIED, STEPS, WRONG, families, quiet_trial, verdict
 
 ROOT = Path(__file__).parents[2]
 PAGE, MARK = ROOT / "docs/survey.md", "## Results"
 
 
-def results(jobs, device):
-    names = defaultdict(lambda: defaultdict(list))
-    for library, name, path in jobs:
-        names[library][verdict(path)].append(name)
+def parse_arguments():
+    parser = argparse.ArgumentParser("python -m survey", description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, default=ROOT / "build/survey", help="the folder of the results")
+    add("--device", default="cpu")
+    add("--jobs", type=int, default=os.cpu_count())
+    add("--only", default="", help="a regular expression for 'library family step'")
+    add("--again", nargs="+", default=[], choices=[WRONG, EXACT, NOT_TRIED], help="these verdicts")
+    add("--family-seconds", type=float, default=120, help="processor time for one step of a family")
+    add("--seconds", type=float, default=float("inf"), help="time for the whole run")
+    add("--page", action="store_true", help="rewrite the results in docs/survey.md")
+    return parser.parse_args()
+
+
+def load(path):
+    """A later line replaces an earlier one. The last may have been cut off."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {tuple(row["job"]): row for row in (json.loads(x) for x in lines if x.endswith("]}"))}
+
+
+def describe(job, result):
+    wrong = [f"{name}: {x['detail']}" for name, x in result["models"].items() if "detail" in x]
+    return " ".join([*job, verdict(result), *wrong[:3] * (verdict(result) != EXACT)])
+
+
+def page(results, device):
+    names = defaultdict(list)
+    for (library, name, step), result in sorted(results.items()):
+        names[library, step, verdict(result)].append(name)
     lines = [MARK, "", f"With torch {metadata.version('torch')}, on `{device}`.", ""]
-    lines += ["| Library | Fused | Left | Wrong | Not tried |", "|---|---|---|---|---|"]
-    for library, found in names.items():
-        counts = " | ".join(str(len(found[kind])) for kind in (FUSED, LEFT, WRONG, NOT_TRIED))
-        lines.append(f"| {library} {metadata.version(library)} | {counts} |")
-    for library, found in names.items():
-        lines += ["", f"### {library}"]
-        for kind in filter(found.get, VERDICTS):
-            lines += ["", textwrap.fill(f"**{kind.capitalize()}:** {', '.join(found[kind])}.", 100)]
+    lines += ["| Library | Step | Exact | Wrong | Not tried |", "|---|---|---|---|---|"]
+    libraries = [library for library in LIBRARIES if any(key[0] == library for key in results)]
+    for library in libraries:
+        for step in STEPS:
+            counts = " | ".join(
+                str(len(names[library, step, v])) for v in (EXACT, WRONG, NOT_TRIED)
+            )
+            lines.append(f"| {library} {metadata.version(library)} | {step} | {counts} |")
+    rotary = {
+        job[:2]: all(model.get("fused") for model in models)
+        for job, result in sorted(results.items())
+        if job[2] == STEPS[0] and verdict(result) == EXACT
+        if (models := [model for model in result["models"].values() if model.get("rotates")])
+    }
+    fused = f"Rotary code ran in {len(rotary)} of the exact families, and {sum(rotary.values())}"
+    lines += ["", f"{fused} of those have a fused rotation or decode step."]
+    for library in libraries:
+        untried = names[library, STEPS[0], NOT_TRIED]
+        lists = {f"Wrong in {step}": names[library, step, WRONG] for step in STEPS}
+        lists["Rotary, but not fused"] = [
+            n for (of, n), ok in rotary.items() if of == library and not ok
+        ]
+        lists["Not tried"] = untried
+        lists["Not tried in training"] = sorted({*names[library, STEPS[1], NOT_TRIED]} - {*untried})
+        paragraphs = [f"**{title}:** {', '.join(some)}." for title, some in lists.items() if some]
+        lines += ["", f"### {library}"] * bool(paragraphs)
+        lines += ["\n" + textwrap.fill(text, 100) for text in paragraphs]
     return "\n".join(lines) + "\n"
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m survey", description=__doc__)
-    parser.add_argument("--out", type=Path, default=ROOT / "build/survey", help="kept for resuming")
-    parser.add_argument("--device", default="cpu")
-    options = parser.parse_args()
-    (folder := options.out / options.device).mkdir(parents=True, exist_ok=True)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    jobs = [
-        (library, name, folder / f"{library} {name}.json")
-        for library, families in LIBRARIES.items()
-        if any(metadata.distributions(name=library))
-        for name, _ in families()
-    ]
-    with multiprocessing.get_context("spawn").Pool() as pool:
-        left = [job for job in jobs if not job[2].exists()]
-        pool.map(partial(try_family, options.device), left, chunksize=1)
-    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + results(jobs, options.device))
+    options = parse_arguments()
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = load(path := options.out / f"{options.device}.jsonl")
+    installed = [library for library in LIBRARIES if any(metadata.distributions(name=library))]
+    jobs = [(lib, name, step) for lib in installed for name in families(lib) for step in STEPS]
+    jobs = [job for job in jobs if re.search(options.only, " ".join(job))]
+    left = [job for job in jobs if job not in results or verdict(results[job]) in options.again]
+    trial = partial(quiet_trial, options.device)
+    for job, result, death in run_all(
+        trial, left, options.jobs, options.family_seconds, options.seconds
+    ):
+        if death:
+            how = dict(verdict=NOT_TRIED if death == TIMED_OUT else WRONG, detail=death)
+            result = dict(models={job[1]: how})
+        results[job] = result
+        with path.open("a") as file:
+            print("\n" + json.dumps(result | dict(job=job)), end="", file=file)
+        print(describe(job, result), flush=True)
+    tally = Counter(verdict(results[job]) if job in results else "to do" for job in jobs)
+    print(dict(tally))
+    if options.page:
+        PAGE.write_text(PAGE.read_text().partition(MARK)[0] + page(results, options.device))
+    sys.exit(bool(tally[WRONG]))
 
 
 if __name__ == "__main__":

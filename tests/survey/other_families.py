@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from support import zoo
-from support.zoo import BATCH, HEAD_DIM, HEADS, KV_HEADS, TOKENS, VOCAB, WIDTH, Case
+from support.zoo import BATCH, HEAD_DIM, HEADS, KV_HEADS, TOKENS, VOCAB, WIDTH
+from survey.building import Recipe
 
 TIMM = [
     "eva02_base_patch14_224",
@@ -37,14 +38,14 @@ ROTARY = {
 def _timm(name):
     import timm
 
-    sizes = dict(embed_dim=WIDTH, depth=2, num_heads=HEADS, patch_size=4, img_size=24)
+    sizes = dict(embed_dim=WIDTH, depth=1, num_heads=HEADS, patch_size=4, img_size=24)
     return timm.create_model(name, **sizes, **TIMM_OPTIONS.get(name.split("_")[0], {}))
 
 
 def _litgpt(options):
     from litgpt import GPT, Config
 
-    sizes = dict(n_layer=2, n_embd=WIDTH, n_head=HEADS, n_query_groups=KV_HEADS, block_size=32)
+    sizes = dict(n_layer=1, n_embd=WIDTH, n_head=HEADS, n_query_groups=KV_HEADS, block_size=32)
     return GPT(Config(vocab_size=VOCAB, **sizes, **options))
 
 
@@ -66,7 +67,7 @@ class RotaryAttention(torch.nn.Module):
 
 
 def _family(name, build, inputs):
-    return name, lambda: [(name, [Case("timm", "", 0, False, build, inputs)])]
+    return name, lambda: [(name, [Recipe(build, [inputs])])]
 
 
 def timm():

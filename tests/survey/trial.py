@@ -1,15 +1,19 @@
 """Tries one family."""
 
-import json
 import logging
+import sys
+import time
 import warnings
+from functools import cache
 
 import torch
 
-import fuserope
-from survey import diffusers_families, other_families, transformers_families
+from fuserope.testing import assert_exact
 
-from support.check_models import RotationSpy, Run
+from support.check_models import RotationSpy
+from support.fallbacks import watching
+from survey import diffusers_families, other_families, transformers_families
+from survey.building import Unbuildable, build, start_training
 
 LIBRARIES = {
     "transformers": transformers_families.families,
@@ -18,58 +22,82 @@ LIBRARIES = {
     "litgpt": other_families.litgpt,
     "rotary-embedding-torch": other_families.rotary,
 }
-WRONG, LEFT, FUSED, NOT_TRIED = VERDICTS = "wrong", "left", "fused", "not tried"
+STEPS = "inference", "training"
+WRONG, EXACT, NOT_TRIED = VERDICTS = "wrong", "exact", "not tried"
 """From the worst. A family gets the worst verdict of the models that were tried."""
+MAX_MODELS = 3
 
 
-def first_that_rotates(cases, device):
-    for case in cases:
-        try:
-            for place in dict.fromkeys(["cpu", device]):  # a bad index would end the use of a GPU
-                model, inputs = case.build(torch.bfloat16, place)
-                with RotationSpy() as spy:
-                    model(**inputs)
-        except Exception:
-            continue
-        return (model, inputs, spy.multiplies) if spy.multiplies else None
-    return None
+@cache
+def families(library):
+    return dict(LIBRARIES[library]())
 
 
-def judge(model, inputs, rotation):
-    eager = Run(model, inputs)
-    torch.compiler.reset()
-    compiled = torch.compile(model, backend="fuserope_eager")
-    try:
-        with torch.no_grad(), fuserope.record() as report:
-            compiled(**inputs)
-    except Exception as error:
-        torch.compiler.reset()
-        try:
-            Run(torch.compile(model, backend="eager"), inputs)
-        except Exception:
-            return NOT_TRIED, "Dynamo fails on it"
-        return WRONG, repr(error)
-    fused = Run(compiled, inputs)
-    if not fused.equals(eager):
-        return WRONG, str(report)
-    return LEFT if rotation - (eager.multiplies - fused.multiplies) else FUSED, str(report)
+def quiet_trial(device, job):
+    """For the command's worker processes."""
+    # Where these are installed, transformers calls them in eager instead of its own PyTorch code.
+    sys.modules.update(fla=None, causal_conv1d=None)
+    warnings.simplefilter("ignore")
+    for name in ("torch", "transformers", "diffusers"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    torch.use_deterministic_algorithms(device != "cpu", warn_only=True)
+    return try_family(device, job)
 
 
 def try_family(device, job):
-    library, name, path = job
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-    models = dict(LIBRARIES[library]())[name]
+    """The verdict of each model of the family, for one step."""
+    library, name, step = job
+    start, results, called = time.process_time(), {}, set()
     try:
-        runs = [(model, first_that_rotates(cases, device)) for model, cases in models()]
-    except ImportError:
-        runs = []
-    results = {model: judge(*run) for model, run in runs if run}
-    path.write_text(json.dumps(results, indent=1))
-    print(library, name, verdict(path), flush=True)
+        models = families(library)[name]()
+    except ImportError as error:
+        models, results = [], {name: dict(verdict=NOT_TRIED, detail=repr(error))}
+    for model_name, recipes in models:
+        tried = sum(result["verdict"] != NOT_TRIED for result in results.values())
+        if model_name in called or tried == MAX_MODELS:
+            continue
+        try:
+            model, inputs = build(recipes, library, device)
+            rotates, parts = _look_inside(model, inputs)
+        except Unbuildable as error:
+            results[model_name] = dict(verdict=NOT_TRIED, detail=str(error))
+            continue
+        if not parts <= called:
+            called |= parts
+            results[model_name] = judge(model, inputs, step) | dict(rotates=rotates)
+    return dict(models=results, seconds=round(time.process_time() - start, 1))
 
 
-def verdict(path):
-    found = [result for result, _ in json.loads(path.read_text()).values()]
+def _look_inside(model, inputs):
+    """Whether rotary code runs, and the names of the modules' classes that are called."""
+    parts = {type(model).__name__}
+    hook = torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, _: parts.add(type(module).__name__)
+    )
+    with hook, RotationSpy() as spy:
+        model(**inputs)
+    return bool(spy.multiplies), parts
+
+
+def judge(model, inputs, step):
+    training = step == "training"
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.set_grad_enabled(training), watching() as (_, failures):
+        try:
+            if training:
+                start_training(model)
+            report = assert_exact(model, kwargs=inputs, backward=training)
+        except AssertionError as error:
+            return dict(verdict=WRONG, detail=str(error).partition("\n\n")[0][:600])
+        except Exception as error:
+            return dict(verdict=NOT_TRIED, detail=f"eager raises {error!r}"[:600])
+    counts = dict(graphs=len(report.graphs), fused=len(report.fused), glue=len(report.glue))
+    if failures:
+        return dict(verdict=WRONG, detail=failures[0][:600], **counts)
+    return dict(verdict=EXACT, **counts)
+
+
+def verdict(result):
+    found = [model["verdict"] for model in result["models"].values()]
     return min(found, key=VERDICTS.index, default=NOT_TRIED)
