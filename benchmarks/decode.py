@@ -69,6 +69,7 @@ def mixer(batch):
 
 
 def jobs():
-    contenders = ["inductor", "fuserope"] + ["inductor + fla"] * peers.installed("fla")
+    contenders = ["inductor", "fuserope", timing.WITH_INDUCTOR]
+    contenders += ["inductor + fla"] * peers.installed("fla")
     steps = [partial(whole_step, batch, name) for batch in (1, 64) for name in contenders]
     return steps + [partial(mixer, batch) for batch in (1, 64)]

@@ -1,6 +1,6 @@
-"""Unusual regions, among them those that `fuserope` leaves to Inductor.
+"""Unusual regions, among them those that `InductorPass` leaves to Inductor.
 
-With `fuserope.exact` it leaves none, so that contender shows what our kernel would have taken.
+The default leaves none, so that contender shows what our kernels would have taken.
 """
 
 from functools import partial
@@ -20,9 +20,9 @@ from benchmarks.cases import (
     rand,
     weights,
 )
+from benchmarks.timing import WITH_INDUCTOR
 
 TOKENS = 4096
-LENGTHS = (1, 64, 256, 512, 1024, 4096)
 
 
 def plain(dim=128, k_heads=4, dtype=torch.bfloat16, tokens=TOKENS):
@@ -38,16 +38,8 @@ def misaligned():
     return *rand(2, 1, TOKENS, 16, 129)[..., 1:], *half_tables(TOKENS)
 
 
-def with_angles(tokens):
-    return *qk(tokens, 16, 16), 9 * rand(1, tokens, 128, dtype=torch.float32)
-
-
 def with_wide_weights():
     return *plain(k_heads=16), *weights(2, 16 * 128)
-
-
-def from_angles(q, k, angles):
-    return llama(q, k, angles.cos().to(q.dtype), angles.sin().to(q.dtype))
 
 
 def elu_after(*args):
@@ -77,7 +69,6 @@ EDGES = [
     Region("float64", partial(plain, dtype=torch.float64), llama),
     *(Region(f"heads of {n}", partial(plain, n, 16, tokens=8192), llama) for n in (8, 20, 42, 100)),
     Region("misaligned", misaligned, llama),
-    *(Region(f"own tables, {n} tokens", partial(with_angles, n), from_angles) for n in LENGTHS),
     Region("repeated keys", plain, repeated_keys),
     Region("layer norm over all heads", with_wide_weights, wide_layer_norm),
     Region("channels first, halves", partial(channels_first, half_tables), llama),
@@ -90,5 +81,5 @@ EDGES = [
 
 
 def jobs():
-    names = ("inductor", "fuserope", "fuserope, exact")
+    names = ("inductor", "fuserope", WITH_INDUCTOR)
     return [partial(regions.measure, region, names) for region in EDGES]

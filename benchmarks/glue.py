@@ -81,4 +81,4 @@ REGIONS = [
 
 
 def jobs():
-    return [partial(regions.measure, region, ("fuserope_eager",)) for region in REGIONS]
+    return [partial(regions.measure, region, ("fuserope",)) for region in REGIONS]

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from benchmarks import timing
-from benchmarks.timing import DEVICE
+from benchmarks.timing import DEVICE, WITH_INDUCTOR
 
 MOONVIT_IMAGES = {1024: [(32, 32)], 8192: [(64, 64)] * 2}
 QWEN_IMAGES = [(32, 32), (24, 36), (46, 34), (28, 52), (64, 64)]
@@ -65,7 +65,7 @@ def measure(tower, arguments, backends):
     model, cases = {"moonvit": moonvit, "qwen": qwen, "zoo": zoo}[tower](*arguments)
     counters, records, calls = torch._dynamo.utils.counters["stats"], {}, {}
     for backend in backends:
-        function = model if backend == "eager" else torch.compile(model, backend=backend)
+        function = timing.compile_as(backend, model)
         for case, inputs in cases.items():
             start, graphs = time.perf_counter(), counters["unique_graphs"]
             calls[case, backend] = partial(function, **inputs)
@@ -91,7 +91,7 @@ def measure(tower, arguments, backends):
         }
 
 
-BACKENDS = [("eager", "inductor"), ("fuserope",), ("fuserope_eager",)]
+BACKENDS = [("eager", "inductor"), ("fuserope",), (WITH_INDUCTOR,)]
 
 
 def jobs():
@@ -101,8 +101,7 @@ def jobs():
 
 def zoo_jobs():
     """These are tiny and host-bound. Where they can, the backends take turns in one process."""
-    apart = [
-        (name, names) for name in TOWERS_WITH_SYNCS for names in (("inductor",), ("fuserope",))
-    ]
-    together = [(name, ("inductor", "fuserope")) for name in OTHER_TOWERS]
+    rivals = "inductor", "fuserope", WITH_INDUCTOR
+    apart = [(name, (rival,)) for name in TOWERS_WITH_SYNCS for rival in rivals]
+    together = [(name, rivals) for name in OTHER_TOWERS]
     return [partial(measure, "zoo", (name,), names) for name, names in apart + together]

@@ -17,7 +17,7 @@ from benchmarks.timing import DEVICE
 
 TOKENS = 256
 STEPS = 50
-CONTENDERS = "eager", "inductor", "fuserope_eager"
+CONTENDERS = "eager", "inductor", "fuserope"
 
 
 def generate(family):
@@ -76,7 +76,7 @@ def endurance():
     Each shape has come twice before, since ATen keeps about 1.4 MB for it, in eager too.
     """
     network, draw = language_model("qwen3", 2, 256, 512, 8), random.Random(0)
-    run = torch.compile(network, backend="fuserope_eager", mode="reduce-overhead", dynamic=True)
+    run = torch.compile(network, backend="fuserope", mode="reduce-overhead", dynamic=True)
     shapes, marks = list(itertools.product(range(1, 6), range(10, 110))), []
     for calls in (draw.sample(2 * shapes, 1_000), draw.choices(shapes, k=10_000)):
         for shape in calls:
@@ -85,7 +85,7 @@ def endurance():
         marks.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
     yield
     grown = {name: (new - old) / 1e6 for name, old, new in zip(("host_mb", "gpu_mb"), *marks)}
-    yield [{"case": "10,000 calls", "contender": "fuserope_eager", **grown}]
+    yield [{"case": "10,000 calls", "contender": "fuserope", **grown}]
 
 
 def training_step(name):

@@ -7,8 +7,9 @@ import torch
 
 from benchmarks import timing
 from benchmarks.networks import MAIN, OTHERS, build
+from benchmarks.timing import WITH_INDUCTOR
 
-PRODUCTS = re.compile(r"gemm|gemv|nvjet|cutlass|cublas|flash|fmha|sdpa|fprop|splitk|attend_", re.I)
+PRODUCTS = re.compile(r"gemm|gemv|nvjet|cutlass|cublas|flash|fmha|sdpa|fprop|splitk", re.I)
 EAGER_NUMERICS = {
     "emulate_precision_casts": True,
     "eager_numerics.division_rounding": True,
@@ -19,18 +20,15 @@ EAGER_NUMERICS = {
     "layout_optimization": False,
 }
 """Everything that Inductor offers for keeping eager's numerics."""
-RIVALS = "inductor", "fuserope"
-CONTENDERS = "eager", "inductor", "inductor, eager numerics", "fuserope", "fuserope_eager"
+CONTENDERS = "eager", "inductor", "inductor, eager numerics", "fuserope", WITH_INDUCTOR
 
 
 def compiled(network, contender, cuda_graphs=False):
-    backend, _, numerics = contender.partition(", ")
-    known = torch._inductor.list_options()
-    options = {name: on for name, on in EAGER_NUMERICS.items() if numerics and name in known}
-    options["triton.cudagraphs"] = cuda_graphs
-    return (
-        network if backend == "eager" else torch.compile(network, backend=backend, options=options)
-    )
+    options = {"triton.cudagraphs": cuda_graphs}
+    if contender == "inductor, eager numerics":
+        contender, known = "inductor", torch._inductor.list_options()
+        options |= {name: on for name, on in EAGER_NUMERICS.items() if name in known}
+    return timing.compile_as(contender, network, options)
 
 
 def forward(network, inputs, contender, cuda_graphs=True):
@@ -75,7 +73,7 @@ def measure(name, contenders=CONTENDERS):
 
 def without_graphs():
     network, inputs = build("qwen3_decode", 28)
-    contenders = "inductor", "fuserope_eager"
+    contenders = "inductor", "fuserope"
     calls = {contender: forward(network, inputs, contender, False) for contender in contenders}
     yield from compare("qwen3-0.6b, no CUDA graphs", calls, forward(network, inputs, "eager")(), 5)
 
@@ -85,5 +83,5 @@ def jobs():
 
 
 def other_jobs():
-    contenders = "eager", "inductor", "fuserope_eager"
+    contenders = "eager", "inductor", "fuserope"
     return [partial(measure, model.__name__, contenders) for model in OTHERS]

@@ -9,12 +9,13 @@ from functools import partial
 
 import torch
 
+import fuserope  # noqa: F401  registers the backend in a source tree
 from benchmarks import cases, timing
-from benchmarks.models import RIVALS
 from benchmarks.networks import language_model
 from benchmarks.timing import DEVICE
 
 LAYERS = 32
+RIVALS = "inductor", "fuserope", timing.WITH_INDUCTOR
 
 
 def stack(rope):
@@ -34,19 +35,20 @@ def host_time():
     """What a rotation of one token adds to a layer. Each backend makes it one launch."""
     with torch.device(DEVICE):
         args = *cases.qk(1, 24, 24), *cases.pair_tables(1), cases.rand(128, 128) / 128**0.5
-    calls = {name: partial(timing.compiled(stack(True), name), *args) for name in RIVALS}
-    calls["bare"] = partial(timing.compiled(stack(False), "inductor"), *args)
+    calls = {
+        (name, rope): partial(timing.compiled(stack(rope), name), *args)
+        for name in RIVALS
+        for rope in (True, False)
+    }
     timing.wall_us(calls, repeats=2, rounds=1)
     yield
     times = timing.wall_us(calls, repeats=10, rounds=21)
-    records = [
-        {"case": "host time per call", "contender": n, "us": (times[n] - times["bare"]) / LAYERS}
-        for n in RIVALS
-    ]
+    added = {name: (times[name, True] - times[name, False]) / LAYERS for name in RIVALS}
+    records = [{"case": "host time per call", "contender": n, "us": us} for n, us in added.items()]
     yield records
-    bare = len(timing.launches(calls["bare"]))
-    for record in records:
-        record["launches"] = (len(timing.launches(calls[record["contender"]])) - bare) / LAYERS
+    for name, record in zip(RIVALS, records):
+        full, bare = (len(timing.launches(calls[name, rope])) for rope in (True, False))
+        record["launches"] = (full - bare) / LAYERS
 
 
 def first_call_us(backend):
@@ -55,7 +57,7 @@ def first_call_us(backend):
     with torch.no_grad():
         model(tokens)
         start = time.perf_counter()
-        torch.compile(model, backend=backend)(tokens)[0].sum().item()
+        timing.compile_as(backend, model)(tokens)[0].sum().item()
     return (time.perf_counter() - start) * 1e6
 
 

@@ -22,7 +22,7 @@ _started = {}
 def _prepare_worker(tuning_lock):
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    import fuserope  # noqa: F401  registers the backends in a source tree
+    import fuserope  # noqa: F401  registers the backend in a source tree
 
     measure = benchmarker.benchmark_gpu
 

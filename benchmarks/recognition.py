@@ -16,18 +16,19 @@ CHAINS = (500, 2000)
 
 
 def _passes(case, function, *args):
-    seconds, rewrite = [], backend.rewrite
+    seconds, run_passes = [], backend.run_passes
 
     def timed(*given):
         start = time.perf_counter()
-        rewrite(*given)
+        result = run_passes(*given)
         seconds.append(time.perf_counter() - start)
+        return result
 
-    with mock.patch.object(backend, "rewrite", timed):
-        report = fuserope.explain(function, backend="fuserope_eager")(*args)
+    with mock.patch.object(backend, "run_passes", timed):
+        report = fuserope.explain(function)(*args)
     return {
         "case": case,
-        "contender": "fuserope_eager",
+        "contender": "fuserope",
         "us": sum(seconds) * 1e6,
         "fused": len(report.fused),
         "kernels": len({record.kernel_source for record in report.fused}),

@@ -6,10 +6,10 @@ import torch
 
 from benchmarks import peers, timing
 from benchmarks.cases import REGIONS, Contender
+from benchmarks.timing import WITH_INDUCTOR
 from fuserope.check.timing import copy_floor_us, device_us, input_sets
 
 TUNED = {"combo_kernels": True, "coordinate_descent_tuning": True}
-EXACT = {"fuserope.exact": True}
 
 
 def _as_real(*args):
@@ -24,8 +24,7 @@ def contenders(region, device, names):
             timing.compiled(region.eager, "inductor", options=TUNED), _as_real
         ),
         "fuserope": Contender(timing.compiled(region.eager, "fuserope")),
-        "fuserope_eager": Contender(timing.compiled(region.eager, "fuserope_eager")),
-        "fuserope, exact": Contender(timing.compiled(region.eager, "fuserope", options=EXACT)),
+        WITH_INDUCTOR: Contender(timing.compiled(region.eager, WITH_INDUCTOR)),
     }
     others = region.others.items() if device == "cuda" else ()
     usable = {n: c for n, c in others if n not in peers.PACKAGES or peers.installed(n)}
@@ -44,7 +43,7 @@ def moved_bytes(region, args, results):
     return sum(x.nbytes for x in (*read, *results)) + region.written(*args)
 
 
-def measure(region, names=("eager", "inductor", "inductor tuned", "fuserope"), device="cuda"):
+def measure(region, names, device="cuda"):
     make = partial(make_inputs, region, device)
     rivals, records = contenders(region, device, names), {}
     want = region.eager(*make(0))
@@ -72,7 +71,8 @@ def measure(region, names=("eager", "inductor", "inductor tuned", "fuserope"), d
 
 
 def jobs():
-    return [partial(measure, region) for region in REGIONS]
+    names = "eager", "inductor", "inductor tuned", "fuserope", WITH_INDUCTOR
+    return [partial(measure, region, names) for region in REGIONS]
 
 
 def cpu_jobs():

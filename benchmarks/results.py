@@ -6,8 +6,10 @@ from importlib import metadata
 
 import torch
 
-OURS = ("fuserope", "fuserope_eager", "fuserope.ops")
-BARS = {"inductor": "#b4bcc7", "fuserope_eager": "#0b7a5b"}
+from benchmarks.timing import WITH_INDUCTOR
+
+OURS = ("fuserope", WITH_INDUCTOR, "fuserope.ops")
+BARS = {"inductor": "#b4bcc7", "fuserope": "#0b7a5b"}
 
 
 def machine():

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-import fuserope  # noqa: F401  registers the backends in a source tree
+import fuserope  # noqa: F401  registers the backend in a source tree
 from benchmarks import timing
 from benchmarks.networks import build
 from benchmarks.timing import DEVICE
@@ -35,9 +35,7 @@ def artifact(step, path):
     want = hidden_states(network, tokens)
     if step == "save":
         options = {"guard_filter_fn": lambda guards: [x.guard_type in SAVEABLE for x in guards]}
-        compiled = torch.compile(
-            hidden_states, backend="fuserope_eager", fullgraph=True, options=options
-        )
+        compiled = torch.compile(hidden_states, backend="fuserope", fullgraph=True, options=options)
         compiled.aot_compile(((network, tokens), {})).save_compiled_function(path)
     with open(path, "rb") as file:
         load = partial(torch.compiler.load_compiled_function, file, f_globals=globals())
@@ -72,7 +70,7 @@ def measure(name, backend):
     """The backend `eager` is Dynamo alone. All run side by side, with 8 compile threads each."""
     records = []
     with tempfile.TemporaryDirectory() as folder:
-        for caches in ("empty", "warm")[: 1 + (backend == "fuserope_eager")]:
+        for caches in ("empty", "warm")[: 1 + (backend == "fuserope")]:
             s = seconds(folder, "first_result", name, backend)
             records.append({"case": name, "contender": f"{backend}, {caches} caches", "s": s})
     yield
@@ -80,7 +78,7 @@ def measure(name, backend):
 
 
 def jobs():
-    backends = "eager", "inductor", "fuserope_eager"
+    backends = "eager", "inductor", "fuserope"
     starts = [partial(measure, name, backend) for name in DEPTHS for backend in backends]
     return [*starts, partial(loading)]
 

@@ -8,13 +8,23 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WITH_INDUCTOR = "fuserope, inductor"
+"""The contender in which Inductor compiles all but the fused regions."""
 
 
-def compiled(function, backend, **settings):
+def compile_as(contender, model, options=None, **settings):
+    if contender == "eager":
+        return model
+    if contender == WITH_INDUCTOR:
+        contender, options = "fuserope", {"fuserope.exact": False, **(options or {})}
+    return torch.compile(model, backend=contender, options=options, **settings)
+
+
+def compiled(function, contender, **settings):
     """Compiles a copy, so that contenders do not share Dynamo's cache or its recompile limit."""
     code, scope = function.__code__.replace(), function.__globals__
     copy = types.FunctionType(code, scope, None, function.__defaults__, function.__closure__)
-    return torch.compile(copy, backend=backend, **{"dynamic": False, **settings})
+    return compile_as(contender, copy, **{"dynamic": False, **settings})
 
 
 def wall_us(calls, repeats, rounds=7):

@@ -1,4 +1,4 @@
-"""Forward plus backward of a region, beside Inductor, Liger and the copy floor."""
+"""Forward plus backward of a region, beside Inductor and Liger, and its gradients' bits."""
 
 from functools import partial
 
@@ -20,11 +20,11 @@ def measure(region):
     # The default from torch 2.14 on. Without it, Inductor alone would copy the incoming gradients.
     torch._functorch.config.guess_tangent_strides_as_outputs = True
 
-    def make(seed=None, dtype=torch.bfloat16):
+    def make(seed=None):
         args = list(make_inputs(region, timing.DEVICE, seed))
-        gradients = [torch.randn_like(y).to(dtype) for y in region.eager(*args)]
+        gradients = [torch.randn_like(y) for y in region.eager(*args)]
         for position in region.trained:
-            args[position] = args[position].to(dtype).requires_grad_()
+            args[position] = args[position].detach().requires_grad_()
         return gradients, args
 
     def ready(name, gradients, args):
@@ -32,10 +32,10 @@ def measure(region):
         return partial(_step, function, gradients, *adapt(*args))
 
     rivals = contenders(region, timing.DEVICE, ("eager", "inductor", "fuserope"))
-    want = ready("eager", *make(0, torch.float64))()
+    want = ready("eager", *make(0))()
     records = {name: {"case": f"{region.name}, training", "contender": name} for name in rivals}
     for name, record in records.items():
-        record["error"] = timing.accuracy(ready(name, *make(0))(), want)["error"]
+        record |= timing.accuracy(ready(name, *make(0))(), want)
     gradients, args = make()
     # The backward reads the inputs again, and the gradients; it writes as much as the forward.
     moved = 2 * moved_bytes(region, args, gradients) + sum(x.nbytes for x in gradients)

@@ -44,9 +44,7 @@ def main():
     print(f"Qwen3, 4 layers, {tokens.numel()} tokens, bfloat16, on {tokens.device.type}\n")
     print(f"{'':16}{'bits changed':>14}{'first result':>14}{'ms a call' if GPU else 'ops':>12}")
     with fuserope.record() as report:
-        for backend in (
-            ("eager", "inductor", "fuserope_eager") if GPU else ("eager", "fuserope_eager")
-        ):
+        for backend in ("eager", "inductor", "fuserope") if GPU else ("eager", "fuserope"):
             run = model if backend == "eager" else torch.compile(model, backend=backend)
             start = time.perf_counter()
             changed = (run(tokens)[0].view(torch.int16) != want).float().mean().item()

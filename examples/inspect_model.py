@@ -60,7 +60,7 @@ def main():
     cos, sin = angles.cos().bfloat16(), angles.sin().bfloat16()
 
     with torch.no_grad():
-        report = fuserope.explain(model, backend="fuserope_eager")(x, cos, sin)
+        report = fuserope.explain(model)(x, cos, sin)
     print(report)
     if len(sys.argv) > 1:
         print(f"\nOpen {report.save(sys.argv[1])}")

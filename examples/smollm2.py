@@ -29,7 +29,7 @@ def main():
         return output.sequences[0, prompt["input_ids"].shape[1] :], torch.cat(output.logits)
 
     eager_tokens, eager_logits = generate()
-    model.compile(backend="fuserope_eager")
+    model.compile(backend="fuserope")
     with fuserope.record() as report:
         tokens, logits = generate()
 

@@ -43,7 +43,7 @@ def main():
     torch.manual_seed(0)
     plan = {name: ColwiseParallel() for name in "qkv"} | {"out": RowwiseParallel()}
     model = parallelize_module(Attention().to(device), mesh, plan)
-    model.compile(backend="fuserope_eager")
+    model.compile(backend="fuserope")
     x, angles = torch.randn(2, TOKENS, WIDTH).to(device), torch.rand(TOKENS, HEAD_DIM).to(device)
 
     optimizer, losses = torch.optim.AdamW(model.parameters()), []

@@ -94,7 +94,7 @@ def main():
     else:
         tower = VisionTower(heads=2, mlp_width=64)
     inputs = tower.inputs((4, 6), (8, 5))
-    compiled = torch.compile(tower, backend="fuserope_eager")
+    compiled = torch.compile(tower, backend="fuserope")
     with torch.no_grad(), fuserope.record() as report:
         same = torch.equal(compiled(*inputs), tower(*inputs))
     print(report)

@@ -4,11 +4,13 @@ import sys
 import pytest
 import torch
 
-import fuserope  # noqa: F401  registers the backends in a source tree
+import fuserope  # noqa: F401  registers the backend in a source tree
 from fuserope.kernels import lower
-from fuserope.kernels.custom_ops import plan_op, prepare
+from fuserope.kernels.custom_ops import prepare
 from fuserope.kernels.exact import verify
 from fuserope.kernels.target import interpreting
+
+from support.variants import forget_verdicts
 
 # Where these are installed, transformers calls them in eager instead of its own PyTorch code.
 sys.modules.update(fla=None, causal_conv1d=None)
@@ -50,19 +52,11 @@ def kernel_device(request):
 @pytest.fixture
 def fresh_verdicts(monkeypatch):
     """For a test that makes kernels fail: it sees no earlier verdict, and leaves none behind."""
-
-    def forget():
-        verify.verdicts.clear()
-        for runner in (op.runner for op in plan_op._OPS.values()):
-            runner._variants.clear()
-            runner._bindings.clear()
-            runner.fallback.broken = False
-
     monkeypatch.setattr(prepare, "_warned", set())
     monkeypatch.setattr(verify, "cache_folder", lambda: None)
-    forget()
+    forget_verdicts()
     yield
-    forget()
+    forget_verdicts()
 
 
 @pytest.fixture

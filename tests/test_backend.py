@@ -1,4 +1,4 @@
-"""The backends take `torch.compile`'s arguments, and work with or without Triton."""
+"""The backend takes `torch.compile`'s arguments, and works with or without Triton."""
 
 import subprocess
 import sys
@@ -10,49 +10,81 @@ from torch._inductor import config
 from torch._inductor.graph import GraphLowering
 
 import fuserope
-from fuserope import backend as backends
-from fuserope.kernels.codegen import cpp
+from fuserope import backend
+from fuserope.compat import backends as inductor_backends
 from fuserope.testing import assert_fuses
 
+from support.marks import INDUCTOR
 from support.programs import rms, rope
-
-BACKENDS = ["fuserope", "fuserope_eager"]
 
 
 def arguments(device="cpu"):
     return [torch.randn(*lead, 5, 8, device=device) for lead in ((3,), (), ())]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"options": {"fuserope.exactly": True}}, "fuserope.exact, fuserope.strict"),
         ({"options": {"fuserope.exact": "yes"}}, "must be True or False"),
         ({"options": {"no_such_option": 1}}, "no_such_option"),
+        ({"options": INDUCTOR | {"no_such_option": 1}}, "no_such_option"),
         ({"mode": "fastest"}, "fastest"),
     ],
 )
-def test_bad_settings_are_named(settings, words, backend):
+def test_bad_settings_are_named(settings, words):
     with pytest.raises(Exception, match=words):
-        torch.compile(rope, backend=backend, **settings)(*arguments())
+        torch.compile(rope, backend="fuserope", **settings)(*arguments())
 
 
-def test_other_options_reach_inductor():
-    seen = []
-    options = {"post_grad_custom_post_pass": seen.append, "fuserope.strict": True}
-    assert_fuses(rope, *arguments(), backend="fuserope", options=options)
-    assert len(seen) == 1
+def test_the_second_name_is_the_same_backend():
+    names = "fuserope", "fuserope_eager"
+    assert {torch._dynamo.lookup_backend(name) for name in names} == {backend.fuserope}
+    assert backend.fuserope_eager is backend.fuserope
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_fullgraph_rejects_a_graph_break(backend):
+def test_inductors_options_are_ignored_with_one_warning():
+    backend._warn_of_ignored.cache_clear()
+    options = {"post_grad_custom_post_pass": (never := mock.Mock())}
+    with pytest.warns(RuntimeWarning, match="ignores.*post_grad_custom_post_pass") as caught:
+        for _ in range(2):
+            assert_fuses(rope, *arguments(), options=options)
+    assert sum("ignores" in str(x.message) for x in caught) == 1 and not never.called
+
+
+@pytest.mark.filterwarnings("error:fuserope")
+@pytest.mark.parametrize(
+    ("settings", "cuda_graphs"),
+    [
+        ({"mode": "default"}, False),
+        ({"mode": "reduce-overhead"}, True),
+        ({"mode": "max-autotune"}, True),
+        ({"mode": "max-autotune-no-cudagraphs"}, False),
+        ({"options": {"triton.cudagraphs": True}}, True),
+    ],
+)
+def test_a_mode_says_whether_to_use_cuda_graphs(settings, cuda_graphs):
+    with mock.patch.object(backend, "analyse", wraps=backend.analyse) as analyse:
+        assert_fuses(rope, *arguments(), **settings)
+    assert analyse.call_args.args[2] == cuda_graphs
+
+
+def test_a_changed_kernel_setting_compiles_again():
+    compiled, args = torch.compile(rope, backend="fuserope"), arguments()
+    with fuserope.record() as report:
+        for enabled in (True, False, True, False):
+            with torch.backends.mkldnn.flags(enabled=enabled):
+                assert torch.equal(compiled(*args), rope(*args))
+    assert len(report.fused) == 2
+
+
+def test_fullgraph_rejects_a_graph_break():
     def broken(x):
         torch._dynamo.graph_break()
         return x + 1
 
     with pytest.raises(torch._dynamo.exc.Unsupported):
-        torch.compile(broken, backend=backend, fullgraph=True)(torch.ones(2))
+        torch.compile(broken, backend="fuserope", fullgraph=True)(torch.ones(2))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -67,12 +99,12 @@ def test_an_upgrade_does_not_hit_torchs_caches(monkeypatch, tmp_path):
     def hits():
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
-        torch.compile(rope, backend="fuserope")(*arguments())
+        torch.compile(rope, backend="fuserope", options=INDUCTOR)(*arguments())
         return torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
 
-    monkeypatch.setattr(backends, "source_digest", lambda: f"{tmp_path} before")
+    monkeypatch.setattr(inductor_backends, "source_digest", lambda: f"{tmp_path} before")
     assert [hits(), hits()] == [0, 1]
-    monkeypatch.setattr(backends, "source_digest", lambda: f"{tmp_path} after")
+    monkeypatch.setattr(inductor_backends, "source_digest", lambda: f"{tmp_path} after")
     assert hits() == 0
 
 
@@ -103,16 +135,16 @@ def test_fusing_does_not_tip_inductor_into_channels_last():
             x = rope(x, cos, sin).tanh()
         return x
 
-    def decisions(backend):
+    def decisions(**settings):
         def decide(gm, **kwargs):
             made.append(stock(gm, **kwargs))
             return made[-1]
 
         made, stock = [], GraphLowering.decide_layout_opt
         with mock.patch.object(GraphLowering, "decide_layout_opt", staticmethod(decide)):
-            config.patch(force_disable_caches=True)(torch.compile(tower, backend=backend))(*args)
+            config.patch(force_disable_caches=True)(torch.compile(tower, **settings))(*args)
         return set(made)
 
     args = torch.randn(1, 128, 7, 7), torch.randn(128, 128, 1, 1), *arguments()[1:]
-    with torch.backends.mkldnn.flags(enabled=False), mock.patch.object(cpp, "MIN_ELEMENTS", 0):
-        assert decisions("inductor") == decisions("fuserope") == {False}
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert decisions() == decisions(backend="fuserope", options=INDUCTOR) == {False}

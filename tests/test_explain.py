@@ -1,4 +1,3 @@
-import functools
 import gc
 import threading
 import weakref
@@ -9,11 +8,10 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import fuserope
+from fuserope import explain
 
 from support import zoo
 from support.stacks import Stack, inputs, lines_of, rolled_rope, rope
-
-explain = functools.partial(fuserope.explain, backend="fuserope_eager")
 
 
 def test_records_name_the_line_and_the_module():
@@ -147,7 +145,7 @@ def test_other_compiled_versions_keep_their_cache_and_their_recompile_budget():
 def test_sizes_seen_by_explain_and_by_others_do_not_make_each_other_dynamic():
     explain(rope)(*inputs(3))
     with fuserope.record() as report:
-        torch.compile(rope, backend="fuserope_eager")(*inputs(4))
+        torch.compile(rope, backend="fuserope")(*inputs(4))
     assert "fp32[1, 2, 4, 8]" in report.graphs[0].before
     assert "fp32[1, 2, 6, 8]" in explain(rope)(*inputs(6)).graphs[0].before
 
@@ -216,14 +214,14 @@ def test_a_report_keeps_no_tensor_alive():
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="'fuserope' or 'fuserope_eager', not 'inductor'"):
+    with pytest.raises(ValueError, match="'fuserope', not 'inductor'"):
         fuserope.explain(rope, backend="inductor")
     with pytest.raises(TypeError, match="a module or a function, not str"):
         fuserope.explain("model")
 
 
 def test_record_collects_what_compiles_inside_it_and_nothing_else():
-    good, bad = (torch.compile(fn, backend="fuserope_eager") for fn in (rope, rolled_rope))
+    good, bad = (torch.compile(fn, backend="fuserope") for fn in (rope, rolled_rope))
     with fuserope.record() as outer:
         good(*inputs())
         with fuserope.record() as inner:
@@ -237,7 +235,7 @@ def test_record_collects_what_compiles_inside_it_and_nothing_else():
 
 
 def test_record_says_why_it_is_empty():
-    compiled = torch.compile(rope, backend="fuserope_eager")
+    compiled = torch.compile(rope, backend="fuserope")
     compiled(*inputs())
     with fuserope.record() as report:
         compiled(*inputs())

@@ -11,12 +11,12 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fuserope
 
 from support.check_programs import PREFIX, profiled
-from support.marks import every_other
+from support.marks import INDUCTOR, every_other, with_and_without_inductor
 from support.programs import rms, rope_qk
 from support.training import assert_fused, causal_lm
 from support.zoo import CASES, CONTEXT, TEXT
 
-BACKENDS = ["fuserope_eager", "fuserope"]
+CUDA_GRAPHS = {"triton.cudagraphs": True}
 
 
 def fused_calls(run):
@@ -42,14 +42,15 @@ def test_module_compile(device):
     names = list(model.state_dict())
     with torch.no_grad():
         want = model(**kwargs)[0]
-        model.compile(backend="fuserope_eager")
+        model.compile(backend="fuserope")
         assert torch.equal(model(**kwargs)[0], want)
         assert len(fused_calls(lambda: model(**kwargs))) == 2
     assert list(model.state_dict()) == names
 
 
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
-def test_modes_reach_inductor(mode, device):
+def test_the_options_of_a_mode_reach_inductor(mode, device):
+    """`torch.compile` takes a mode or options, and not both."""
     from torch._inductor import config
 
     seen = []
@@ -57,7 +58,8 @@ def test_modes_reach_inductor(mode, device):
     def spy(graph):
         seen.append((config.triton.cudagraphs, config.max_autotune))
 
-    compiled = torch.compile(attention, backend="fuserope", mode=mode)
+    options = torch._inductor.list_mode_options(mode) | INDUCTOR
+    compiled = torch.compile(attention, backend="fuserope", options=options)
     counters.clear()
     with config.patch(post_grad_custom_post_pass=spy), fuserope.record() as report:
         for _ in range(4):  # CUDA graphs warm up, record, and then replay
@@ -82,12 +84,11 @@ class Doubling(torch.Tensor):
         return result + result if func in (torch.Tensor.mul, torch.Tensor.__mul__) else result
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_wrapper_subclass_is_left_alone(backend):
+def test_a_wrapper_subclass_is_left_alone():
     args = [TwoTensor(x, x.flip(-2)) for x in attention_inputs("cpu")]
     with fuserope.record() as report:
-        got, want = torch.compile(attention, backend=backend)(*args), attention(*args)
-    torch.testing.assert_close((got.a, got.b), (want.a, want.b))
+        got, want = torch.compile(attention, backend="fuserope")(*args), attention(*args)
+    assert torch.equal(got.a, want.a) and torch.equal(got.b, want.b)
     assert not report.fused and not report.diff()
     assert {miss.reason for miss in report.missed} == {"unsupported_tensor"}
 
@@ -96,7 +97,7 @@ def test_a_subclass_that_overrides_functions_keeps_its_meaning():
     """Dynamo traces through the override, and an op that stays in its graph applies it again."""
     args = [x.as_subclass(Doubling) for x in attention_inputs("cpu")]
     with fuserope.record() as report:
-        got = torch.compile(attention, backend="fuserope_eager")(*args)
+        got = torch.compile(attention, backend="fuserope")(*args)
     references = attention, torch.compile(attention, backend="eager")
     assert any(torch.equal(got, reference(*args)) for reference in references)
     assert not torch.equal(got, attention(*(x.as_subclass(torch.Tensor) for x in args)))
@@ -126,15 +127,16 @@ def generate(model, prompt, **compile_kwargs):
     return torch.stack(output.logits)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_generate_with_a_static_cache(backend, device):
+@with_and_without_inductor
+def test_generate_with_a_static_cache(options, device):
     model, prompt = causal_lm(device)
     want = generate(model, prompt)
     with fuserope.record() as report:
-        got = generate(model, prompt, backend=backend, fullgraph=True)
+        settings = {"mode": None, "options": options | CUDA_GRAPHS} if options else {}
+        got = generate(model, prompt, backend="fuserope", fullgraph=True, **settings)
     assert_fused(report, 2)
     assert all(any("index_copy" in name for name in call.nodes) for call in report.fused)
-    tolerance = 1e-4 if backend == "fuserope" else 0
+    tolerance = 1e-4 if options else 0
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
 
 
@@ -145,18 +147,18 @@ def test_generate_skips_no_cuda_graph_that_inductor_captures(monkeypatch):
         torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph)
     )
 
-    def run(backend):
+    def run(backend, options):
         torch.compiler.reset()
         counters.clear()
         model, prompt = causal_lm("cuda")
-        generate(model, prompt, backend=backend, mode="reduce-overhead")
+        generate(model, prompt, backend=backend, mode=None, options=options)
         replays.clear()
-        logits = generate(model, prompt, backend=backend, mode="reduce-overhead")
+        logits = generate(model, prompt, backend=backend, mode=None, options=options)
         return logits, len(replays), counters["inductor"]["cudagraph_skips"]
 
-    want, their_replays, their_skips = run("inductor")
+    want, their_replays, their_skips = run("inductor", CUDA_GRAPHS)
     with fuserope.record() as report:
-        got, our_replays, our_skips = run("fuserope")
+        got, our_replays, our_skips = run("fuserope", CUDA_GRAPHS | INDUCTOR)
     assert len(report.fused) >= 2 and not report.missed, str(report)
     assert our_skips <= their_skips
     assert our_replays == their_replays > 0  # more would mean a graph cut around the fused calls
@@ -192,7 +194,7 @@ def test_trainer(device, tmp_path):
 
     precision = torch.backends.fp32_precision
     with fuserope.record() as report:
-        got = losses(torch_compile_backend="fuserope_eager")
+        got = losses(torch_compile_backend="fuserope")
     assert_fused(report, 2)
     assert got == pytest.approx(losses(), rel=1e-3) and got[-1] < 0.9 * got[0]
 
@@ -221,7 +223,7 @@ def test_lora(device):
     config = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     model = get_peft_model(model, config)
     trained = [p for p in model.parameters() if p.requires_grad]
-    compiled = torch.compile(model, backend="fuserope_eager")
+    compiled = torch.compile(model, backend="fuserope")
 
     def step(model):
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
@@ -246,7 +248,7 @@ def test_compile_repeated_blocks(device):
     model, kwargs = CASES["qwen_image"].build(torch.bfloat16, device)
     with torch.no_grad():
         want = model(**kwargs)[0]
-        model.compile_repeated_blocks(backend="fuserope_eager", fullgraph=True)
+        model.compile_repeated_blocks(backend="fuserope", fullgraph=True)
         with fuserope.record() as report:
             assert torch.equal(model(**kwargs)[0], want)
         assert_fused(report, 1)  # the two blocks share one compile
@@ -281,6 +283,6 @@ def test_a_pipeline_gives_the_same_image(device):
 
     want = image().tobytes()
     assert len(set(want)) > 50
-    pipeline.transformer.compile(backend="fuserope_eager", fullgraph=True)
+    pipeline.transformer.compile(backend="fuserope", fullgraph=True)
     assert image().tobytes() == want
     assert len(fused_calls(image)) == 4 * 2

@@ -13,17 +13,19 @@ from support.marks import every_other
 ROOT = Path(__file__).parents[1]
 SCRIPT = """
 import sys, torch
+from importlib import metadata
 
 def rope(x, cos, sin):
     return x * cos + x.roll(4, -1) * sin
 
 args = [torch.randn(3, 8) for _ in range(3)]
-compiled = torch.compile(rope, backend="fuserope_eager")
+compiled = torch.compile(rope, backend="fuserope")
 assert torch.equal(compiled(*args), rope(*args))
 with torch.profiler.profile() as profiler:
     compiled(*args)
 assert any(event.name.startswith("fuserope::rope") for event in profiler.events())
-assert torch._dynamo.lookup_backend("fuserope").inductor
+assert torch._dynamo.lookup_backend("fuserope_eager") is torch._dynamo.lookup_backend("fuserope")
+assert metadata.version("fuserope") == sys.modules["fuserope"].__version__ == "0.2.0"
 print(sys.modules["fuserope"].__file__)
 """
 

@@ -1,12 +1,16 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuserope
+from fuserope.kernels.custom_ops import segment_attention as segment_op
 from fuserope.kernels.custom_ops.segment_attention import segment_attention
 
 from support import zoo
+from support.marks import with_and_without_inductor
 from support.varlen import compile_and_compare, device_read_backs, hoists, outer_ops, packed, stalls
 
 OP = "fuserope::segment_attention"
@@ -32,12 +36,12 @@ def tower(attend=attend, layers=2):
     return model
 
 
-@pytest.mark.parametrize("backend", ["fuserope_eager", "fuserope"])
-def test_any_number_of_segments_shares_one_dynamic_graph(backend, device):
+@with_and_without_inductor
+def test_any_number_of_segments_shares_one_dynamic_graph(options, device):
     sizes = [(5, 7), (3, 1, 4, 9), (2, 0, 6), (1, 1, 1, 1, 8, 2, 3)]
     calls = [packed(*lengths, device=device) for lengths in sizes]
-    compiled, report = compile_and_compare(tower(), *calls, backend=backend, dynamic=True)
-    assert len(report.graphs) == 1
+    compiled, report = compile_and_compare(tower(), *calls, options=options, dynamic=True)
+    assert len(report.graphs) == (2 if options else 1)
     assert hoists(report) == {"read-back (tolist)": 5}
     assert outer_ops(compiled, *calls[0])[OP] == 2
 
@@ -70,7 +74,7 @@ def test_autocast(device):
 
 
 def test_lengths_that_do_not_add_up_are_an_error():
-    compiled = torch.compile(tower(), backend="fuserope_eager")
+    compiled = torch.compile(tower(), backend="fuserope")
     x, cu_seqlens = packed(5, 7)
     compiled(x, cu_seqlens)
     with pytest.raises(RuntimeError, match="sum exactly to 12"):
@@ -114,7 +118,7 @@ def test_side_effects_happen_once_per_segment():
         seen.append(None)
         return attend(q, k, v)
 
-    torch.compile(tower(counting, layers=1), backend="fuserope_eager")(*packed(1, 4, 3, 2, 2))
+    torch.compile(tower(counting, layers=1), backend="fuserope")(*packed(1, 4, 3, 2, 2))
     assert len(seen) == 5
 
 
@@ -148,16 +152,14 @@ def test_training_is_left_alone():
     model = tower(layers=1)
     x.requires_grad_()
     with fuserope.record() as report:
-        results = [
-            run(x, cu_seqlens) for run in (torch.compile(model, backend="fuserope_eager"), model)
-        ]
+        results = [run(x, cu_seqlens) for run in (torch.compile(model, backend="fuserope"), model)]
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
     assert "backward" in stalls(report)[0].detail
 
 
 def test_the_op_keeps_its_contract(device):
     q = torch.randn(1, 2, 12, 16, device=device)
-    args = q, q + 1, q * 2, torch.tensor([5, 7]), None, False, None, False, [0, 2, 1, 3]
+    args = q, q + 1, q * 2, torch.tensor([5, 7]), False, None, False, [0, 2, 1, 3]
     torch.library.opcheck(segment_attention, args, test_utils=("test_schema", "test_faketensor"))
 
 
@@ -165,47 +167,53 @@ def test_the_op_keeps_its_contract(device):
 @torch.no_grad()
 def test_library_towers(name, device):
     model, kwargs = zoo.CASES[name].build(torch.bfloat16, device)
-    compiled = torch.compile(model, backend="fuserope_eager")
+    compiled = torch.compile(model, backend="fuserope")
     with fuserope.record() as report:
         assert all(map(torch.equal, zoo.flatten(compiled(**kwargs)), zoo.flatten(model(**kwargs))))
     assert not stalls(report)
     assert outer_ops(compiled, **kwargs)[OP] == 2
 
 
+def by_lengths(q, k, v, lengths):
+    splits = [torch.split(x, lengths.tolist(), dim=2) for x in (q, k, v)]
+    outputs = [F.scaled_dot_product_attention(q, k, v).transpose(1, 2) for q, k, v in zip(*splits)]
+    return torch.cat(outputs, dim=1)
+
+
+def test_equal_segments_keep_their_bits_on_every_input(device):
+    """ATen's math kernel gives a batch other bits, but so rarely that one sample shows nothing."""
+    compiled, lengths = torch.compile(by_lengths, backend="fuserope"), torch.full([4], 4)
+    with sdpa_kernel(SDPBackend.MATH):
+        for _ in range(100):
+            qkv = torch.randn(3, 1, 16, 2, 32, device=device).half().transpose(2, 3)
+            assert torch.equal(compiled(*qkv, lengths), by_lengths(*qkv, lengths))
+        assert outer_ops(compiled, *qkv, lengths)[OP] == 1
+
+
+@pytest.mark.parametrize(("length", "calls"), [(4, 4), (16, 1)])
+def test_only_segments_that_are_large_enough_to_check_share_a_call(length, calls, monkeypatch):
+    attend = mock.Mock(wraps=F.scaled_dot_product_attention)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(segment_op, "verify", lambda *_: "")
+    qkv = torch.randn(3, 1, 2, 4 * length, 32).half()
+    segment_attention(*qkv, torch.full([4], length), False, None, False, [0, 2, 1, 3])
+    assert attend.call_count == calls
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("is_causal", "kv_heads"), [(False, 4), (True, 4), (False, 2)])
-def test_the_packed_kernel_is_as_accurate_as_the_loop(is_causal, kv_heads):
-    lengths = torch.tensor([64, 1, 200, 16, 64])
-    offsets = F.pad(lengths.cumsum(0), (1, 0)).to("cuda", torch.int32)
-    qkv = [torch.randn(1, heads, 345, 80, device="cuda") for heads in (4, kv_heads, kv_heads)]
-
-    def run(dtype, offsets):
-        operands = [x.bfloat16().to(dtype) for x in qkv]
-        return segment_attention(*operands, lengths, offsets, is_causal, 0.2, True, [0, 2, 1, 3])
-
-    assert not any("scaled_dot" in name for name in every_op(lambda: run(torch.bfloat16, offsets)))
-    errors = [(run(torch.bfloat16, x) - run(torch.float64, None)).norm() for x in (offsets, None)]
-    assert errors[0] <= 1.25 * errors[1]
-
-
-def every_op(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        function()
-    return {event.name for event in profiler.events()}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@with_and_without_inductor
+@pytest.mark.parametrize("cuda_graphs", [False, True])
 @pytest.mark.parametrize("on_host", [False, True])
-def test_read_backs_on_the_gpu(mode, on_host):
+def test_read_backs_on_the_gpu(options, cuda_graphs, on_host):
     layers = tower()
 
     def model(x, cu_seqlens):
         return layers(x, cu_seqlens.to(x.device))
 
-    compiled = torch.compile(model, backend="fuserope", mode=mode)
+    tolerance, options = 1e-2 if options else 0, options | {"triton.cudagraphs": cuda_graphs}
+    compiled = torch.compile(model, backend="fuserope", options=options)
     for lengths in [(5, 70)] * 3 + [(60, 15)] * 3:
         x, ends = packed(*lengths, device="cuda", dtype=torch.float16)
         args = x, ends.cpu() if on_host else ends
-        torch.testing.assert_close(compiled(*args), model(*args), atol=1e-2, rtol=1e-2)
+        torch.testing.assert_close(compiled(*args), model(*args), atol=tolerance, rtol=tolerance)
     assert device_read_backs(compiled, *args) == (0 if on_host else 1)

@@ -118,6 +118,19 @@ def test_exporting_a_compiled_model_warns():
 
 
 @torch.no_grad()
+def test_a_rewritten_program_rejects_another_dtype_after_a_good_call(device):
+    class Rope(nn.Module):
+        def forward(self, x, cos, sin):
+            return rope(x, cos, sin)
+
+    args = tuple(x.bfloat16() for x in arguments(device=device)[:3])
+    rewritten = fuserope.rewrite(torch.export.export(Rope(), args)).module()
+    assert torch.equal(rewritten(*args), rope(*args))
+    with pytest.raises(ValueError, match=r"must be torch\.bfloat16.* and is torch\.float16"):
+        rewritten(*(x.half() for x in args))
+
+
+@torch.no_grad()
 def test_a_program_and_its_package_load_in_a_new_process(device, tmp_path):
     model, args = Layer().to(device), arguments(7, device)
     program = fuserope.rewrite(torch.export.export(model, args, dynamic_shapes=SHAPES))
@@ -179,35 +192,36 @@ def rope(x, cos, sin, cache):
 
 torch.manual_seed(0)
 x, cos, sin, cache = (torch.randn(*n, 512, 64, device=sys.argv[3]) for n in ((4,), (), (), (5,)))
-backend, path = sys.argv[1:3]
+backend, path = "fuserope", sys.argv[2]
+options = {"fuserope.exact": sys.argv[1] == "True"}
+tolerance = dict(rtol=0, atol=0) if options["fuserope.exact"] else {}
 theirs = cache.clone()
 
 def check(run):
     got, want = run(x, cos, sin, cache), rope(x, cos, sin, theirs)
-    torch.testing.assert_close((got, cache), (want, theirs))
+    torch.testing.assert_close((got, cache), (want, theirs), **tolerance)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         run(x, cos, sin, cache)
-    inlined = backend == "fuserope" and x.is_cpu
-    assert inlined or any(event.name.startswith("fuserope::rope") for event in profiler.events())
+    assert any(event.name.startswith("fuserope::rope") for event in profiler.events())
 """
 SAVE_AND_LOAD = {
     "aot_compile": (
         "torch._dynamo.config.enable_aot_compile = True\n"
-        "compiled = torch.compile(rope, backend=backend, fullgraph=True)\n"
+        "compiled = torch.compile(rope, backend=backend, options=options, fullgraph=True)\n"
         "compiled.aot_compile(((x, cos, sin, cache), {})).save_compiled_function(path + '/f')",
         "check(torch.compiler.load_compiled_function(open(path + '/f', 'rb')))",
     ),
     "precompile": (
-        "check(torch.compile(rope, backend=backend)); torch.compiler.save_cache_artifacts()",
+        "check(torch.compile(rope, backend=backend, options=options)); torch.compiler.save_cache_artifacts()",
         "with torch.compiler.set_stance('fail_on_recompile'):\n"
-        "    check(torch.compile(rope, backend=backend))",
+        "    check(torch.compile(rope, backend=backend, options=options))",
     ),
 }
 
 
-@pytest.mark.parametrize("backend", every_other(["fuserope_eager", "fuserope"]))
+@pytest.mark.parametrize("exact", every_other([True, False]))
 @pytest.mark.parametrize("way", every_other(SAVE_AND_LOAD))
-def test_an_artifact_loads_in_a_new_process(way, backend, device, tmp_path):
+def test_an_artifact_loads_in_a_new_process(way, exact, device, tmp_path):
     save, load = SAVE_AND_LOAD[way]
     script = tmp_path / "script.py"
     steps = f"exec({save!r} if sys.argv[4] == 'save' else {load!r})"
@@ -215,5 +229,5 @@ def test_an_artifact_loads_in_a_new_process(way, backend, device, tmp_path):
     script.write_text(f"import sys, torch, fuserope\n{SAVED}\n{unique}\n{steps}")
     environment = {"TORCH_CACHING_PRECOMPILE": str(int(way == "precompile"))}
     for step in ("save", "load"):
-        command = [sys.executable, script, backend, tmp_path, device, step]
+        command = [sys.executable, script, str(exact), tmp_path, device, step]
         subprocess.run(command, check=True, env=os.environ | environment)

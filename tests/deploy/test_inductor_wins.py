@@ -1,14 +1,15 @@
-"""Where `fuserope` takes over a table from Inductor, and where it leaves a region to it."""
+"""Which regions `InductorPass` leaves to Inductor."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import config
 
 import fuserope
 from fuserope.deploy import inductor_wins
-from fuserope.regions import growth
 from fuserope.testing import assert_fuses, assert_refuses
 
+from support.marks import INDUCTOR
 from support.programs import rms, rope
 
 
@@ -49,9 +50,9 @@ def silu_before(x, cos, sin):
     ],
 )
 def test_a_region_is_left_with_a_remark(function, words, args):
-    report = assert_refuses(function, *args, backend="fuserope", reason="left_to_inductor")
+    report = assert_refuses(function, *args, options=INDUCTOR, reason="left_to_inductor")
     assert [words in miss.detail for miss in report.missed] == [True]
-    assert_fuses(function, *args, backend="fuserope", count=1)
+    assert_fuses(function, *args, options=INDUCTOR, count=1)
 
 
 def stored_anyway(*args):
@@ -70,16 +71,24 @@ KEPT = {
     "input needed again": (needed_again, {}),
     "norm": (lambda x, *tables: elu_after(rms(x), *tables), {}),
     "small": (lambda x, *tables: elu_after(x[1:], *tables), {}),
-    "exact": (elu_after, {"options": {"fuserope.exact": True}}),
-    "strict": (elu_after, {"options": {"fuserope.strict": True}}),
-    "eager": (elu_after, {"backend": "fuserope_eager"}),
+    "strict": (elu_after, {"fuserope.strict": True}),
+    "without Inductor": (elu_after, {"fuserope.exact": True}),
 }
 
 
 @pytest.mark.parametrize("name", KEPT)
 def test_other_regions_are_fused(name, args):
-    function, settings = KEPT[name]
-    report = assert_fuses(function, *args, **{"backend": "fuserope", **settings})
+    function, options = KEPT[name]
+    report = assert_fuses(function, *args, options=INDUCTOR | options)
+    assert len(report.fused) == 1 and not report.missed
+
+
+def test_an_exact_pass_leaves_none(args):
+    options = {"post_grad_custom_post_pass": fuserope.InductorPass({"fuserope.exact": True})}
+    with fuserope.record() as report, config.patch(force_disable_caches=True):
+        torch.testing.assert_close(
+            torch.compile(elu_after, options=options)(*args), elu_after(*args)
+        )
     assert len(report.fused) == 1 and not report.missed
 
 
@@ -89,42 +98,14 @@ def own_tables(x, positions, frequencies):
     return rope(x, cos, sin)
 
 
-def shared_tables(x, positions, frequencies):
-    angles = positions[:, :1] * frequencies.repeat(2)
-    cos, sin = angles.cos(), angles.sin()
-    return rope(rope(x, cos, sin).cumsum(0), cos, sin)
-
-
-@pytest.mark.parametrize(
-    ("function", "limit", "settings", "taken"),
-    [
-        (own_tables, 480, {}, True),
-        (own_tables, 479, {}, False),
-        (own_tables, 480, {"dynamic": True}, False),
-        (own_tables, 480, {"backend": "fuserope_eager"}, False),
-        (shared_tables, 480, {}, False),
-    ],
-)
-def test_a_small_region_computes_its_own_tables(
-    function, limit, settings, taken, args, monkeypatch
-):
-    monkeypatch.setattr(growth, "SMALL_ELEMENTS", limit)
-    x = args[0]
-    given = x, torch.randint(200_000, (20, 2), device=x.device), torch.rand(4, device=x.device)
-    report = assert_fuses(function, *given, **{"backend": "fuserope", **settings})
-    assert {".cos(" in record.kernel_source for record in report.fused} == {taken}
-    if taken and x.is_cuda:
-        assert report.fused[0].exact
-        assert torch.equal(torch.compile(function, backend="fuserope")(*given), function(*given))
-
-
 def test_learned_frequencies_keep_their_gradient(args):
     x, positions = args[0], torch.randint(9, (20, 2), device=args[0].device)
     frequencies = torch.rand(4, device=x.device, requires_grad=True)
+    compiled = torch.compile(own_tables, backend="fuserope", options=INDUCTOR)
     with fuserope.record() as report:
         results = [
             function(x, positions, frequencies).square().sum()
-            for function in (own_tables, torch.compile(own_tables, backend="fuserope"))
+            for function in (own_tables, compiled)
         ]
     want, got = (torch.autograd.grad(result, frequencies) for result in results)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)

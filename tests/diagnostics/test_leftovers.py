@@ -83,8 +83,8 @@ CASES = {
 }
 
 
-def explain(function, *args, backend="fuserope_eager"):
-    return fuserope.explain(function, backend=backend, options=STRICT)(*args)
+def explain(function, *args):
+    return fuserope.explain(function, options=STRICT)(*args)
 
 
 def arguments(device="cpu"):

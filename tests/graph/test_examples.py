@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuserope
-from fuserope.backend import fuserope_eager
+from fuserope.backend import fuserope as compile_graph
 
 from support import spellings
 from support.programs import rms, rope
@@ -31,7 +31,7 @@ def arguments(tokens=5):
 
 def rewritten(module, args):
     with fuserope.record() as report:
-        run = fuserope_eager(module, args)
+        run = compile_graph(module, args)
     return run, report
 
 
@@ -112,7 +112,7 @@ def test_a_size_that_no_guard_can_fix_is_refused():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_forward_and_backward_of_aot_autograd(dynamic):
     x, cos, sin = torch.randn(3, 5, 8, requires_grad=True), torch.randn(5, 4), torch.randn(5, 4)
-    backend = aot_autograd(fw_compiler=lambda *given: make_boxed_func(fuserope_eager(*given)))
+    backend = aot_autograd(fw_compiler=lambda *given: make_boxed_func(compile_graph(*given)))
     compiled = torch.compile(spellings.two_line_halves, backend=backend, dynamic=dynamic)
     incoming = torch.randn_like(x)
     with fuserope.record() as report:

@@ -14,7 +14,7 @@ from fuserope.ir import index
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.index import Box
 from fuserope.ir.sizes import Hints
-from fuserope.kernels import reference
+from fuserope.kernels.reference import Reference
 
 from support.plans import dynamo_graph
 
@@ -146,7 +146,7 @@ def test_rule_agrees_with_the_op(name):
             got[tuple(coordinate.at(point) for coordinate in box.index)] = evaluated(term, point, x)
     assert torch.equal(got, want)
     if want.is_contiguous():
-        assert torch.equal(reference.run(plan, [x])[0], want)
+        assert torch.equal(Reference(plan)(x)[0], want)
 
 
 def test_every_such_rule_is_tested():

@@ -17,6 +17,7 @@ from support.decode_ops import (
     random_metadata,
     same_bits,
 )
+from support.marks import with_and_without_inductor
 
 ROWS, TOKENS, DIM = 3, 10, 136
 
@@ -51,14 +52,15 @@ def test_opcheck(make, device):
 
 
 @both
-def test_under_torch_compile(make, device):
-    name, tensors, options = make(device)
+@with_and_without_inductor
+def test_under_torch_compile(make, options, device):
+    name, tensors, keywords = make(device)
     copies = {key: tensor.clone() for key, tensor in tensors.items()}
     metadata, op = metadata_for(make, random.Random(0), device), getattr(ops, name)
     compiled = torch.compile(
-        lambda given: op(**given, **options), backend="fuserope", fullgraph=True
+        lambda given: op(**given, **keywords), backend="fuserope", fullgraph=True, options=options
     )
-    assert torch.equal(compiled(tensors | metadata), op(**copies, **metadata, **options))
+    assert torch.equal(compiled(tensors | metadata), op(**copies, **metadata, **keywords))
     assert_close(tensors, copies, rtol=0, atol=0)
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuserope.kernels.cache import LruCache
 from fuserope.passes import align_products
 from fuserope.testing import assert_glue
 
@@ -21,7 +20,6 @@ def inputs(rows, width, inner, device, draw):
 @pytest.mark.parametrize("same_bits", [False, True])
 def test_the_check_decides(same_bits, kernel_device, monkeypatch):
     monkeypatch.setattr(align_products, "MIN_SIZE", 8)
-    monkeypatch.setattr(align_products, "_verdicts", LruCache(8))
     monkeypatch.setattr(align_products, "_keeps_its_bits", lambda _: same_bits)
     # Sums of a few small integers are exact in any order.
     args = inputs(9, 16, 20, kernel_device, lambda shape: torch.randint(2, shape))
@@ -29,7 +27,7 @@ def test_the_check_decides(same_bits, kernel_device, monkeypatch):
     assert ("[9, 24]" in report.graphs[0].after) == same_bits
 
 
-def test_the_check_sees_another_order_of_summation(monkeypatch):
+def test_the_check_sees_another_order_of_summation(monkeypatch, fresh_verdicts):
     def linear(x, weight):
         parts = 2 if x.shape[-1] % 8 else 1
         return sum(a @ b.T for a, b in zip(x.chunk(parts, 1), weight.chunk(parts, 1)))

@@ -51,7 +51,7 @@ def test_it_is_fused_run_and_reported(device):
 
 def test_it_has_a_backward():
     x, shift = (tensor.double().requires_grad_() for tensor in arguments())
-    compiled = torch.compile(lambda x, shift: x * x + shift, backend="fuserope_eager")
+    compiled = torch.compile(lambda x, shift: x * x + shift, backend="fuserope")
     assert "FusedRegion" in compiled(x, shift).grad_fn.name()
     assert torch.autograd.gradcheck(compiled, (x, shift))
 

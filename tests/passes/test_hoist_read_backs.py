@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fuserope
 
+from support.marks import INDUCTOR, with_and_without_inductor
 from support.varlen import (
     compile_and_compare,
     device_read_backs,
@@ -18,7 +19,6 @@ from support.varlen import (
     stand_in,
 )
 
-BACKENDS = ["fuserope_eager", "fuserope"]
 NEW_MAXIMA = [(5, 7), (2, 10), (11, 1), (6, 6)]
 
 
@@ -28,11 +28,11 @@ def tower(x, cu_seqlens):
     return x
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_one_graph_and_one_read_back_for_every_maximum(backend, device):
+@with_and_without_inductor
+def test_one_graph_and_one_read_back_for_every_maximum(options, device):
     calls = [packed(*lengths, device=device) for lengths in NEW_MAXIMA]
-    compiled, report = compile_and_compare(tower, *calls, backend=backend)
-    assert len(report.graphs) == 1
+    compiled, report = compile_and_compare(tower, *calls, options=options)
+    assert len(report.graphs) == (2 if options else 1)
     assert hoists(report) == {"read-back (item)": 2}
     assert "max().item()" in report.hoisted[0].location.code
     assert outer_ops(compiled, *calls[0])["aten::item"] == 1
@@ -98,7 +98,7 @@ def test_a_copy_from_the_cpu_is_not_read_back():
     expected = x
     for maximum in (7, 7, 14, 7):
         expected = stand_in(expected, ends, maximum)
-    assert torch.equal(torch.compile(model, backend="fuserope_eager")(x, ends), expected)
+    assert torch.equal(torch.compile(model, backend="fuserope")(x, ends), expected)
 
 
 def test_lengths_from_a_python_list():
@@ -118,7 +118,7 @@ def test_a_source_that_changes_after_the_copy_is_not_used():
         return stand_in(x, on_host, longest(cu_seqlens))
 
     with pytest.raises(RuntimeError, match="meta tensors"):
-        torch.compile(model, backend="fuserope_eager")(*packed(5, 7))
+        torch.compile(model, backend="fuserope")(*packed(5, 7))
 
 
 class FlashStyle(torch.autograd.Function):
@@ -136,10 +136,10 @@ class FlashStyle(torch.autograd.Function):
 
 
 @pytest.mark.parametrize(
-    ("backend", "how"),
-    [*(("fuserope_eager", x) for x in ("infer", "train", "checkpoint")), ("fuserope", "train")],
+    ("options", "how"),
+    [*(({}, x) for x in ("infer", "train", "checkpoint")), (INDUCTOR, "train")],
 )
-def test_through_an_autograd_function(backend, how):
+def test_through_an_autograd_function(options, how):
     def model(x, cu_seqlens):
         for _ in range(3):
             args = x, cu_seqlens, longest(cu_seqlens)
@@ -149,15 +149,17 @@ def test_through_an_autograd_function(backend, how):
                 x = FlashStyle.apply(*args)
         return x
 
-    compiled = torch.compile(model, backend=backend)
+    compiled = torch.compile(model, backend="fuserope", options=options)
+    tolerance = {} if options else {"rtol": 0, "atol": 0}
     with fuserope.record() as report:
         for x, cu_seqlens in (packed(5, 7), packed(2, 10)):
             x.requires_grad_(how != "infer")
             results = [run(x, cu_seqlens) for run in (compiled, model)]
-            torch.testing.assert_close(*results)
+            torch.testing.assert_close(*results, **tolerance)
             if x.requires_grad:
-                torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
-    assert len(report.graphs) == 1
+                gradients = (torch.autograd.grad(y.sum(), x) for y in results)
+                torch.testing.assert_close(*gradients, **tolerance)
+    assert len(report.graphs) == (3 if options else 1)  # Inductor's are a forward and a backward
     assert hoists(report) == {"read-back (item)": 2}
 
 
@@ -224,24 +226,25 @@ def example_tower(**sizes):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"backend": "fuserope_eager"},
-        {"backend": "fuserope"},
-        {"backend": "fuserope", "mode": "reduce-overhead"},
+        {},
+        {"mode": "reduce-overhead"},
+        {"options": INDUCTOR},
+        {"options": INDUCTOR | {"triton.cudagraphs": True}},
     ],
-    ids=["eager", "inductor", "cuda graphs"],
+    ids=["exact", "cuda graphs", "inductor", "inductor's cuda graphs"],
 )
 @torch.no_grad()
 def test_varlen_attn(settings, on_host):
     """A stale maximum would leave the tokens past it without attention."""
     model = example_tower(layers=3, heads=2, mlp_width=64).to("cuda", torch.bfloat16)
-    compiled = torch.compile(model, **settings)
+    compiled = torch.compile(model, backend="fuserope", **settings)
     with fuserope.record() as report:
         for rows in (16, 16, 16, 30, 30, 30, 16, 8):
             x, positions, ends = model.inputs((rows, 16), (32 - rows, 16))
             args = x, positions, ends.cpu() if on_host else ends
             ours, theirs = compiled(*args).float(), model(*args).float()
-            if settings["backend"] == "fuserope_eager":
+            if "options" not in settings:
                 assert torch.equal(ours, theirs)
             assert ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max() < 0.02
-    assert len(report.graphs) == 1
+    assert len(report.graphs) == (2 if "options" in settings else 1)
     assert device_read_backs(compiled, *args) == (0 if on_host else 1)

@@ -123,7 +123,7 @@ def test_a_write_to_an_overlapping_input_counts():
         return rope(x, angle.cos(), angle.sin())
 
     x, base = inputs()[0], torch.randn(S, D)
-    compiled = torch.compile(model, backend="fuserope_eager")
+    compiled = torch.compile(model, backend="fuserope")
     compiled(x, base.clone(), base.clone())
     ours, theirs = base.clone(), base.clone()
     assert torch.equal(compiled(x, ours, ours[:]), model(x, theirs, theirs[:]))
@@ -142,7 +142,7 @@ def test_tables_that_need_a_gradient_keep_their_own_backward():
         return [y * angle.cos() for y in (x, 2 * x)]
 
     angle = torch.randn(S, D, requires_grad=True)
-    for output in torch.compile(model, backend="fuserope_eager")(inputs()[0], angle):
+    for output in torch.compile(model, backend="fuserope")(inputs()[0], angle):
         output.sum().backward()
     assert angle.grad.abs().sum() > 0
 
@@ -219,7 +219,7 @@ def test_a_shared_buffer_is_hoisted_and_stays_right():
 def test_nothing_is_kept_between_calls():
     case = programs.CASES["tables_change_between_calls"]
     model, calls = case.build("cpu")
-    compiled = torch.compile(model, backend="fuserope_eager")
+    compiled = torch.compile(model, backend="fuserope")
     for args in calls:
         assert torch.equal(compiled(*args), model(*args))
         case.between(model, *args)
@@ -237,6 +237,6 @@ def test_nothing_is_kept_between_calls():
 @torch.no_grad()
 def test_library_models(name, op, most, device):
     model, kwargs = zoo.CASES[name].build(torch.bfloat16, device)
-    compiled = torch.compile(model, backend="fuserope_eager")
+    compiled = torch.compile(model, backend="fuserope")
     assert all(map(torch.equal, zoo.flatten(compiled(**kwargs)), zoo.flatten(model(**kwargs))))
     assert outer_ops(compiled, **kwargs)[op] <= most < outer_ops(model, **kwargs)[op]

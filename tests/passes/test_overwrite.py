@@ -20,6 +20,6 @@ def test_only_a_dead_input_is_overwritten(name, device):
     function, overwrites = CASES[name]
     args = torch.randn(4200, 64, device=device), torch.randn(64, 64, device=device)
     with fuserope.record() as report:
-        got = torch.compile(function, backend="fuserope_eager")(*args)
+        got = torch.compile(function, backend="fuserope")(*args)
     assert torch.equal(got, function(*args))
     assert ("gelu_(" in report.graphs[0].after) == overwrites

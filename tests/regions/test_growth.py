@@ -1,6 +1,10 @@
 """How far a region grows, and which rotations share a call."""
 
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,6 +17,7 @@ from fuserope.testing import assert_fuses, assert_refuses
 
 from support.programs import rms, rope, rope_qk
 from support.spellings import NORMS, ROTATIONS, assigned, rotate_half
+from support.variants import with_formulas
 
 
 @pytest.fixture(
@@ -122,7 +127,7 @@ def test_norm_across_all_heads(turn, heads, randn):
         return turn(F.rms_norm(x, w.shape, w).unflatten(-1, (heads, 128)), cos, sin)
 
     args = randn(2, heads * 128), randn(heads * 128), randn(2, 1, 64), randn(2, 1, 64)
-    report = assert_one_call_does_all(function, *args, options={"fuserope.exact": False})
+    report = with_formulas(assert_one_call_does_all, function, *args)
     assert f"over {heads * 128} channels" in report.fused[0].norm
 
 
@@ -216,17 +221,43 @@ def test_a_negative_position_counts_from_the_end(randn):
     assert_one_call_does_all(cached(by_index), *cache_arguments(randn, [-1, 0, -4]))
 
 
+@pytest.mark.interpreted
+@pytest.mark.parametrize("positions", [[9, 2, 0], [1, 2, -10]])
 @pytest.mark.parametrize("write", [by_index_copy, by_index])
-def test_a_position_out_of_range_writes_nothing(write, kernel_device):
-    def randn(*shape):
-        return torch.randn(shape, device=kernel_device)
+def test_a_position_out_of_range_raises_and_spares_the_neighbours(write, positions):
+    q, k, cos, sin, _, at = cache_arguments(torch.randn, positions)
+    pool = torch.randn(3, 2, 2, 9, 16)
+    before = pool.clone()
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        torch.compile(cached(write), backend="fuserope")(q, k, cos, sin, pool[1], at)
+    assert torch.equal(pool[::2], before[::2])
 
-    q, k, cos, sin, _, at = cache_arguments(randn, [9, 2, -10])
-    pool = randn(3, 2, 2, 9, 16)
-    want = pool.clone()
-    want[1, :, :, 2] = rope(rms(k), cos, sin)[:, :, 1]
-    torch.compile(cached(write), backend="fuserope_eager")(q, k, cos, sin, pool[1], at)
-    assert torch.equal(pool, want)
+
+BAD_POSITION = """
+import torch, fuserope
+from support.programs import rope
+
+def step(k, cos, sin, cache, at):
+    cache.index_copy_(1, at, rope(k, cos, sin))
+
+args = [torch.randn(shape, device="cuda") for shape in ((2, 3, 16), (3, 16), (3, 16), (2, 9, 16))]
+compiled = torch.compile(step, backend="fuserope")
+for positions in [8, 0, 4], [9, 0, 4]:
+    with fuserope.record() as report:
+        compiled(*args, torch.tensor(positions, device="cuda"))
+    torch.cuda.synchronize()
+    print("passed with", *(call.layout for call in report.fused), flush=True)
+"""
+
+
+@pytest.mark.gpu
+def test_a_position_out_of_range_asserts_on_the_device():
+    """In a process of its own, which can use the GPU no more."""
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    command, environment = [sys.executable, "-c", BAD_POSITION], os.environ | {"PYTHONPATH": paths}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.stdout.count("passed with") == 1 and "in place" in result.stdout, result.stderr
+    assert result.returncode and "device-side assert" in result.stderr, result.stderr
 
 
 @pytest.mark.parametrize(("dim", "launches"), [(32, 1), (72, 2)])
@@ -242,7 +273,7 @@ def test_a_written_input_that_overlaps_another_at_run_time(randn):
     def function(x, out, cos, sin):
         out.copy_(rope(x, cos, sin))
 
-    compiled, tables = torch.compile(function, backend="fuserope_eager"), (randn(8), randn(8))
+    compiled, tables = torch.compile(function, backend="fuserope"), (randn(8), randn(8))
     compiled(randn(4000, 8), randn(4000, 8), *tables)
     ours = randn(4001, 8)
     theirs = ours.clone()

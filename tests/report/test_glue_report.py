@@ -23,7 +23,7 @@ def arguments():
 
 
 def explain(**settings):
-    return fuserope.explain(layers, backend="fuserope_eager", **settings)(*arguments())
+    return fuserope.explain(layers, **settings)(*arguments())
 
 
 def test_it_lists_regions_and_ends_with_the_costliest_ops_outside_on_one_screen(tmp_path):

@@ -19,12 +19,11 @@ from fuserope import Reason
 from fuserope.deploy import inductor_wins
 from fuserope.ir.remarks import ADVISORY
 from fuserope.kernels import reference
-from fuserope.kernels.cache import LruCache
-from fuserope.kernels.custom_ops import prepare as rope_kernels
-from fuserope.passes import fuse, pipeline
-from fuserope.runtime import analysis as schedule
+from fuserope.passes import pipeline
+from fuserope.runtime import analysis
 from fuserope.testing import assert_fuses, assert_refuses
 
+from support.marks import INDUCTOR
 from support.stacks import inputs
 
 MISTAKES = []
@@ -213,11 +212,11 @@ def concatenated_relu(x, cos, sin):
     "function", [residual_after_a_rope, quaternion_conjugate, perpendicular, concatenated_relu]
 )
 def test_other_sums_near_a_signed_swap_make_no_noise(function):
-    assert not fuserope.explain(function, backend="fuserope_eager")(*inputs()).missed
+    assert not fuserope.explain(function)(*inputs()).missed
 
 
 def explain(model, *args):
-    return fuserope.explain(model, backend="fuserope_eager")(*(args or inputs()))
+    return fuserope.explain(model)(*(args or inputs()))
 
 
 def sound(x, cos, sin):
@@ -231,8 +230,6 @@ def crash(*args, **kwargs):
 def with_reference(monkeypatch, run):
     """On CPU the plan's PyTorch form stands for the kernel."""
     monkeypatch.setattr(reference.Reference, "__call__", run)
-    monkeypatch.setattr(rope_kernels, "_prepared", LruCache(8))
-    monkeypatch.setattr(rope_kernels, "failures", LruCache(8))
     with pytest.warns(RuntimeWarning, match="keeps its PyTorch ops"):
         return assert_refuses(sound, *inputs()), sound
 
@@ -247,7 +244,7 @@ def mismatch(monkeypatch):
 
 
 def internal_error(monkeypatch):
-    monkeypatch.setattr(pipeline, "PASSES", [*pipeline.PASSES, crash])
+    monkeypatch.setattr(pipeline, "overwrite_inputs", crash)
     return assert_refuses(sound, *inputs(), reason="internal_error"), sound
 
 
@@ -302,8 +299,8 @@ def left_to_inductor(monkeypatch):
         return F.elu(turned)  # fault
 
     monkeypatch.setattr(inductor_wins, "LARGE_ELEMENTS", 0)
-    monkeypatch.setattr(fuse, "runs_kernels", lambda device: True)
-    return fuserope.explain(attention, backend="fuserope")(*torch.randn(3, 5, 8)), attention
+    monkeypatch.setattr(inductor_wins, "runs_kernels", lambda device: True)
+    return fuserope.explain(attention, options=INDUCTOR)(*torch.randn(3, 5, 8)), attention
 
 
 def left_outside(monkeypatch):
@@ -333,7 +330,7 @@ def other_path(monkeypatch):
         hidden = torch.rand_like(x[:, 0, :, 0]) > 0.5
         return masking_utils.sdpa_mask(1, 5, 5, attention_mask=hidden)
 
-    report = fuserope.explain(decoder, backend="fuserope_eager", fullgraph=True)(inputs()[0])
+    report = fuserope.explain(decoder, fullgraph=True)(inputs()[0])
     assert report.missed[0].location.file == masking_utils.__file__
     return report, None
 
@@ -342,8 +339,8 @@ def no_cuda_graph(monkeypatch):
     def on_the_host(x, cos, sin):
         return x + torch.ones(8, device="cpu")  # fault
 
-    monkeypatch.setattr(schedule, "_graphed_device", lambda flow: torch.device("meta"))
-    run = fuserope.explain(on_the_host, backend="fuserope_eager", mode="reduce-overhead")
+    monkeypatch.setattr(analysis, "_graphed_device", lambda flow: torch.device("meta"))
+    run = fuserope.explain(on_the_host, mode="reduce-overhead")
     return run(*inputs()), on_the_host
 
 
@@ -366,7 +363,7 @@ SITUATIONS = [
 
 
 @pytest.mark.parametrize("situation", SITUATIONS)
-def test_the_printed_report_leads_to_the_cause(situation, monkeypatch):
+def test_the_printed_report_leads_to_the_cause(situation, monkeypatch, fresh_verdicts):
     report, source = situation(monkeypatch)
     assert {miss.reason for miss in report.missed} == {situation.__name__}
     if source:

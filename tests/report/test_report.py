@@ -20,7 +20,7 @@ from support.stacks import Stack, inputs, rolled_rope, rope
 def explain(model, *args):
     """test_glue_report.py has the other regions."""
     options = {"fuserope.glue": False}
-    return fuserope.explain(model, backend="fuserope_eager", options=options)(*(args or inputs()))
+    return fuserope.explain(model, options=options)(*(args or inputs()))
 
 
 @pytest.fixture

@@ -15,8 +15,6 @@ from support.compare import assert_as_eager
 from support.decode_steps import delta_inputs, in_place, plain
 from support.programs import rope
 
-BACKENDS = ["fuserope_eager", "fuserope"]
-
 
 def with_bystander(q, k, v, gate, beta, state, other):
     state.mul_(gate.exp()[..., None, None])
@@ -28,15 +26,14 @@ def with_bystander(q, k, v, gate, beta, state, other):
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize("step", [plain, in_place])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_key_that_later_lies_in_the_state(backend, step, device):
+def test_a_key_that_later_lies_in_the_state(step, device):
     def scenario(run):
         run(*delta_inputs(device))
         q, k, *rest, state = delta_inputs(device)
         return run(q, state.view(-1)[: k.numel()].view_as(k), *rest, state), state
 
     with pytest.warns(RuntimeWarning, match="overlaps another"):
-        assert assert_as_eager(scenario, step, backend).fused
+        assert assert_as_eager(scenario, step).fused
 
 
 def test_a_bystander_that_later_reads_the_state(device):
@@ -85,8 +82,7 @@ def test_neighbours_and_shared_tables_are_no_overlap():
         assert assert_as_eager(scenario, write).fused
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_tangents_that_arrive_in_a_later_call(backend, device):
+def test_tangents_that_arrive_in_a_later_call(device):
     def scenario(run):
         x, cos, sin, tangent = (torch.randn(4, 8, device=device) for _ in range(4))
         run(x, cos, sin)
@@ -94,7 +90,7 @@ def test_tangents_that_arrive_in_a_later_call(backend, device):
             return tuple(forward_ad.unpack_dual(run(forward_ad.make_dual(x, tangent), cos, sin)))
 
     with pytest.warns(RuntimeWarning, match="forward-mode AD"):
-        assert assert_as_eager(scenario, rope, backend).fused
+        assert assert_as_eager(scenario, rope).fused
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -9,10 +9,9 @@ import pytest
 import torch
 
 from fuserope.compat.caches import triton_key
-from fuserope.kernels.custom_ops import batch, prepare
+from fuserope.kernels.custom_ops import batch
 from fuserope.kernels.custom_ops.runner import Runner
-from fuserope.kernels.exact import samples
-from fuserope.kernels.exact.verify import verdicts
+from fuserope.kernels.exact import verify
 from fuserope.kernels.launch import builders
 from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import Target
@@ -20,6 +19,7 @@ from fuserope.testing import assert_fuses, assert_glue, assert_refuses
 
 from support.plans import programs, runner_of
 from support.programs import rope
+from support.variants import forget_verdicts
 
 
 def model(x, cos, sin):
@@ -53,21 +53,21 @@ def test_a_kernel_that_fails_late_leaves_the_others_fused(deferred, kernel_devic
 
 
 def test_a_verdict_is_kept_and_a_damaged_one_is_made_again(fresh_verdicts, monkeypatch, tmp_path):
-    checks, compare = [], samples.compare
-    monkeypatch.setattr(samples, "compare", lambda *x: checks.append(x) or compare(*x))
-    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(verdicts, "_is_kept", lambda device: True)
+    checks, compare, file = [], verify._compare, verify._file
+    monkeypatch.setattr(verify, "_compare", lambda *x: checks.append(x) or compare(*x))
+    monkeypatch.setattr(verify, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(verify, "_file", lambda x: file(x._replace(device=torch.device("cuda"))))
 
     def checks_in_a_new_process(version="1"):
-        monkeypatch.setattr(verdicts, "surroundings", lambda device: version)
-        prepare._prepared.clear()
+        monkeypatch.setattr(verify, "versions", lambda device: version)
+        forget_verdicts()
         checks.clear()
         assert_glue(model, *arguments("cpu"))
         return len(checks)
 
     assert [checks_in_a_new_process() for _ in range(2)] == [2, 0]
-    for file in tmp_path.iterdir():
-        file.write_bytes(file.read_bytes()[:-3])
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:-3])
     assert [checks_in_a_new_process(version) for version in "112"] == [2, 0, 2]
 
 

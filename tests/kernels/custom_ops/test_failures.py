@@ -6,6 +6,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ import fuserope
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic
 from fuserope.kernels.launch.binaries import Kernel
-from fuserope.kernels.launch.executable import Executable
 from fuserope.testing import assert_refuses
 
 from support.programs import rope
@@ -66,16 +66,23 @@ def test_a_bad_kernel_is_dropped_with_one_warning(fault, kernel_device, monkeypa
     assert sum("fuserope" in str(warning.message) for warning in caught) == 1
 
 
-def misaligned(x):
-    """A call with such a tensor is not replayed from the last one."""
-    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+@pytest.fixture
+def errors(monkeypatch):
+    """Every launch raises the first error in this list, if there is one."""
+    found, load = [], Kernel.load
+
+    def failing(*given):
+        launch = load(*given)
+        return lambda *args: (raising(found[0]) if found else launch)(*args)
+
+    monkeypatch.setattr(Kernel, "load", failing)
+    return found
 
 
-def test_a_later_failure_falls_back_for_good(kernel_device, monkeypatch):
-    args, compiled = arguments(kernel_device), torch.compile(three_layers, backend="fuserope_eager")
+def test_a_later_failure_falls_back_for_good(kernel_device, errors):
+    args, compiled = arguments(kernel_device), torch.compile(three_layers, backend="fuserope")
     compiled(*args)
-    monkeypatch.setattr(Executable, "run", raising(RuntimeError("lost")))
-    args[0] = misaligned(args[0])
+    errors.append(RuntimeError("lost"))
     with pytest.warns(RuntimeWarning, match="PyTorch ops replace it"):
         assert torch.equal(compiled(*args), three_layers(*args))
     with warnings.catch_warnings():
@@ -83,28 +90,28 @@ def test_a_later_failure_falls_back_for_good(kernel_device, monkeypatch):
         assert torch.equal(compiled(*args), three_layers(*args))
 
 
-def test_running_out_of_memory_is_no_reason_to_fall_back(kernel_device, monkeypatch):
-    args, compiled = arguments(kernel_device), torch.compile(three_layers, backend="fuserope_eager")
+def test_running_out_of_memory_is_no_reason_to_fall_back(kernel_device, errors):
+    args, compiled = arguments(kernel_device), torch.compile(three_layers, backend="fuserope")
     compiled(*args)
-    monkeypatch.setattr(Executable, "run", raising(torch.OutOfMemoryError("full")))
-    args[0] = misaligned(args[0])
+    errors.append(torch.OutOfMemoryError("full"))
     for _ in range(2):
         with pytest.raises(torch.OutOfMemoryError):
             compiled(*args)
 
 
 def test_a_new_token_count_builds_no_kernel(kernel_device, monkeypatch):
-    compiled = torch.compile(three_layers, backend="fuserope_eager", dynamic=True)
+    compiled = torch.compile(three_layers, backend="fuserope", dynamic=True)
     compiled(*arguments(kernel_device))
-    monkeypatch.setattr(Kernel, "load", raising(torch.OutOfMemoryError("a kernel was built")))
+    monkeypatch.setattr(Kernel, "load", load := mock.Mock())
     with torch.compiler.set_stance("fail_on_recompile"):
         for tokens in (2, 16, 17, 256, 1001):
             args = arguments(kernel_device, tokens)
             assert torch.equal(compiled(*args), three_layers(*args))
+    assert not load.called
 
 
 def test_threads_share_one_compiled_function(kernel_device):
-    compiled = torch.compile(three_layers, backend="fuserope_eager", dynamic=True)
+    compiled = torch.compile(three_layers, backend="fuserope", dynamic=True)
     with fuserope.record() as report:
         compiled(*arguments(kernel_device))
     assert len(report.fused) == 3

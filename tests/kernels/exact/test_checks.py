@@ -1,24 +1,24 @@
 """The checks at compile time see one wrong rounding, and give one verdict in any order."""
 
-import warnings
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-import fuserope
 from fuserope.ir import values
 from fuserope.ir.attributes import Order
 from fuserope.ir.primitives import PRIMITIVES
+from fuserope.ir.sizes import Hints
 from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic
-from fuserope.kernels.custom_ops import prepare as kernels
 from fuserope.kernels.exact import probes
 from fuserope.kernels.exact.orders import aten_order
+from fuserope.kernels.exact.probes import Probe
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support import spellings
 from support.programs import rope
+from support.variants import variants
 
 pytestmark = pytest.mark.usefixtures("fresh_verdicts")
 
@@ -89,8 +89,8 @@ def test_a_probe_tells_orders_apart_in_every_dtype(op, dtype, kernel_device):
     value, device = statistic(op, dtype), torch.empty(0, device=kernel_device).device
     right = aten_order(value, 128)
     upwards = Order(right.threads, right.vector, right.chained, right.folds[::-1])
-    assert not probes._probe(value, 128, upwards, device).passes()
-    assert probes._probe(value, 128, right, device).passes() == (kernel_device == "cuda")
+    assert not Probe(value, upwards, Hints(()), device).passes()
+    assert Probe(value, right, Hints(()), device).passes() == (kernel_device == "cuda")
 
 
 def test_rows_that_are_not_all_aligned_have_no_known_order():
@@ -100,7 +100,6 @@ def test_rows_that_are_not_all_aligned_have_no_known_order():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize(
     "norm", [lambda x: F.normalize(x, dim=-1), lambda x: F.rms_norm(x, (256,))]
 )
@@ -112,31 +111,22 @@ def test_rows_that_are_not_all_aligned_have_no_known_order():
         lambda x: (x * 2).flatten()[1:1025].view(4, 256),
     ],
 )
-def test_a_region_with_misaligned_rows_claims_only_the_bits_that_it_has(cut, norm, exact):
+def test_a_region_with_misaligned_rows_has_eagers_bits(cut, norm):
     def function(x, cos, sin):
         return rope(norm(cut(x)), cos, sin)
 
     args = [torch.randn(4, width, device="cuda") for width in (260, 256, 256)]
-    report = assert_fuses(function, *args, count=1, options={"fuserope.exact": exact})
-    assert report.fused[0].exact or not exact
+    assert_fuses(function, *args, count=1)
 
 
 @pytest.mark.gpu
-def test_a_refused_probe_warns_once_if_bits_are_lost(monkeypatch):
+@pytest.mark.filterwarnings("error:fuserope")
+def test_a_refused_probe_leaves_its_op_to_aten(monkeypatch):
     def function(x, w, cos, sin):
         return spellings.rotate_half(spellings.library_rms(x, w), cos, sin)
 
-    monkeypatch.setattr(probes._Probe, "known", lambda _: False)
-    kernels._warn_of_lost_bits.cache_clear()
-    for exact, expected in (True, 0), (False, 1):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for dim in 64, 128:
-                shapes = (9, dim), (dim,), (9, dim // 2), (9, dim // 2)
-                args = [torch.randn(shape, device="cuda") for shape in shapes]
-                options = {"fuserope.exact": exact}
-                report = fuserope.explain(function, backend="fuserope_eager", options=options)(
-                    *args
-                )
-                assert report.fused[0].exact == exact
-        assert sum("eager's bits" in str(warning.message) for warning in caught) == expected
+    monkeypatch.setattr(probes, "verify", lambda *_, **__: "it differs")
+    args = [torch.randn(shape, device="cuda") for shape in ((9, 64), (64,), (9, 32), (9, 32))]
+    with variants() as seen:
+        assert_fuses(function, *args, count=1)
+    assert set(seen) == {"ATen"}

@@ -12,17 +12,19 @@ from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.primitives import PRIMITIVES
 from fuserope.ir.primitives.formulas import SUMS
 from fuserope.ir.sizes import Hints, dense_strides
-from fuserope.kernels import reference
 from fuserope.kernels.exact.orders import aten_order
 from fuserope.kernels.exact.probes import row_count
 from fuserope.kernels.exact.samples import random_inputs
 from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.lower import lower
+from fuserope.kernels.reference import Reference
+from fuserope.kernels.target import Target
 from fuserope.patterns.decode.pattern import GatedDelta
 from fuserope.testing import assert_fuses
 
 from support import spellings
 from support.plans import cuda_plan
+from support.variants import variants
 
 WIDTHS = [64, 128, 256, 1536, 5120]
 NORMS = [spellings.library_rms, spellings.round_then_weigh, spellings.layer_norm]
@@ -41,10 +43,10 @@ def inputs(rows, width, dtype):
     return dim, [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
 
 
-def assert_exact_in_one_kernel(function, *args, **options):
-    """With `fuserope.exact` off, a region is exact only if the kernel has ATen's order."""
-    report = assert_fuses(function, *args, count=1, options={"fuserope.exact": False}, **options)
-    assert report.fused[0].exact
+def assert_exact_in_one_kernel(function, *args):
+    with variants() as seen:
+        assert_fuses(function, *args, count=1)
+    assert set(seen) == {"kernel"}
 
 
 @pytest.mark.gpu
@@ -70,14 +72,15 @@ def test_other_widths_and_statistics(norm, width, dtype):
 def test_a_kernel_checked_on_many_rows_keeps_its_bits_on_few(width):
     dim, args = inputs(300, width, torch.float32)
     function = normed_rope(spellings.round_then_weigh, spellings.rotate_half, dim)
-    compiled = torch.compile(function, backend="fuserope_eager", options={"fuserope.exact": False})
+    compiled = torch.compile(function, backend="fuserope")
     for x in (args[0], *args[2:]):
         torch._dynamo.mark_dynamic(x, 0)
     assert torch.equal(compiled(*args), function(*args))
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with torch.compiler.set_stance("fail_on_recompile"), variants() as seen:
         for rows in [2, 3, 4, 7, 8, 15, 16, 17] * 4:
             args = inputs(rows, width, torch.float32)[1]
             assert torch.equal(compiled(*args), function(*args)), rows
+    assert set(seen) == {"kernel"}
 
 
 def simulated(x, order):
@@ -101,8 +104,10 @@ def sum_of(x):
     return total, aten_order(total, row_count(total, Hints(())))
 
 
-def in_orders(plan, choices):
-    return Executable(plan, lambda p, s, target, _: lower(p, s, choices, target), lambda _: None)
+def in_orders(plan, choices, args):
+    device = args[0].device
+    lowered = lower(plan, (), choices, Target.of(device))
+    return Executable(plan, lowered, device).bind(()).call(*args)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +119,7 @@ def test_the_kernel_follows_the_order_that_it_is_given(shape, kernel_device):
     total, order = sum_of(x)
     result = Output(total, Layout(total.shape, dense_strides(total.shape), x.dtype))
     plan = Plan(kernel_device, (Layout(tuple(x.shape), x.stride(), x.dtype),), 0, 0, (result,))
-    assert torch.equal(in_orders(plan, {total: order}).run([x])[0], simulated(x, order))
+    assert torch.equal(in_orders(plan, {total: order}, [x])[0], simulated(x, order))
 
 
 @pytest.mark.gpu
@@ -139,10 +144,10 @@ def test_every_sum_of_a_decode_step_follows_its_order(keys, columns, kernel_devi
     q, k, v, state = (torch.randn(2, 3, *shape) for shape in shapes)
     plan = cuda_plan(step_with_norms, q, k, v, state, pattern=GatedDelta)
     sums = [value for value in plan.values if value.op in SUMS]
-    kernel = in_orders(plan, {x: aten_order(x, row_count(x, Hints(()))) for x in sums})
+    orders = {x: aten_order(x, row_count(x, Hints(()))) for x in sums}
     for op in SUMS:
         in_order = replace(PRIMITIVES[op], reference=lambda _, x: simulated(x, sum_of(x)[1]))
         monkeypatch.setitem(PRIMITIVES, op, in_order)
     ours, theirs = (random_inputs(plan, Hints(()), torch.device(kernel_device)) for _ in range(2))
-    got, want = [*kernel.run(ours), *ours], [*reference.run(plan, theirs), *theirs]
+    got, want = [*in_orders(plan, orders, ours), *ours], [*Reference(plan)(*theirs), *theirs]
     assert len(sums) == 4 and plan.writes and all(map(torch.equal, got, want))

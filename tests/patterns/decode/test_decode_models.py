@@ -71,7 +71,7 @@ def decode_calls(report):
 def test_a_decode_step_is_fused_and_keeps_its_bits(name, device):
     model, tokens = build(name, device).bfloat16(), torch.randint(3, 50, (3, 5), device=device)
     with fuserope.record() as report:
-        got = decode_step(model, torch.compile(model, backend="fuserope_eager"), tokens)
+        got = decode_step(model, torch.compile(model, backend="fuserope"), tokens)
     torch.testing.assert_close(got, decode_step(model, model, tokens), rtol=0, atol=0)
     assert decode_calls(report) == FAMILIES[name][1]
     assert all("in place" in fused.layout for fused in report.fused if "_step" in fused.op)
@@ -80,5 +80,5 @@ def test_a_decode_step_is_fused_and_keeps_its_bits(name, device):
 @torch.no_grad()
 def test_chunked_prefill_is_left_alone():
     mixer = build("Qwen3_5TextModel", "cpu").layers[0].linear_attn
-    report = fuserope.explain(mixer, backend="fuserope_eager")(torch.randn(2, 5, 64))
+    report = fuserope.explain(mixer)(torch.randn(2, 5, 64))
     assert not decode_calls(report)

@@ -79,7 +79,7 @@ def test_disturbed_steps(template, make, seeds=range(25)):
         exec(source, scope)
         torch.compiler.reset()  # torch 2.11 counts all such functions towards one recompile limit
         with fuserope.record() as report:
-            got = observe(torch.compile(scope["step"], backend="fuserope_eager"), args)
+            got = observe(torch.compile(scope["step"], backend="fuserope"), args)
         want = observe(scope["step"], args)
         torch.testing.assert_close(got, want, rtol=0, atol=0, check_stride=True, msg=source)
         bugs = ("internal_error", "mismatch", "kernel_failed")

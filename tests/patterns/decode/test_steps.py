@@ -23,8 +23,9 @@ from support.decode_steps import (
     plain,
     recur,
 )
+from support.marks import INDUCTOR, with_and_without_inductor
+from support.variants import with_formulas
 
-FAST = {"fuserope.exact": False}
 every_step = pytest.mark.parametrize("step", DELTA_STEPS + CONV_STEPS)
 both_steps = pytest.mark.parametrize("step", [normed, concatenated])
 
@@ -35,7 +36,7 @@ def inputs_of(step, device, **sizes):
 
 def eager_ops(function, args):
     """The ops that a compiled call runs outside any other op."""
-    compiled = torch.compile(function, backend="fuserope_eager")
+    compiled = torch.compile(function, backend="fuserope")
     compiled(*args)
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         compiled(*args)
@@ -47,7 +48,7 @@ def assert_as_eager(function, *args, **options):
     """Eager's bits, whether or not anything is fused."""
     ours, theirs = ([x.clone() for x in args] for _ in range(2))
     with fuserope.record() as report:
-        got = torch.compile(function, backend="fuserope_eager", **options)(*ours)
+        got = torch.compile(function, backend="fuserope", **options)(*ours)
     assert_close((got, ours), (function(*theirs), theirs), rtol=0, atol=0, check_stride=True)
     assert not [
         miss
@@ -60,12 +61,12 @@ def assert_as_eager(function, *args, **options):
 @every_step
 def test_each_spelling_is_one_call_with_eagers_bits(step, device):
     report = assert_fuses(step, *inputs_of(step, device), count=1)
-    assert report.fused[0].exact and "in place" in report.fused[0].layout
+    assert "in place" in report.fused[0].layout
 
 
 @every_step
 def test_each_spelling_as_one_kernel(step, kernel_device):
-    report = assert_fuses(step, *inputs_of(step, kernel_device), count=1, options=FAST)
+    report = with_formulas(assert_fuses, step, *inputs_of(step, kernel_device), count=1)
     assert report.fused[0].kernel_source.count("tl.program_id") == 1
 
 
@@ -97,13 +98,14 @@ def along_the_values(*args):
 @pytest.mark.parametrize("step", [across_heads, along_the_values])
 @pytest.mark.interpreted
 def test_a_sum_that_no_program_can_take_stays_outside(step, device):
-    (fused,) = assert_fuses(step, *delta_inputs(device), count=1, options=FAST).fused
+    (fused,) = with_formulas(assert_fuses, step, *delta_inputs(device), count=1).fused
     assert "in place" in fused.layout and not fused.norm
 
 
 @both_steps
 def test_under_inductor(step, device):
-    assert_fuses(step, *inputs_of(step, device), count=1, backend="fuserope")
+    report = assert_fuses(step, *inputs_of(step, device), count=1, options=INDUCTOR)
+    assert "in place" in report.fused[0].layout
 
 
 @pytest.mark.parametrize(
@@ -130,10 +132,10 @@ def test_windows(sizes, device):
 
 
 @both_steps
-@pytest.mark.parametrize("backend", ["fuserope_eager", "fuserope"])
-def test_one_graph_serves_every_batch_size(step, backend, device):
-    compiled = torch.compile(step, backend=backend, dynamic=True)
-    tolerance = {"rtol": 0, "atol": 0} if backend == "fuserope_eager" else {}
+@with_and_without_inductor
+def test_one_graph_serves_every_batch_size(step, options, device):
+    compiled = torch.compile(step, backend="fuserope", dynamic=True, options=options)
+    tolerance = {} if options else {"rtol": 0, "atol": 0}
     with fuserope.record() as report:
         for batch in (3, 2, 13):
             ours = inputs_of(step, device, batch=batch)
@@ -146,7 +148,7 @@ def test_other_sizes_and_numbers_are_guarded():
     def scaled(scale, *args):
         return normed(*args) * scale, args[0].float().size(0)
 
-    compiled = torch.compile(scaled, backend="fuserope_eager", dynamic=True)
+    compiled = torch.compile(scaled, backend="fuserope", dynamic=True)
     for scale, sizes in [
         (0.5, {}),
         (0.3, {}),
@@ -165,7 +167,7 @@ def test_a_head_size_that_is_marked_dynamic_keeps_its_nodes():
     for tensor in (args[2], args[5]):
         torch._dynamo.mark_dynamic(tensor, tensor.ndim - 1)
     with fuserope.record() as report:
-        torch.compile(plain, backend="fuserope_eager")(*args)
+        torch.compile(plain, backend="fuserope")(*args)
     assert [miss.reason for miss in report.missed] == ["unsupported_tensor"]
 
 
@@ -173,7 +175,7 @@ def test_the_last_token_of_a_growing_sequence_needs_no_new_graph():
     def last(text, *args):
         return concatenated(text[:, -1:].mT, *args)
 
-    compiled = torch.compile(last, backend="fuserope_eager", dynamic=True)
+    compiled = torch.compile(last, backend="fuserope", dynamic=True)
     with fuserope.record() as report:
         for tokens in (5, 6, 9):
             x, *ours = conv_inputs("cpu", tokens=tokens)
@@ -215,9 +217,9 @@ def test_the_tokens_of_one_state_share_a_call(tokens, calls):
     assert_fuses(each_token, *token_inputs(tokens, "cpu"), count=calls)
 
 
-def test_many_tokens_sum_in_their_own_order_unless_exact(kernel_device):
-    report = assert_fuses(each_token, *token_inputs(9, kernel_device), count=1, options=FAST)
-    assert report.fused[0].kernel_source.count("tl.sum") == 2 * 9
+def test_the_tokens_of_one_state_share_a_kernel(kernel_device):
+    report = with_formulas(assert_fuses, each_token, *token_inputs(3, kernel_device), count=1)
+    assert report.fused[0].kernel_source.count("tl.program_id") == 1
 
 
 def returns_the_state(*args):
@@ -368,12 +370,13 @@ def test_a_wrong_plan_is_caught_while_compiling(monkeypatch, recwarn, fresh_verd
     assert len(report.missed) == 2 and len(warnings_in(recwarn)) == 1
 
 
-@pytest.mark.parametrize("options", [{}, FAST])
-def test_a_wrong_kernel_is_caught_while_compiling(
-    kernel_device, options, monkeypatch, fresh_verdicts
-):
+def test_a_wrong_kernel_is_caught_while_compiling(kernel_device, monkeypatch, fresh_verdicts):
+    def step(*args):
+        """On the CPU, ATen computes all that comes before a sum."""
+        return plain(*args) - args[2]
+
     monkeypatch.setitem(PRIMITIVES, "sub", replace(PRIMITIVES["sub"], triton={"any": "{} + {}"}))
-    assert_refuses(plain, *delta_inputs(kernel_device), reason="mismatch", options=options)
+    assert_refuses(step, *delta_inputs(kernel_device), reason="mismatch")
 
 
 def test_a_kernel_that_cannot_be_built_is_dropped(
@@ -407,7 +410,7 @@ def test_one_kernel_has_eagers_bits(batch, heads, keys, values, values_first):
         normed, *tokens, state.mT.contiguous().mT if values_first else state, count=1
     )
     source = report.fused[0].kernel_source
-    assert report.fused[0].exact and source.count("tl.program_id") == 1 and "tl.sum" in source
+    assert source.count("tl.program_id") == 1 and "tl.sum" in source
 
 
 @pytest.mark.gpu
@@ -422,10 +425,10 @@ def test_a_norm_after_the_step_never_sends_the_step_to_aten(step, values):
 
 @pytest.mark.gpu
 @both_steps
-@pytest.mark.parametrize("backend", ["fuserope", "fuserope_eager"])
-def test_one_launch_no_copy_and_no_wait(step, backend):
+@with_and_without_inductor
+def test_one_launch_no_copy_and_no_wait(step, options):
     args = inputs_of(step, "cuda", dtype=torch.bfloat16)
-    run = functools.partial(torch.compile(step, backend=backend), *args)
+    run = functools.partial(torch.compile(step, backend="fuserope", options=options), *args)
     run()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         torch.cuda.set_sync_debug_mode("error")

@@ -12,6 +12,7 @@ from fuserope.testing import assert_glue
 from support import glue
 from support.marks import every_other
 from support.plans import cuda_plan, programs, run_unchecked
+from support.variants import with_formulas
 
 pytestmark = pytest.mark.filterwarnings("error:fuserope")
 
@@ -29,9 +30,8 @@ def test_it_is_one_call(name, dtype, device):
 
 @pytest.mark.parametrize("name", glue.ALL)
 def test_the_kernel_is_right(name, kernel_device):
-    """With `exact` off, the interpreter too runs the formulas instead of calling ATen."""
     args = glue.inputs(5, 24, torch.float32, kernel_device)
-    assert_glue(glue.ALL[name], *args, count=1, outside=0, options={"fuserope.exact": False})
+    with_formulas(assert_glue, glue.ALL[name], *args, count=1, outside=0)
 
 
 @pytest.mark.parametrize("name", every_other(glue.ALL))
