@@ -24,13 +24,12 @@ from fuserope.capture.read_backs import segments
 from fuserope.capture.read_backs.items import CaptureDeclined
 from fuserope.graph.equal_values import EqualValues
 from fuserope.graph.examples import example, tensors_in
-from fuserope.graph.flow import Flow
+from fuserope.graph.flow import Flow, picks_attention_kernel
 from fuserope.graph.source_lines import location, module_path, target_name
 from fuserope.ir.remarks import Hoisted, Location
 from fuserope.kernels.custom_ops.segment_attention import segment_attention
+from fuserope.passes.editor import Editor
 from fuserope.passes.hoist_read_backs import ON_HOST
-from fuserope.passes.merge_equal import insert
-from fuserope.patterns.attention import picks_attention_kernel
 
 _STAND_INS = (segments.split_stand_in, segments.attention_stand_in, segments.cat_stand_in)
 
@@ -97,7 +96,7 @@ def _between(flow: Flow, cats: list[fx.Node]) -> set[fx.Node]:
 
 
 def _copy_to_host(flow: Flow, at: fx.Node) -> fx.Node:
-    on_host = insert(flow, at, "call_method", "to", (at.all_input_nodes[0], "cpu"), {"copy": True})
+    on_host = Editor(flow).insert(at, "to", (at.all_input_nodes[0], "cpu"), {"copy": True})
     on_host.meta[ON_HOST] = True
     return on_host
 
@@ -109,13 +108,13 @@ def _replace(
     for operand in attention.operands:
         node = operand.whole
         if operand.order != tuple(sorted(operand.order)):
-            node = insert(flow, cat, "call_method", "permute", (node, operand.order))
+            node = Editor(flow).insert(cat, "permute", (node, operand.order))
         if example(node).dtype != dtype and flow.facts[cat].mode.autocast:
-            node = insert(flow, cat, "call_method", "to", (node, dtype))
+            node = Editor(flow).insert(cat, "to", (node, dtype))
         operands.append(node)
     flags = attention.is_causal, attention.scale, attention.enable_gqa, list(attention.order)
     arguments = (*operands, lengths, *flags)
-    cat.replace_all_uses_with(insert(flow, cat, "call_function", segment_attention, arguments))
+    cat.replace_all_uses_with(Editor(flow).insert(cat, segment_attention, arguments))
 
 
 def _remarks(values: EqualValues, lists: list[fx.Node]) -> list[Hoisted]:

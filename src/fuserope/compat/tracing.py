@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -85,6 +85,12 @@ def without_guards(mode: FakeTensorMode) -> Iterator[None]:
         stack.enter_context(torch._C.DisableTorchFunction())
         stack.enter_context(mode)
         yield
+
+
+def set_strides(fake: Any, strides: Sequence[Any]) -> None:
+    """Change a fake tensor in place, unseen by autograd."""
+    with without_guards(fake.fake_mode), torch._C._AutoDispatchBelowADInplaceOrView():
+        torch.ops.aten.as_strided_.default(fake, fake.shape, strides, fake.storage_offset())
 
 
 def python_source(expr: sympy.Expr | int) -> str:

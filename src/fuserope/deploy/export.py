@@ -15,6 +15,7 @@ from fuserope.deploy.make_portable import check_storable, make_portable
 from fuserope.graph.examples import example, refresh_examples
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context, Pass
+from fuserope.passes.correct_strides import correct_strides
 from fuserope.passes.definitions import inline_definitions
 from fuserope.passes.fuse import fuse
 from fuserope.passes.localise import localise
@@ -34,6 +35,7 @@ def rewrite(
     context = Context(own_options(options))
     layouts = BEFORE_GLUE if context.options.glue else []
     passes: list[Pass] = [
+        correct_strides,
         inline_definitions,
         localise,
         *HOISTS,

@@ -45,16 +45,6 @@ class EqualValues:
         """Equal for two nodes if their values are equal after the last write to either."""
         return self._read(node)
 
-    def is_repeatable(self, node: fx.Node) -> bool:
-        """Whether `node` gives the same values, and makes the same writes, each time it runs."""
-        facts = self.flow.facts[node]
-        if not facts.trace:
-            return facts.pure and node.op.startswith("call")
-        return not facts.trace.random and all(
-            step.op.namespace == "aten" and "assert" not in step.op.name()
-            for step in facts.trace.steps
-        )
-
     def _intern(self, key: Hashable) -> int:
         return self._interned.setdefault(key, len(self._interned))
 
@@ -64,7 +54,7 @@ class EqualValues:
 
     def _describe(self, node: fx.Node) -> Hashable:
         self.sources[node] = node.all_input_nodes
-        if not self.is_repeatable(node):
+        if not self.flow.is_repeatable(node):
             return node
         if trace := self.flow.facts[node].trace:
             form, used = self._form(trace, len(tensor_arguments(node)))

@@ -157,6 +157,16 @@ class Flow:
         self.opaque.discard(node)
         self.graph.erase_node(node)
 
+    def is_repeatable(self, node: fx.Node) -> bool:
+        """Whether `node` gives the same values, and makes the same writes, each time it runs."""
+        facts = self.facts[node]
+        if not facts.trace:
+            return facts.pure and node.op.startswith("call")
+        return not facts.trace.random and all(
+            step.op.namespace == "aten" and "assert" not in step.op.name()
+            for step in facts.trace.steps
+        )
+
     def is_tracked(self, node: fx.Node) -> bool:
         """Whether autograd records what `node` does to one of its arguments."""
         given = (example(source) for source in tensor_arguments(node))
@@ -327,3 +337,9 @@ def has_unknown_effect(flow: Flow, node: fx.Node) -> bool:
     facts, name = flow.facts[node], getattr(node.target, "__name__", "")
     known = facts.pure or facts.trace or facts.reads or name.endswith(_MODE_SWITCHES)
     return node in flow.opaque or not known
+
+
+def picks_attention_kernel(flow: Flow) -> bool:
+    """Whether the graph, or one around it, calls `sdpa_kernel`. Traces do not show its effect."""
+    here = any("sdpa_kernel" in target_name(node) for node in flow.graph.nodes)
+    return here or bool(flow.parent and picks_attention_kernel(flow.parent))

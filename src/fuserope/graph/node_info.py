@@ -173,15 +173,9 @@ class GraphInfo:
             translator.run(node)
             if not trace.results and not trace.writes:
                 raise Unsupported("it returns no tensor")
-            if (
-                not numel(node)
-                and any(r and r.kind != Kind.VIEW for _, r in rules)
-                and trace.results
-            ):
-                raise Unsupported("its result is empty")
             if isinstance(example(node), Tensor) and not trace.writes:
                 translator.value(node)
-        except (Unsupported, IndexError) as problem:
+        except Unsupported as problem:
             return NodeInfo(ops=ops, problem=str(problem))
         made = [trace.tensors[slot.index] for step in trace.steps for slot in step.results]
         fractional = all(map(_is_fractional, tensors_in(example(node)) or made[-1:]))

@@ -23,7 +23,7 @@ from fuserope.compat.tracing import FakeTensor
 from fuserope.graph.constants import constant
 from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow, storages
-from fuserope.graph.operands import Operand, Site, Symbols, free_symbols, real_dtype
+from fuserope.graph.operands import Operand, Site, Symbols, concrete, free_symbols, real_dtype
 from fuserope.graph.rules import Kind, op_name, rule_for
 from fuserope.graph.trace import Slot, Step, is_unpacking, tensor_arguments
 from fuserope.ir import values
@@ -192,6 +192,10 @@ class Translator:
             return
         if (rule := rule_for(step.op)) is None or not results:
             raise Unsupported(f"fuserope has no rule for {step.op.name()}")
+        if rule.kind != Kind.VIEW and not any(concrete(x.numel()) for x in results):
+            raise Unsupported("its result is empty")
+        if {"dim", "dims"} & step.arguments.keys() and _has_no_dimension(step, fakes):
+            raise Unsupported("it names a dimension of a tensor that has none")
         if real_dtype(results[0]) not in _DTYPES or results[0].dtype == torch.complex32:
             raise Unsupported(f"its result is {results[0].dtype}")
         if op_name(step.op) == "detach" and self.flow.is_tracked(node):
@@ -205,9 +209,8 @@ class Translator:
                 raise Unsupported("it uses a tensor that no rule computes")
             if fakes[slot.index].device != results[0].device and tensor.buffer.literal is None:
                 raise Unsupported("its tensors are on different devices")
-            if (dtype := real_dtype(fakes[slot.index])) not in _READABLE and dtype != results[
-                0
-            ].dtype:
+            dtype = real_dtype(fakes[slot.index])
+            if dtype not in _READABLE and dtype != results[0].dtype:
                 raise Unsupported(f"it computes with {dtype}")
             read = (lambda: base) if base else partial(self._read, tensor)
             known = partial(self._constant, tensor)
@@ -258,6 +261,13 @@ class Translator:
     def _credit(self, node: fx.Node, made: Iterable[Value]) -> None:
         for value in values.in_order(made, lambda v: () if v in self.origins else v.args):
             self.origins.setdefault(value, node)
+
+
+def _has_no_dimension(step: Step, fakes: Sequence[Tensor]) -> bool:
+    """torch lets `dim=0` stand for the one element of a 0-dimensional tensor."""
+    source = step.arguments.get("self")
+    reshapes = op_name(step.op) in ("unsqueeze", "squeeze")
+    return isinstance(source, Slot) and not fakes[source.index].dim() and not reshapes
 
 
 def _offset(tensor: Tensor) -> Any:

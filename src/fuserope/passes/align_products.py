@@ -25,7 +25,7 @@ from fuserope.kernels.exact.samples import random_numbers
 from fuserope.kernels.exact.verify import verify
 from fuserope.kernels.target import runs_kernels
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import insert, replace_value
+from fuserope.passes.editor import Editor
 
 MIN_SIZE = 1024
 """Of each dimension. A smaller product is bound by memory, and the copies would cost more."""
@@ -38,7 +38,7 @@ def align_products(flow: Flow, context: Context) -> None:
     for node in list(flow.graph.find_nodes(op="call_function", target=F.linear)):
         operands = [example(x) for x in node.all_input_nodes]
         if _is_misaligned(flow, node, operands) and _keeps_its_bits(operands):
-            _pad(flow, node)
+            _pad(Editor(flow), node)
 
 
 def _is_misaligned(flow: Flow, node: fx.Node, operands: Sequence[Tensor]) -> bool:
@@ -81,15 +81,15 @@ def _keeps_its_bits(fakes: Sequence[Tensor]) -> bool:
     )
 
 
-def _pad(flow: Flow, node: fx.Node) -> None:
+def _pad(editor: Editor, node: fx.Node) -> None:
     weight = example(node.all_input_nodes[1])
-    padded = tuple(
-        insert(flow, node, "call_function", F.pad, (x, padding)) if any(padding) else x
+    padded = [
+        editor.insert(node, F.pad, (x, padding)) if any(padding) else x
         for x, padding in zip(node.all_input_nodes, _paddings(weight))
-    )
-    result = insert(flow, node, "call_function", F.linear, padded)
+    ]
+    result = editor.insert(node, F.linear, padded)
     if len(weight) % _MULTIPLE:
-        result = insert(flow, node, "call_method", "narrow", (result, -1, 0, len(weight)))
-        result = insert(flow, node, "call_method", "contiguous", (result,))
-    replace_value(flow, node, result)
-    flow.erase(node)
+        result = editor.insert(node, "narrow", (result, -1, 0, len(weight)))
+        result = editor.insert(node, "contiguous", (result,))
+    editor.replace(node, result)
+    editor.erase_dead([node])

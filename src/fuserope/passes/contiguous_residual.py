@@ -23,7 +23,7 @@ from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import fingerprint
 from fuserope.kernels.target import runs_kernels
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import insert
+from fuserope.passes.editor import Editor
 from fuserope.patterns.glue.costs import has_turned_rows
 
 _POINTWISE = Kind.SCALE | Kind.COMBINE | Kind.OTHER | Kind.FUNCTION | Kind.CAST
@@ -79,9 +79,7 @@ def _stream(info: GraphInfo, start: fx.Node) -> dict[fx.Node, Tensor] | None:
 def _store_by_rows(info: GraphInfo, start: fx.Node, stream: dict[fx.Node, Tensor]) -> None:
     flow, users = info.flow, list(start.users)
     settings = {"memory_format": torch.contiguous_format}
-    copy = insert(
-        flow, min(users), "call_function", torch.ops.aten.clone.default, (start,), settings
-    )
+    copy = Editor(flow).insert(min(users), torch.ops.aten.clone.default, (start,), settings)
     for user in users:
         user.replace_input_with(start, copy)
     touched = {*users, *(user for node in stream if node is not start for user in node.users)}

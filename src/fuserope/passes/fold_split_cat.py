@@ -13,14 +13,13 @@ from collections.abc import Iterator
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fuserope.graph.equal_values import EqualValues
 from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow, can_reorder, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.rules import Kind, op_name
 from fuserope.graph.trace import fingerprint, tensor_arguments
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import erase_idle, replace_value
+from fuserope.passes.editor import Editor
 
 
 def fold_split_cat(flow: Flow, context: Context) -> None:
@@ -32,10 +31,10 @@ def fold_split_cat(flow: Flow, context: Context) -> None:
         if not (trace and [op_name(step.op) for step in trace.steps] == ["cat"]):
             continue
         if (source := _source(info, node)) and _may_share_memory(info, source, node):
-            replace_value(flow, node, source)
+            Editor(flow).replace(node, source)
             replaced.append(node)
     if replaced:
-        erase_idle(EqualValues(flow), replaced)
+        Editor(flow).erase_dead(replaced)
 
 
 def _source(info: GraphInfo, join: fx.Node) -> fx.Node | None:

@@ -33,7 +33,9 @@ from fuserope.kernels.custom_ops.runner import KernelFailure
 from fuserope.kernels.target import why_no_kernels
 from fuserope.options import Options
 from fuserope.passes.context import Context
-from fuserope.passes.replace import Replacer
+from fuserope.passes.correct_strides import correct_strides
+from fuserope.passes.editor import Editor
+from fuserope.passes.replace import replace_region
 from fuserope.passes.snapshot import Snapshot
 from fuserope.patterns.decode.pattern import CausalConv, GatedDelta
 from fuserope.patterns.glue.pattern import Glue
@@ -69,8 +71,10 @@ def _fused_copy(module: fx.GraphModule) -> fx.GraphModule:
     """Fuse a copy of a region's backward graph, which is all glue."""
     copy = Snapshot(module).as_module()
     refresh_examples(copy, ())
-    info = GraphInfo(Flow(copy, Mode(False, False, ()), Tracer()))
-    _Fuser(Glue(info, []), Leftovers(info, {}), Context(Options()), ()).run()
+    flow, context = Flow(copy, Mode(False, False, ()), Tracer()), Context(Options())
+    correct_strides(flow, context)
+    info = GraphInfo(flow)
+    _Fuser(Glue(info, []), Leftovers(info, {}), context, ()).run()
     copy.recompile()
     return copy
 
@@ -82,7 +86,7 @@ class _Fuser:
         self.prepare = context.batch.prepare if context.batch else prepare
         self.pattern, self.leftovers, self.checks = pattern, leftovers, checks
         self.info, self.flow = pattern.info, pattern.flow
-        self.grouping, self.replacer = Grouping(pattern), Replacer(self.info)
+        self.grouping, self.editor = Grouping(pattern), Editor(self.flow)
         self.gradients = GradientRules(self.info)
 
     def run(self) -> None:
@@ -135,7 +139,7 @@ class _Fuser:
         )
         size = min(numel(seed.source) for seed in group) if self.pattern.takes_norms else None
 
-        call = self.replacer.replace(found, target)
+        call = replace_region(self.editor, self.info, found, target)
         self.leftovers.watch(call, size, dropped)
         gone = tuple(name for name, n in zip(names, region.nodes) if n not in self.flow.facts)
         self.pattern.remarks.append(
@@ -155,7 +159,7 @@ class _Fuser:
         first = found.region.first
         if not (found.plan.outputs or found.plan.written):
             raise Refusal(Reason.UNSUPPORTED_TENSOR, "nothing uses its result", first)
-        if not found.symbols.free.keys() <= self.replacer.insert.symbols.keys():
+        if not found.symbols.free.keys() <= self.editor.symbols.keys():
             why = "one of its dynamic sizes is not an argument of the graph"
             raise Refusal(Reason.UNSUPPORTED_TENSOR, why, first)
         sizes = tuple(found.symbols.free.values())

@@ -14,19 +14,13 @@ import torch
 from torch import fx
 
 from fuserope.graph.examples import example
-from fuserope.graph.flow import Flow, can_reorder, storages
+from fuserope.graph.flow import Flow, can_reorder, picks_attention_kernel, storages
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.source_lines import location, module_path
 from fuserope.ir.remarks import Hoisted
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import insert
-from fuserope.patterns.attention import (
-    arguments_of,
-    attention_calls,
-    hidden_score,
-    kernel_of,
-    picks_attention_kernel,
-)
+from fuserope.passes.editor import Editor
+from fuserope.patterns.attention import arguments_of, attention_calls, hidden_score, kernel_of
 
 aten = torch.ops.aten
 _OPERANDS = "query", "key", "value"
@@ -50,10 +44,10 @@ def hoist_mask_bias(flow: Flow, context: Context) -> None:
             continue
         options = {"dtype": dtype, "device": example(mask).device}
         scores = [
-            insert(flow, first, "call_function", aten.scalar_tensor.default, (x,), options)
+            Editor(flow).insert(first, aten.scalar_tensor.default, (x,), options)
             for x in (0.0, score)
         ]
-        bias = insert(flow, first, "call_function", aten.where.self, (mask, *scores))
+        bias = Editor(flow).insert(first, aten.where.self, (mask, *scores))
         for call in (first, *later):
             kernel = kernel_of(flow.facts[call].trace)
             if (

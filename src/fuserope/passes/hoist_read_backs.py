@@ -30,7 +30,8 @@ from fuserope.graph.source_lines import location, module_path, target_name
 from fuserope.graph.trace import tensor_arguments
 from fuserope.ir.remarks import Hoisted, Location
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import equal_groups, erase_idle, insert
+from fuserope.passes.editor import Editor
+from fuserope.passes.merge_equal import equal_groups
 from fuserope.patterns.tables import is_integral, op_names, upstream
 
 ON_HOST = "fuserope_on_host"
@@ -70,7 +71,7 @@ def _merge(flow: Flow) -> Iterator[Hoisted]:
                 kept.setdefault(location(node), group[0])
     for line, nodes in copies.items():
         yield Hoisted(line, module_path(kept[line]), "read-back (item)", len(nodes))
-        erase_idle(values, nodes)
+        Editor(flow).erase_dead(nodes)
 
 
 def _compute_on_host(values: EqualValues, read: fx.Node, on_device: set[fx.Node]) -> bool:
@@ -87,16 +88,16 @@ def _compute_on_host(values: EqualValues, read: fx.Node, on_device: set[fx.Node]
         if _is_conversion(values, node):
             original = values.sources[node][0]
             args = twins.get(original, original), example(node).dtype
-            twins[node] = insert(flow, read, "call_method", "to", args)
+            twins[node] = Editor(flow).insert(read, "to", args)
             continue
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: twins.get(x, x))
         kwargs = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
-        twins[node] = insert(flow, read, node.op, node.target, args, kwargs)
+        twins[node] = Editor(flow).insert(read, node.target, args, kwargs)
     done = not any(map(_is_on_device, twins.values()))
     if done:
         read.replace_input_with(source, twins[source])
         flow.refresh(read)
-    erase_idle(values, [source if done else twins[source]])
+    Editor(flow).erase_dead([source if done else twins[source]])
     return done
 
 

@@ -14,31 +14,30 @@ from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow, storages
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.trace import Slot, Trace, fingerprint, is_unpacking, tensor_arguments
-from fuserope.passes.insert import Inserter
-from fuserope.passes.merge_equal import insert, replace_value
+from fuserope.passes.editor import Editor
 
 aten = torch.ops.aten
 
 
 def inline(flow: Flow, node: fx.Node, trace: Trace) -> bool:
     """False, with nothing changed, if the trace uses what the graph cannot give it."""
-    inserter, single = Inserter(flow), isinstance(example(node), Tensor)
+    editor, single = Editor(flow), isinstance(example(node), Tensor)
     numbers = {expression(example(x)): x for x in node.all_input_nodes if _is_number(example(x))}
     leaves = pytree.tree_leaves([step.arguments for step in trace.steps])
     sizes = [x for x in leaves if _is_number(x) and expression(x) not in numbers]
     plain = all(isinstance(x, FakeTensor) for x in trace.tensors) and not trace.random
-    if not (plain and free_symbols(*sizes) <= inserter.symbols.keys()):
+    if not (plain and free_symbols(*sizes) <= editor.symbols.keys()):
         return False
     if not (single or all(map(is_unpacking, node.users))):
         return False
     slots = dict(enumerate(tensor_arguments(node)))
 
     def add(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        return insert(flow, node, "call_function", target, args, kwargs)
+        return editor.insert(node, target, args, kwargs)
 
     def argument(x: Any) -> Any:
         if _is_number(x):
-            return numbers.get(expression(x)) or inserter.before(node, lambda: inserter.size(x))
+            return numbers.get(expression(x)) or editor.size(node, x)
         return slots[x.index] if isinstance(x, Slot) else x
 
     for step in trace.steps:
@@ -60,7 +59,7 @@ def inline(flow: Flow, node: fx.Node, trace: Trace) -> bool:
         taken |= storages(result)
         results.append(result)
     for old in [node] if single else list(node.users):
-        replace_value(flow, old, results[0 if single else old.args[1]])  # type: ignore[index]
+        editor.replace(old, results[0 if single else old.args[1]])  # type: ignore[index]
         if not single:
             flow.erase(old)
     flow.erase(node)

@@ -10,20 +10,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from fuserope.compat.dtensor import even_dims, from_local, shard, to_local
 from fuserope.compat.tracing import pytree, without_guards
-from fuserope.graph.examples import call, example, reads_metadata, set_example, tensors_in
+from fuserope.graph.examples import example, reads_metadata, set_example, tensors_in
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.trace import Slot, Step, Trace, fingerprint, is_unpacking, tensor_arguments
 from fuserope.passes.context import Context
-from fuserope.passes.insert import Inserter
+from fuserope.passes.editor import Editor
 from fuserope.patterns.rope.rotations import find_rotations
 from fuserope.patterns.shards import local_groups, local_trace
 
@@ -43,41 +41,35 @@ class _LocalCopy:
     """Repeats a group of DTensor nodes on shards. Nothing uses the copy until it takes over."""
 
     def __init__(self, flow: Flow, group: Sequence[fx.Node]) -> None:
-        self.flow, self.group, self.insert = flow, group, Inserter(flow)
+        self.flow, self.group, self.editor = flow, group, Editor(flow)
         self.mode = flow.facts[group[0]].mode
         self.local: dict[fx.Node, fx.Node] = {}
         self.added: list[fx.Node] = []
         for node in group:
-            self.local[node] = self.insert.before(node, partial(self._copy, node))
+            self.local[node] = self._copy(node)
 
     def discard(self) -> None:
-        for node in reversed(self.added):
-            if not node.users:
-                self.flow.erase(node)
+        self.editor.erase_dead(self.added, replaced=self.added)
 
     def take_over(self) -> None:
         inside = set(self.group)
         peer = tensor_arguments(self.added[0])[0]  # the DTensor that the first node unwraps
         for node in reversed(self.group):
             for query in [user for user in node.users if reads_metadata(user)]:
-                self.insert.answer(query)
+                self.editor.fold_query(query)
             if users := sorted(user for user in node.users if user not in inside):
                 # As late as can be, so that the fused call can wait for its other rotations.
                 place = users[0] if self.flow.facts[users[0]].mode == self.mode else node
-                whole = self.insert.before(place, partial(self._wrap, node, peer))
-                node.replace_all_uses_with(whole)
-                for user in users:
-                    self.flow.refresh(user)
+                self.editor.replace(node, self._wrap(node, peer, place))
             self.flow.erase(node)
             if self.local[node].target is not to_local:
                 self.local[node].name = node.name  # reports know the original graph
 
-    def _wrap(self, node: fx.Node, peer: fx.Node) -> fx.Node:
+    def _wrap(self, node: fx.Node, peer: fx.Node, before: fx.Node) -> fx.Node:
         fake = example(node)
-        layout = even_dims(fake), self.insert.size(fake.shape), self.insert.size(fake.stride())
-        whole = self.flow.graph.call_function(from_local, (self.local[node], peer, *layout))
-        whole.meta = dict(node.meta)
-        return whole
+        layout = self.editor.size(before, (tuple(fake.shape), fake.stride()))
+        args = self.local[node], peer, even_dims(fake), *layout
+        return self.editor.insert(before, from_local, args, value=fake, like=node)
 
     def _copy(self, node: fx.Node) -> fx.Node:
         for source in tensor_arguments(node):
@@ -86,29 +78,29 @@ class _LocalCopy:
         given: Any = node.args, node.kwargs
         args, kwargs = fx.map_arg(given, lambda source: self.local.get(source, source))
         if is_unpacking(node):
-            return self._add(node, "call_function", operator.getitem, args, kwargs)
+            return self._add(node, operator.getitem, args, kwargs)
         trace = local_trace(self.flow, node)
         assert trace
         if self._means_the_same(node, trace, args, kwargs):
-            return self._add(node, node.op, node.target, args, kwargs)
+            return self._add(node, node.target, args, kwargs)
         slots = {Slot(i): self.local[source] for i, source in enumerate(tensor_arguments(node))}
         last = slots[Slot(0)]
         for step in trace.steps:
-            last = self._add(node, "call_function", step.op, *self._arguments(step, slots))
+            last = self._add(node, step.op, *self._arguments(node, step, slots))
             for i, slot in enumerate(step.results):
                 several = not isinstance(example(last), Tensor)
-                picks: Any = "call_function", operator.getitem, (last, i), {}
-                slots[slot] = self._add(node, *picks) if several else last
+                slots[slot] = self._add(node, operator.getitem, (last, i)) if several else last
         return slots[trace.results[0]] if isinstance(example(node), Tensor) else last
 
     def _unwrap(self, source: fx.Node, user: fx.Node) -> fx.Node:
         fake, dims = example(source), even_dims(tensors_in(example(user))[0])
-        node = self.flow.graph.call_function(to_local, (source, dims))
         with without_guards(shard(fake).fake_mode):  # type: ignore[attr-defined]
             local = shard(fake).detach().requires_grad_(fake.requires_grad and self.mode.grad)
-        node.meta = dict(user.meta)
-        self.added.append(set_example(node, local))
-        return node
+        return self._add(user, to_local, (source, dims), value=local)
+
+    def _add(self, before: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
+        self.added.append(self.editor.insert(before, *args, **kwargs))
+        return self.added[-1]
 
     def _means_the_same(self, node: fx.Node, trace: Trace, args: Any, kwargs: Any) -> bool:
         """Not so for a `view` to global sizes, or where DTensor cuts a replicated operand."""
@@ -118,9 +110,9 @@ class _LocalCopy:
         self.flow.graph.erase_node(trial)
         return direct is not None and _outline(direct) == _outline(trace)
 
-    def _arguments(self, step: Step, slots: dict[Slot, fx.Node]) -> tuple[Any, Any]:
+    def _arguments(self, node: fx.Node, step: Step, slots: dict[Slot, fx.Node]) -> tuple[Any, Any]:
         def convert(value: Any) -> Any:
-            return slots[value] if isinstance(value, Slot) else self.insert.size(value)
+            return slots[value] if isinstance(value, Slot) else self.editor.size(node, value)
 
         args, kwargs = [], {}
         for parameter in step.op._schema.arguments:
@@ -130,16 +122,6 @@ class _LocalCopy:
             elif value != parameter.default_value:
                 kwargs[parameter.name] = value
         return tuple(args), kwargs
-
-    def _add(self, original: fx.Node, op: str, target: Any, args: Any, kwargs: Any) -> fx.Node:
-        node = self.flow.graph.create_node(op, target, args, kwargs)
-        fake_mode = example(self.added[0]).fake_mode
-        with without_guards(fake_mode), self.mode.without_autograd():
-            torch.set_grad_enabled(self.mode.grad)
-            result = call(node, *fx.map_arg((args, kwargs), example))
-        node.meta = dict(original.meta)
-        self.added.append(set_example(node, result))
-        return node
 
 
 def _outline(trace: Trace) -> list[Any]:

@@ -14,7 +14,7 @@ from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.rules import op_name
 from fuserope.graph.trace import Slot, fingerprint
 from fuserope.passes.context import Context
-from fuserope.passes.merge_equal import insert, replace_value
+from fuserope.passes.editor import Editor
 from fuserope.patterns.glue.costs import LARGE
 
 _ACTIVATIONS = "gelu", "silu", "relu", "sigmoid", "tanh", "mish"
@@ -29,8 +29,8 @@ def overwrite_inputs(flow: Flow, context: Context) -> None:
         if len(steps) == 1 and op_name(steps[0].op) in _ACTIVATIONS and _may_overwrite(info, node):
             target = getattr(torch.ops.aten, f"{op_name(steps[0].op)}_").default
             settings = {k: v for k, v in steps[0].arguments.items() if not isinstance(v, Slot)}
-            new = insert(flow, node, "call_function", target, (*node.all_input_nodes,), settings)
-            replace_value(flow, node, new)
+            new = Editor(flow).insert(node, target, (*node.all_input_nodes,), settings)
+            Editor(flow).replace(node, new)
             flow.erase(node)
 
 

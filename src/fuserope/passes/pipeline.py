@@ -22,6 +22,7 @@ from fuserope.options import Options
 from fuserope.passes.align_products import align_products
 from fuserope.passes.context import Context, Pass
 from fuserope.passes.contiguous_residual import make_residual_contiguous
+from fuserope.passes.correct_strides import correct_strides
 from fuserope.passes.definitions import inline_definitions
 from fuserope.passes.fold_split_cat import fold_split_cat
 from fuserope.passes.fuse import fuse
@@ -32,6 +33,7 @@ from fuserope.passes.hoist_tables import hoist_tables
 from fuserope.passes.localise import localise
 from fuserope.passes.overwrite import overwrite_inputs
 from fuserope.passes.snapshot import Snapshot
+from fuserope.regions.pattern import advice_on
 
 log = logging.getLogger("fuserope")
 
@@ -42,7 +44,7 @@ BEFORE_GLUE: list[Pass] = [hoist_counters, fold_split_cat, make_residual_contigu
 
 def compile_passes(options: Options, saved: bool) -> list[Pass]:
     """The backend's passes. A graph that is `saved` may run on a GPU where padding changes bits."""
-    passes = [inline_definitions, localise, *HOISTS, hoist_mask_bias]
+    passes = [correct_strides, inline_definitions, localise, *HOISTS, hoist_mask_bias]
     if not options.glue:
         return [*passes, fuse]
     return [*passes, *BEFORE_GLUE, *([] if saved else [align_products]), fuse, overwrite_inputs]
@@ -110,5 +112,5 @@ def undone_on_error(context: Context, original: Snapshot) -> Iterator[None]:
         first = next((node for node in nodes if node.op.startswith("call")), nodes[0])
         detail = f"the graph is unchanged, because of {type(error).__name__}: {error}"
         log.warning("%s", detail)
-        advice = "Report this as a fuserope bug. The `fuserope` logger has a traceback at DEBUG."
+        advice = advice_on(Reason.INTERNAL_ERROR, "graph", {})
         context.remarks[:] = [missed(first, Reason.INTERNAL_ERROR, detail, advice)]

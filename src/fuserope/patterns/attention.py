@@ -10,7 +10,6 @@ from torch import fx
 
 from fuserope.graph.flow import Flow
 from fuserope.graph.rules import op_name
-from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import Trace
 
 _TARGETS = F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default
@@ -36,9 +35,3 @@ def hidden_score(trace: Trace) -> float | None:
     """What ATen adds to the scores that a boolean mask hides."""
     scalars = [step.arguments["s"] for step in trace.steps if op_name(step.op) == "scalar_tensor"]
     return next((float(x) for x in scalars if isinstance(x, (int, float)) and x < 0), None)
-
-
-def picks_attention_kernel(flow: Flow) -> bool:
-    """Whether the graph, or one around it, calls `sdpa_kernel`. Traces do not show its effect."""
-    here = any("sdpa_kernel" in target_name(node) for node in flow.graph.nodes)
-    return here or bool(flow.parent and picks_attention_kernel(flow.parent))

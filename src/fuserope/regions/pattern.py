@@ -34,6 +34,7 @@ _ADVICE = {
     Reason.NO_KERNELS: "Run on the CPU, or on a CUDA or ROCm device with Triton installed.",
     Reason.GRADIENT_DIFFERS: "Move this out of the {noun}, or compute it separately.",
     Reason.KERNEL_FAILED: "Check that Triton works on this device; if it does, report a bug.",
+    Reason.INTERNAL_ERROR: "Report this as a bug. The `fuserope` logger has a traceback at DEBUG.",
     Reason.MISMATCH: "Report this as a fuserope bug, with the torch version and the device.",
 }
 

@@ -25,6 +25,8 @@ def _is_narrowed_scalar(x: Operand, dtype: torch.dtype) -> bool:
 def _promoted(out: Site, *operands: Any) -> list[Value]:
     """The operands in the dtype that eager computes in; an in-place op then casts the result."""
     tensors = [x for x in operands if isinstance(x, Operand)]
+    if not tensors:
+        raise Unsupported("it computes with Python numbers alone")
     dtype = out.dtype
     for x in tensors:
         if x.fake.dim():

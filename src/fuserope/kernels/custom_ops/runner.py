@@ -137,9 +137,12 @@ class Runner:
             why = "no kernel can be checked while a CUDA graph is captured"
             raise KernelFailure(Reason.NO_KERNELS, why)
         plan, device, lowered = replace(self.plan, inputs=operands.layouts), operands.device, None
+        reason = Reason.INTERNAL_ERROR
         try:
-            lowered = self.lower(operands)
+            lowered = self.lower(operands, lambda probe: probe.known() is not False)
             if runs_kernels(device):
+                reason = Reason.KERNEL_FAILED  # from here on, Triton and the driver take part
+                lowered = self.lower(operands)
                 bind = Executable(plan, lowered, device, operands.misaligned).bind
             else:
                 bind = partial(_as_torch_ops, Reference(self.plan))
@@ -149,7 +152,7 @@ class Runner:
             raise
         except Exception as error:
             log.debug("%s failed", self.name, exc_info=True)
-            failure = Reason.KERNEL_FAILED, f"{type(error).__name__}: {error}"
+            failure = reason, f"{type(error).__name__}: {error}"
             return Variant(
                 lowered or Lowered(None, (), (), (), ()), lambda _: Binding(self.original), failure
             )

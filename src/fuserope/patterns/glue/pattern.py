@@ -148,16 +148,20 @@ class Glue(Pattern):
 
     def refused(self, seed: Seed, refusal: Refusal) -> Sequence[Seed]:
         nodes = sorted(seed.core)
-        if refusal.reason in (Reason.MISMATCH, Reason.KERNEL_FAILED):  # any node may be at fault
+        failed = refusal.reason in (Reason.KERNEL_FAILED, Reason.INTERNAL_ERROR)
+        why = f"its region has the miss `{refusal.reason}`" if failed else str(refusal)
+        if failed and self._parted.get(nodes[0]) != why:
+            super().refused(seed, refusal)
+        if failed or refusal.reason == Reason.MISMATCH:  # any node may be at fault
             node = nodes[len(nodes) // 2]
         else:
             inside = set(self.region([seed], ()).nodes)
             node = next((n for n in (refusal.guilty, refusal.drop) if n in inside), nodes[-1])
         node = node.all_input_nodes[0] if is_unpacking(node) and node in seed.core else node
         if node in seed.core and (node in self._apart or node is nodes[0]):
-            self._barred[node] = str(refusal)
+            self._barred[node] = why
         self._apart.add(node)
-        self._parted |= dict.fromkeys(nodes, str(refusal))
+        self._parted |= dict.fromkeys(nodes, why)
         span = itertools.takewhile(lambda n: n is not nodes[-1].next, _from(nodes[0]))
         return self._seeds(span, seed.core)
 

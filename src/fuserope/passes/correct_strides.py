@@ -1,0 +1,119 @@
+"""Gives each fake value the strides that eager's tensor has, by running each distinct call once.
+
+Fake strides can be wrong: on axes of size 1, after `group_norm`, and after attention. A region
+would store its results in that layout, and a later convolution or sum would then run another kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fuserope.compat.dispatch import real_execution
+from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.tracing import set_strides, storage_key
+from fuserope.compat.value_guards import is_capturing
+from fuserope.graph.examples import Untraceable, call, example, set_example, tensors_in
+from fuserope.graph.flow import Flow, Storage, picks_attention_kernel, storages
+from fuserope.graph.operands import concrete, free_symbols
+from fuserope.graph.rules import op_name
+from fuserope.graph.trace import Mode, Trace, is_unpacking, tensor_arguments
+from fuserope.ir.remarks import Reason
+from fuserope.ir.sizes import match_strides, span
+from fuserope.passes.context import Context
+from fuserope.passes.editor import evaluate
+
+
+def correct_strides(flow: Flow, context: Context) -> None:
+    """Edits no node. A fake value keeps its identity and its memory wherever it can."""
+    measured: dict[tuple[int, bool], list[Any]] = {}
+    changed: set[fx.Node] = set()
+    for node in () if is_capturing() else flow.graph.nodes:
+        if stale := not changed.isdisjoint(node.all_input_nodes):
+            _follow_arguments(flow, node)
+            flow.refresh(node)
+        if (trace := flow.facts[node].trace) and _is_safe_to_run(flow, node, trace):
+            if (key := (id(trace), flow.is_tracked(node))) not in measured:
+                measured[key] = _real_strides(node, flow.facts[node].mode, key[1])
+            for fake, strides in zip(tensors_in(example(node)), measured[key]):
+                stale |= _adopt(fake, strides, node)
+        if stale and tensors_in(example(node)):
+            changed.add(node)
+
+
+def _follow_arguments(flow: Flow, node: fx.Node) -> None:
+    """Run it again on fake values. A `reshape` or a `contiguous` may now copy, or no longer do."""
+    facts, old = flow.facts[node], tensors_in(example(node))
+    reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
+    if is_unpacking(node):
+        set_example(node, call(node, *fx.map_arg((node.args, node.kwargs), example)))
+    elif facts.trace and facts.writes and storages(node) <= facts.reads:
+        target = tensor_arguments(node)[min(facts.trace.writes)]
+        set_example(node, example(target) if isinstance(example(node), Tensor) else example(node))
+    elif facts.trace and not node.meta.get("unbacked_bindings"):
+        new = evaluate(node, facts.mode)
+        if storages(node) & facts.reads or any(storage_key(x) in reads for x in tensors_in(new)):
+            set_example(node, new)
+        else:
+            for fake, like in zip(old, tensors_in(new)):
+                set_strides(fake, like.stride())
+    elif storages(node) & facts.reads - reads:
+        why = "fake tensors have other strides than real ones here, and may alias otherwise"
+        raise Untraceable(node, Reason.UNSUPPORTED_TENSOR, why, "Make its argument contiguous.")
+
+
+def _is_safe_to_run(flow: Flow, node: fx.Node, trace: Trace) -> bool:
+    """Zeros are no valid index for every op. A matrix product is large, and always contiguous."""
+    names = [op_name(step.op) for step in trace.steps]
+    given = [example(source) for source in tensor_arguments(node)]
+    if not (flow.facts[node].pure and names) or any(x.endswith("mm") for x in names):
+        return False
+    if any("_scaled_dot" in name for name in names) and picks_attention_kernel(flow):
+        return False
+    indexes = any(
+        not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool) for x in given
+    )
+    simple = all(step.op.is_view or torch.Tag.pointwise in step.op.tags for step in trace.steps)
+    devices = {x.device.type for x in trace.tensors}
+    return (
+        (simple or not indexes)
+        and devices <= {"cpu", "cuda"}
+        and not unknown_symbols(trace.tensors)
+    )
+
+
+def _real_strides(node: fx.Node, mode: Mode, tracked: bool) -> list[Any]:
+    """Of each result, for zeros in the layouts of the fake arguments. Empty if that call fails."""
+
+    def real(source: fx.Node) -> Any:
+        if not isinstance(x := example(source), Tensor):
+            return concrete(x)
+        shape, strides = concrete((x.shape, x.stride()))
+        zeros = torch.zeros(max(span(shape, strides), 0), dtype=x.dtype, device=x.device)
+        return zeros.as_strided(shape, strides).requires_grad_(tracked and x.requires_grad)
+
+    with suppress(RuntimeError, ValueError, IndexError), real_execution(), mode.without_autograd():
+        with torch.set_grad_enabled(tracked), torch.autograd.graph.saved_tensors_hooks(id, id):
+            results = call(node, *fx.map_arg((node.args, node.kwargs), real))
+        return [x.stride() for x in tensors_in(results)]
+    return []
+
+
+def _adopt(fake: Tensor, real: Sequence[int], node: fx.Node) -> bool:
+    """Returns whether `fake` has changed. With dynamic sizes, each stride must follow from them."""
+    if concrete(fake.stride()) == real or not concrete(fake.numel()):
+        return False
+    given = [fake, *map(example, tensor_arguments(node))]
+    known = {concrete(stride): stride for x in reversed(given) for stride in x.stride()}
+    static = not free_symbols(*fake.shape, *known.values())
+    derived = real if static else match_strides(fake.shape, real, concrete)
+    strides = [known.get(n) if found is None else found for n, found in zip(real, derived)]
+    fits = span(concrete(fake.shape), real) <= span(*concrete((fake.shape, fake.stride())))
+    if not fits or any(stride is None for stride in strides) or any(x is fake for x in given[1:]):
+        return False
+    set_strides(fake, strides)
+    return True
