@@ -17,7 +17,7 @@ def test_full_collections_wait_until_a_compile_has_ended_or_failed():
         look()
         return x + x.view(3, 3)
 
-    compiled = torch.compile(model, backend="fuserope_eager", fullgraph=True)
+    compiled = torch.compile(model, backend="fuserope", fullgraph=True)
     compiled(torch.ones(3, 3))
     with pytest.raises(RuntimeError, match="invalid for input"):
         compiled(torch.ones(2))

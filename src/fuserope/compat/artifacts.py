@@ -7,19 +7,22 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.aot_compile_types import (
-    SerializableCallable,
-)
-from torch._dynamo.precompile_context import BackendCacheArtifact, PrecompileContext
 
 from fuserope.compat.tracing import FakeTensorMode, graph_modules
+from fuserope.compat.versions import private
 
-__all__ = ["SerializableCallable"]
+SerializableCallable: Any = private("torch._dynamo.aot_compile_types.SerializableCallable")
+_CacheArtifact: Any = private("torch._dynamo.precompile_context.BackendCacheArtifact")
 
 
 def is_packaging() -> bool:
     """Whether what is being compiled may be saved."""
-    return torch._dynamo.config.caching_precompile or torch._functorch.config.bundled_autograd_cache
+    bundled = getattr(torch._functorch.config, "bundled_autograd_cache", False)
+    return bundled or _is_precompiling()
+
+
+def _is_precompiling() -> bool:
+    return getattr(torch._dynamo.config, "caching_precompile", False)
 
 
 def compiled_again(module: fx.GraphModule) -> Callable[..., Any]:
@@ -51,13 +54,15 @@ def load_graph(data: bytes) -> fx.GraphModule:
     return module  # type: ignore[no-any-return]
 
 
-class _Precompiled(BackendCacheArtifact[Any]):
+class _Precompiled(_CacheArtifact):
     def after_deserialization(self) -> Any:
         kind, data = self.content
         return kind.deserialize_compile_artifacts(data)
 
 
 def offer_to_precompile(module: fx.GraphModule, compiled: SerializableCallable) -> None:
-    if torch._dynamo.config.caching_precompile and (name := module.meta.get("backend_id")):
+    if _is_precompiling() and (name := module.meta.get("backend_id")):
+        from torch._dynamo.precompile_context import PrecompileContext
+
         content = type(compiled), compiled.serialize_compile_artifacts(compiled)
         PrecompileContext.record_artifact(_Precompiled(name, content))

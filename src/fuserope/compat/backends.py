@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends import registry
-from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
 from fuserope.compat.caches import source_digest
 from fuserope.compat.partitions import only_real_inputs
 from fuserope.compat.passes import Chained, CustomGraphPass, is_kept_whole
+from fuserope.compat.versions import private
 
 # Raised through a backend to steer Dynamo. They are not failures.
-DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
+DYNAMO_SIGNALS = tuple(
+    private(f"torch._dynamo.exc.{x}", ()) for x in ("RestartAnalysis", "SkipFrame")
+)
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
     """Register `backend`, unless it has an entry point: Dynamo would then register it twice."""
-    registry._discover_entrypoint_backends()
-    if name not in registry._BACKENDS:
-        registry.register_backend(backend, name=name)
+    with suppress(ImportError, AttributeError):  # an installed package has its entry points
+        from torch._dynamo.backends import registry
+
+        registry._discover_entrypoint_backends()
+        if name not in registry._BACKENDS:
+            registry.register_backend(backend, name=name)
 
 
 class Inductor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,9 +15,12 @@ import torch
 @functools.cache
 def source_digest() -> str:
     """Keys every cache by this package's code, so that an upgrade never runs a stale result."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    digest, root = hashlib.sha256(), Path(__file__).parents[1]
+    for path in (sources := sorted(root.rglob("*.py")) or sorted(root.rglob("*.pyc"))):
         digest.update(path.read_bytes())
+    if not sources:  # the code is inside an archive, or a frozen app
+        for path in filter(Path.is_file, (*root.parents, Path(sys.executable or ""))):
+            digest.update(repr((path.stat().st_size, path.stat().st_mtime_ns)).encode())
     return digest.hexdigest()
 
 
@@ -35,9 +39,9 @@ def triton_key() -> Future[str]:
 
     A call begins that in another thread. Never wait for it: a forked process lacks that thread.
     """
-    from torch._inductor.runtime import triton_compat
+    from triton.runtime import cache
 
-    return ThreadPoolExecutor(1).submit(triton_compat.triton_key)
+    return ThreadPoolExecutor(1).submit(cache.triton_key)
 
 
 def compile_threads() -> int:

@@ -7,17 +7,20 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch._C._dynamo import guards
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
+
+from fuserope.compat.tracing import unset_fake_temporarily
+from fuserope.compat.versions import private
+
+_disable_current_modes = private("torch.utils._python_dispatch._disable_current_modes")
+_empty_strided_cuda = private("torch._C._dynamo.guards._empty_strided_cuda", False)
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
 def allocator(device: torch.device) -> Allocator:
     """`empty_strided` without the dispatcher, as Inductor calls it. `device` must be current."""
-    if device.type == "cuda" and torch.version.hip is None:
-        return guards._empty_strided_cuda  # type: ignore[attr-defined,no-any-return]
+    if device.type == "cuda" and torch.version.hip is None and _empty_strided_cuda:
+        return _empty_strided_cuda
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )
@@ -65,7 +68,9 @@ def is_watched() -> bool:
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
 
 
-is_profiling = torch._C._autograd._profiler_enabled
+def _same_addresses(tensors: list[torch.Tensor], addresses: list[int], places: list[int]) -> bool:
+    return all(tensors[place].data_ptr() == addresses[place] for place in places)
 
-same_addresses = torch._C._tensors_data_ptrs_at_indices_equal
-"""Takes three lists: tensors, addresses, and the places at which to compare them."""
+
+same_addresses = private("torch._C._tensors_data_ptrs_at_indices_equal", _same_addresses)
+is_profiling = private("torch._C._autograd._profiler_enabled", lambda: True)

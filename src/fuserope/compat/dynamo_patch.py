@@ -21,15 +21,16 @@ from typing import Any, Literal, Protocol
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, exc, variables
 
 from fuserope.compat import value_guards
 from fuserope.compat.collector import young_objects_only
 from fuserope.compat.frames import Frame, made_by_the_frame, stack_of
 from fuserope.compat.library_paths import PathObserver, stepper
 from fuserope.compat.value_guards import GuardedValue, guard_value
-from fuserope.compat.versions import signature_mismatch
+from fuserope.compat.versions import private, signature_mismatch
 
+convert_frame = private("torch._dynamo.convert_frame")
+variables = private("torch._dynamo.variables")
 _TENSOR = "torch._dynamo.variables:TensorVariable"
 _TRACER = "torch._dynamo.output_graph:SubgraphTracer"
 _SIDE_EFFECTS = "torch._dynamo.side_effects:SideEffects"
@@ -45,7 +46,7 @@ _NEEDED = (
     *value_guards.NEEDED,
     "torch._dynamo.config:enable_dynamo_decompositions",
 )
-SKIPS = exc.Unsupported, exc.SkipFrame
+SKIPS = private("torch._dynamo.exc.Unsupported", ()), private("torch._dynamo.exc.SkipFrame", ())
 # These instructions change only the temporaries of a comprehension or of a call.
 _TEMPORARIES = {"FOR_ITER", "LIST_APPEND", "LIST_EXTEND", "DICT_MERGE", "DICT_UPDATE", "MAKE_CELL"}
 

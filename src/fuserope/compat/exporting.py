@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from torch import fx, nn
-from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
 from torch.export import ExportedProgram
 
 from fuserope.compat.imports import when_imported
+from fuserope.compat.isolation import backend_of
 
 
 def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
@@ -33,10 +33,7 @@ def warn_on_export(is_ours: Callable[[Any], bool]) -> None:
     """Export looks through `torch.compile`, and never calls the backend."""
 
     def is_compiled(module: nn.Module) -> bool:
-        if not isinstance(module, OptimizedModule):
-            return False
-        callback: Any = module.dynamo_ctx.callback
-        return is_ours(callback and getattr(innermost_backend(callback), "compiler_fn", None))
+        return is_ours(backend_of(getattr(vars(module).get("dynamo_ctx"), "callback", None)))
 
     def patch(tracing: ModuleType) -> None:
         if not (stock := getattr(tracing, "_export", None)):

@@ -15,12 +15,23 @@ from typing import Any
 from unittest.mock import patch
 
 from torch import nn
-from torch._C._dynamo import eval_frame as frames
-from torch._dynamo import config, convert_frame, eval_frame, pgo
-from torch._dynamo.eval_frame import OptimizedModule, innermost_backend, innermost_fn
-from torch._dynamo.guards import DeletedGuardManagerWrapper
 
+from fuserope.compat.versions import private
+
+frames = private("torch._C._dynamo.eval_frame")
+config = private("torch._dynamo.config")
+convert_frame = private("torch._dynamo.convert_frame")
+eval_frame = private("torch._dynamo.eval_frame")
+pgo = private("torch._dynamo.pgo")
+OptimizedModule = private("torch._dynamo.eval_frame.OptimizedModule")
+innermost_fn = private("torch._dynamo.eval_frame.innermost_fn")
+innermost_backend = private("torch._dynamo.eval_frame.innermost_backend", lambda callback: None)
 _LOCK = threading.RLock()
+
+
+def backend_of(callback: Any) -> Any:
+    """The backend behind one of Dynamo's callbacks, or None."""
+    return callback and getattr(innermost_backend(callback), "compiler_fn", None)
 
 
 def uncompiled(model: Any) -> Any:
@@ -73,8 +84,7 @@ def ignoring_compiles(backend_type: type) -> AbstractContextManager[Any]:
     stock = eval_frame._callback_from_stance
 
     def choose(callback: Any) -> Any:
-        backend = getattr(innermost_backend(callback), "compiler_fn", None)
-        return None if isinstance(backend, backend_type) else stock(callback)
+        return None if isinstance(backend_of(callback), backend_type) else stock(callback)
 
     return patch.object(eval_frame, "_callback_from_stance", choose)
 
@@ -90,7 +100,7 @@ def comparable_with_eager(inductor: bool) -> AbstractContextManager[Any]:
     return stack
 
 
-def _forget(touched: convert_frame.Tracker, backend: object) -> None:
+def _forget(touched: Any, backend: object) -> None:
     with convert_frame.compile_lock:
         for reference in touched.seen:
             if code := reference():
@@ -99,11 +109,7 @@ def _forget(touched: convert_frame.Tracker, backend: object) -> None:
 
 def _forget_code(code: CodeType, backend: object) -> None:
     entries = frames._debug_get_cache_entry_list(code)
-    ours = [
-        entry
-        for entry in entries
-        if getattr(innermost_backend(entry.backend), "compiler_fn", None) is backend
-    ]
+    ours = [entry for entry in entries if backend_of(entry.backend) is backend]
     if len(ours) == len(entries):
         frames.reset_code(code)
         return
@@ -119,8 +125,10 @@ def _forget_code(code: CodeType, backend: object) -> None:
     convert_frame.input_codes.add(code)
 
 
-def _tombstone() -> DeletedGuardManagerWrapper:
+def _tombstone() -> Any:
     """An entry cannot be removed. But one tied to an object that no frame holds does not count."""
+    from torch._dynamo.guards import DeletedGuardManagerWrapper
+
     guards = DeletedGuardManagerWrapper("compiled by fuserope.explain")
     guards.id_matched_objs = {"<fuserope>": weakref.ref(_tombstone)}
     return guards

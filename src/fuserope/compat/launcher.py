@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
+from fuserope.compat.versions import private
+
 _CODES = {"i32": "i", "i64": "l", "fp32": "f", "fp64": "d"}
 _SCRATCH = ("global_scratch_size", "profile_scratch_size")
-_STATIC = getattr(torch._C, "_StaticCudaLauncher", None)
+_STATIC = private("torch._C._StaticCudaLauncher", False)
 
 _C_TYPES: dict[str, Any] = {
     "i": ctypes.c_int32,
@@ -60,7 +62,7 @@ def static_launcher(
 
     metadata = compiled.metadata
     scratch = [getattr(metadata, name) for name in _SCRATCH if hasattr(metadata, name)]
-    if _STATIC is None or torch.version.hip or any(scratch):
+    if not _STATIC or torch.version.hip or any(scratch):
         return None
     codes = "".join("O" if kind[0] == "*" else _CODES[kind] for kind in types) + "O" * len(scratch)
     file = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
@@ -85,7 +87,6 @@ def static_launcher(
 @functools.lru_cache(1024)
 def _load(file: str, name: str, shared: int, device: int) -> int:
     """The binary is never unloaded, because a captured CUDA graph may still refer to it."""
-    assert _STATIC is not None
     return _STATIC._load_kernel(file, name, shared, device)[-3]
 
 

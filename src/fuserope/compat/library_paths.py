@@ -11,11 +11,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import fx
-from torch._dynamo import variables
 
 from fuserope.compat.frames import Frame, stack_of
 from fuserope.compat.value_guards import GuardedValue, guard_capturing, guard_value, is_capturing
+from fuserope.compat.versions import private
 
+variables = private("torch._dynamo.variables")
 MASKS = "transformers.masking_utils", "transformers.modeling_attn_mask_utils"
 KERNELS = "transformers.integrations.sdpa_attention", "transformers.integrations.moe"
 _WATCHED = frozenset((*MASKS, *KERNELS))

@@ -8,15 +8,19 @@ from traceback import FrameSummary
 from typing import Any
 
 from torch import fx
-from torch._dynamo.utils import get_compilation_metrics
-from torch._guards import CompileContext, TracingContext
-from torch._logging import trace_structured
-from torch._logging._internal import trace_log
+
+from fuserope.compat.versions import private
+
+get_compilation_metrics = private("torch._dynamo.utils.get_compilation_metrics", list)
+trace_structured = private("torch._logging.trace_structured", False)
+trace_log = private("torch._logging._internal.trace_log", False)
+_tracing_context = private("torch._guards.TracingContext.try_get", lambda: None)
+_compile_id = private("torch._guards.CompileContext.current_compile_id", lambda: None)
 
 
 def compiling() -> str:
     """The function whose graph is being compiled, with the id that torch's own logs give it."""
-    context, compile_id = TracingContext.try_get(), CompileContext.current_compile_id()
+    context, compile_id = _tracing_context(), _compile_id()
     name = context.traced_code[0].co_name if context and context.traced_code else "graph"
     name = name.replace("torch_dynamo_resume_in_", "")
     return name if compile_id is None else f"{name} [{compile_id}]"
@@ -30,7 +34,7 @@ def ending_break(module: fx.GraphModule) -> FrameSummary | None:
 
 def tracing() -> bool:
     """Whether `TORCH_TRACE`, or anything else, listens to the structured trace."""
-    return bool(trace_log.handlers)
+    return bool(trace_structured and trace_log and trace_log.handlers)
 
 
 def trace_artifact(name: str, text: str) -> None:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from torch import fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from fuserope.compat.tracing import OpOverload
+from fuserope.compat.versions import private
 
-__all__ = ["CustomGraphPass"]
-
+CustomGraphPass: Any = private("torch._inductor.custom_graph_pass.CustomGraphPass")
 
 _KEPT_WHOLE = (
     *("native_layer_norm", "_fused_rms_norm", "linalg_vector_norm", "std", "std_mean"),

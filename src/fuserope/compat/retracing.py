@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.source import LocalSource
-from torch._guards import tracing
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.tracing import FakeTensorMode, enable_python_dispatcher
+from fuserope.compat.versions import private
+
+LocalSource = private("torch._dynamo.source.LocalSource")
+tracing = private("torch._guards.tracing")
 
 
 @contextmanager

@@ -7,10 +7,12 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils._sympy import functions
 
+from fuserope.compat.versions import private
+
+TracingContext = private("torch._guards.TracingContext")
+functions = private("torch.utils._sympy.functions")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SIZE_FUNCTIONS: dict[str, Any] = {
     **{

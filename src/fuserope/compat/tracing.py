@@ -11,40 +11,29 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._C._functorch import is_functorch_wrapped_tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.printers import PythonPrinter
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-__all__ = [
-    "FakeTensor",
-    "FakeTensorMode",
-    "HigherOrderOperator",
-    "OpOverload",
-    "OpOverloadPacket",
-    "TorchDispatchMode",
-    "compiled_forward",
-    "enable_python_dispatcher",
-    "has_address",
-    "inner_tensors",
-    "python_source",
-    "pytree",
-    "size_node",
-    "storage_key",
-    "unset_fake_temporarily",
-    "without_guards",
-]
+from fuserope.compat.versions import private
+
+FakeTensor: Any = private("torch._subclasses.fake_tensor.FakeTensor")
+FakeTensorMode: Any = private("torch._subclasses.fake_tensor.FakeTensorMode")
+HigherOrderOperator: Any = private("torch._ops.HigherOrderOperator")
+OpOverload: Any = private("torch._ops.OpOverload")
+OpOverloadPacket: Any = private("torch._ops.OpOverloadPacket")
+TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode")
+enable_python_dispatcher = private("torch._dispatch.python.enable_python_dispatcher")
+unset_fake_temporarily = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
+pytree = private("torch.utils._pytree")
+_is_functorch_wrapped = private("torch._C._functorch.is_functorch_wrapped_tensor")
+_is_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
+_recompile = private("torch.fx._lazy_graph_module._LazyGraphModule.force_recompile", False)
+_sympy_interp = private("torch.utils._sympy.interp.sympy_interp")
+_PythonPrinter = private("torch.utils._sympy.printers.PythonPrinter")
+_PythonAnalysis: Any = private("torch.utils._sympy.reference.PythonReferenceAnalysis")
 
 
-def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     """The plain tensors that hold the data of `tensor`, which may be a wrapper subclass."""
-    if not is_traceable_wrapper_subclass(tensor):
+    if not _is_wrapper_subclass(tensor):
         return [tensor]
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [x for part in parts if isinstance(part, torch.Tensor) for x in inner_tensors(part)]
@@ -63,12 +52,13 @@ def graph_modules(root: torch.nn.Module) -> list[torch.fx.GraphModule]:
 def has_address(tensor: torch.Tensor) -> bool:
     """Whether the real tensor that this fake one stands for has a `data_ptr`."""
     plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return plain and torch._C._has_storage(tensor) and not is_functorch_wrapped_tensor(tensor)
+    return plain and torch._C._has_storage(tensor) and not _is_functorch_wrapped(tensor)
 
 
 def compiled_forward(module: fx.GraphModule) -> Any:
     """Dynamo's modules print their Python code on the first call, unless asked for it earlier."""
-    _LazyGraphModule.force_recompile(module)
+    if _recompile:
+        _recompile(module)
     return module.forward
 
 
@@ -95,7 +85,7 @@ def set_strides(fake: Any, strides: Sequence[Any]) -> None:
 
 def python_source(expr: sympy.Expr | int) -> str:
     """A size expression as Python code over its symbols' names and the `math` module."""
-    return str(PythonPrinter().doprint(sympy.sympify(expr)))
+    return str(_PythonPrinter().doprint(sympy.sympify(expr)))
 
 
 def _as_node(function: Any, arity: int) -> Any:
@@ -108,7 +98,7 @@ def _as_node(function: Any, arity: int) -> Any:
     return staticmethod(apply)
 
 
-class _NodeAnalysis(PythonReferenceAnalysis):
+class _NodeAnalysis(_PythonAnalysis):
     """These functions cannot take a proxy."""
 
     ceil_to_int, floor_to_int = _as_node(math.ceil, 1), _as_node(math.floor, 1)
@@ -120,10 +110,10 @@ def size_node(graph: fx.Graph, expr: sympy.Expr, symbols: Mapping[sympy.Symbol, 
     """Add nodes that compute `expr` at the graph's insertion point. Returns the last, or an int."""
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies: Any = {symbol: fx.Proxy(symbols[symbol], tracer) for symbol in expr.free_symbols}
-    result = sympy_interp(_NodeAnalysis, proxies, expr)
+    result = _sympy_interp(_NodeAnalysis, proxies, expr)
     return result.node if isinstance(result, fx.Proxy) else result
 
 
 def size_at(expr: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
     """The values may be symbolic themselves."""
-    return sympy_interp(PythonReferenceAnalysis, dict(values), expr)
+    return _sympy_interp(_PythonAnalysis, dict(values), expr)

@@ -1,4 +1,4 @@
-"""Which versions of torch are tested, and whether a private name is still what a patch expects."""
+"""Which versions of torch are tested, and what happens if a private name has changed."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import inspect
 import pkgutil
 import warnings
+from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
@@ -27,6 +28,35 @@ def _warn_once(version: str) -> None:
             RuntimeWarning,
             stacklevel=1,
         )
+
+
+class _Missing(type):
+    """Stands for a name that torch lacks. It can be subclassed, and raises when it is used."""
+
+    path = ""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return cls
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise ImportError(
+            f"fuserope needs `{cls.path}` for this, which torch {torch.__version__} lacks"
+        )
+
+    __instancecheck__ = __call__
+
+
+def private(path: str, fallback: Any = None) -> Any:
+    """Imports a private name of torch, such as `torch._ops.OpOverload`.
+
+    If torch lacks it, the result is `fallback`, or else raises an `ImportError` when it is used.
+    """
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return _Missing("Missing", (), {"path": path}) if fallback is None else fallback
 
 
 def signature_mismatch(*targets: str) -> str | None:
