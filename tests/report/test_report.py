@@ -16,6 +16,8 @@ from fuserope.report.text import Group
 
 from support.stacks import Stack, inputs, rolled_rope, rope
 
+SAVED = Path(__file__).parent / "saved_1"
+
 
 def explain(model, *args):
     """test_glue_report.py has the other regions."""
@@ -134,7 +136,7 @@ def test_save_overwrites_no_one_elses_file(report, tmp_path, name):
 
 def test_the_page_shows_each_distinct_region_once_and_fetches_nothing(report):
     page, record = Page(report._repr_html_()), report.fused[0]
-    for part in (record.location.code, record.kernel_source, report.missed[0].advice):
+    for part in (record.location.code, record.plan, record.kernel_source, report.missed[0].advice):
         assert page.text.count(part) == 1
     assert not {"src", "href"} & page.attributes and "script" not in page.tags
     assert "url(" not in page.text and "@import" not in page.text
@@ -182,11 +184,13 @@ def test_names_and_source_text_are_escaped():
     assert record.location.file == "<em>"
     place = Location(markup, 1, markup)
     report.missed[0] = replace(miss, location=place, module=markup, detail=markup, advice=markup)
-    report.fused[0] = replace(record, layout=markup, formula=markup, kernel_source=markup)
+    report.fused[0] = replace(
+        record, layout=markup, formula=markup, plan=markup, kernel_source=markup
+    )
     report.graphs[0] = replace(report.graphs[0], remarks=(report.fused[0],))
     page = Page(report._repr_html_())
     assert "em" not in page.tags
-    assert page.text.count(markup) >= 8
+    assert page.text.count(markup) >= 9
 
 
 def test_save_keeps_a_renamed_copy_of_its_own_files(report, tmp_path):
@@ -201,8 +205,16 @@ def test_save_keeps_a_renamed_copy_of_its_own_files(report, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"index.html", "report.json", *copies}
 
 
+def test_a_reader_of_format_1_finds_every_field(report):
+    old, new = json.loads((SAVED / "report.json").read_bytes()), report.to_dict()
+    assert old["version"] == new["version"] and old.keys() <= new.keys()
+    for part in ("fused", "graphs"):
+        types = {(name, type(value)) for name, value in new[part][0].items()}
+        assert {(name, type(value)) for name, value in old[part][0].items()} <= types
+
+
 def test_save_replaces_a_folder_of_format_1(report, tmp_path):
-    shutil.copytree(Path(__file__).parent / "saved_1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(SAVED, tmp_path, dirs_exist_ok=True)
     assert len(list(tmp_path.iterdir())) == 5
     fuserope.Report().save(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"index.html", "report.json"}

@@ -62,7 +62,7 @@ def fragment(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
         record = group.first
         views = _views(record, owners[id(record)]) if isinstance(record, Replacement) else ""
         if isinstance(record, Glued):  # a model has many
-            views = f"<details><summary>Graph and kernel</summary>{views}</details>"
+            views = f"<details><summary>Graph, plan and kernel</summary>{views}</details>"
         parts.append(f"<section>{_facts(group)}{views}</section>")
     if (outside := text.outside_table(remarks)).rows:
         rows = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in outside.rows)
@@ -112,8 +112,9 @@ def _views(record: Replacement, graph: Graph) -> str:
     ]
     old = _figure(f"Before: {len(record.nodes)} nodes", picture(before, record.nodes))
     new = _figure("After: one call", picture(after, {record.call, *results}, record.call))
+    plan = _figure("Plan", f"<pre>{escape(record.plan)}</pre>")
     kernel = _figure(f"Kernel of {record.op}", f"<pre>{escape(record.kernel_source)}</pre>")
-    return f'<div class="fr-views"><div>{old}</div><div>{new}{kernel}</div></div>'
+    return f'<div class="fr-views"><div>{old}</div><div>{new}{plan}{kernel}</div></div>'
 
 
 def _figure(caption: str, content: str) -> str:
