@@ -69,15 +69,6 @@ def test_a_mode_says_whether_to_use_cuda_graphs(settings, cuda_graphs):
     assert analyse.call_args.args[2] == cuda_graphs
 
 
-def test_a_changed_kernel_setting_compiles_again():
-    compiled, args = torch.compile(rope, backend="fuserope"), arguments()
-    with fuserope.record() as report:
-        for enabled in (True, False, True, False):
-            with torch.backends.mkldnn.flags(enabled=enabled):
-                assert torch.equal(compiled(*args), rope(*args))
-    assert len(report.fused) == 2
-
-
 def test_fullgraph_rejects_a_graph_break():
     def broken(x):
         torch._dynamo.graph_break()

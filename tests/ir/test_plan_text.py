@@ -1,6 +1,7 @@
 """A plan is data: it reads back equal, and its op can be defined from it alone."""
 
 import copy
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import fuserope
+from fuserope.ir import plan_text
 from fuserope.ir.plan_text import dump_op, dumps, load_op, loads
 from fuserope.kernels.custom_ops.plan_op import plan_op
 
@@ -99,10 +101,66 @@ def test_a_plan_of_version_1_runs():
         (STORED.replace('"rsqrt"', '"cbrt"'), "unknown primitive 'cbrt'"),
         (STORED.replace('"rope"', '"rope():print(1)#"'), "no name or number"),
         (STORED.replace('"float32"', '"save"'), "no dtype"),
-        (STORED.replace('"name":"rope', '"name":"a b'), "no name of an op"),
+        (STORED.replace('"name":"rope', '"name":"a b'), "damaged"),
     ],
     ids=range(6),
 )
 def test_a_stored_plan_is_validated(text, words):
     with pytest.raises(ValueError, match=words):
         load_op(text)
+
+
+@pytest.mark.parametrize(("sound", "damaged"), [("1e-06", "1e-02"), ('"add"', '"sub"')])
+def test_damage_is_refused_and_leaves_the_sound_plan_alone(sound, damaged):
+    function, x, cos, sin, cache, position = cases()["cache"]
+
+    def call(text):
+        stored, written = torch.ops.fuserope.rope_stored_writing1, cache.clone()
+        return stored(text, [x, cos, sin, position], [written], []), written
+
+    want = function(x, cos, sin, theirs := cache.clone(), position), theirs
+    for _ in range(2):
+        with pytest.raises(ValueError, match="damaged"):
+            call(STORED.replace(sound, damaged))
+        assert all(map(torch.equal, call(STORED), want))
+
+
+def doubling(first, next_row):
+    """Each row names the one before it twice."""
+    return [first, *(next_row({"row": n}) for n in range(60))]
+
+
+SYMBOLS = [["size", "symbol", n] for n in range(12)]
+PAST_A_LIMIT = {
+    "length": lambda: " " * (plan_text.MAX_BYTES + 1),
+    "rows": lambda: [["torch", "int8"]] * (plan_text.MAX_ROWS + 1),
+    "nesting": lambda: [["Layout", [[[[[[1]]]]]]]],
+    "integers": lambda: doubling(["size", "Mul", 9, 9], lambda x: ["size", "Mul", x, x]),
+    "exponents": lambda: [["size", "Pow", 9, 9**9]],
+    "terms": lambda: [
+        *SYMBOLS,
+        ["size", "Add", *({"row": n} for n in range(len(SYMBOLS)))],
+        ["size", "Pow", {"row": len(SYMBOLS)}, plan_text.MAX_EXPONENT],
+    ],
+    "scalars": lambda: [["Plan", "cpu", [], 0, 2**40, [], [], "rope"]],
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT)
+def test_a_plan_past_a_limit_is_refused(limit):
+    with pytest.raises(ValueError, match=f"past the limit of \\d+ on its {limit}"):
+        loads(json.dumps(PAST_A_LIMIT[limit]()))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[" * 100_000,
+        json.dumps(doubling(["Layout", [], [], []], lambda x: ["Layout", [x], [x], []])),
+        json.dumps([["Output", {"row": 0}, {"row": 0}]]),
+    ],
+    ids=["brackets", "shared rows", "a row that names itself"],
+)
+def test_a_structure_without_end_is_refused(text):
+    with pytest.raises(ValueError, match="damaged"):
+        loads(text)

@@ -19,6 +19,7 @@ from fuserope import Reason
 from fuserope.deploy import inductor_wins
 from fuserope.ir.remarks import ADVISORY
 from fuserope.kernels import reference
+from fuserope.kernels.custom_ops import runner
 from fuserope.passes import pipeline
 from fuserope.runtime import analysis
 from fuserope.testing import assert_fuses, assert_refuses
@@ -227,20 +228,22 @@ def crash(*args, **kwargs):
     raise RuntimeError("out of order")
 
 
-def with_reference(monkeypatch, run):
-    """On CPU the plan's PyTorch form stands for the kernel."""
-    monkeypatch.setattr(reference.Reference, "__call__", run)
+def refused_with_a_warning():
     with pytest.warns(RuntimeWarning, match="keeps its PyTorch ops"):
         return assert_refuses(sound, *inputs()), sound
 
 
 def kernel_failed(monkeypatch):
-    return with_reference(monkeypatch, crash)
+    monkeypatch.setattr(runner, "runs_kernels", lambda device: True)
+    monkeypatch.setattr(runner, "Executable", crash)
+    return refused_with_a_warning()
 
 
 def mismatch(monkeypatch):
+    """On the CPU, the plan's PyTorch ops stand for the kernel."""
     run = reference.Reference.__call__
-    return with_reference(monkeypatch, lambda *args, **_: [-x for x in run(*args)])
+    monkeypatch.setattr(reference.Reference, "__call__", lambda *args: [-x for x in run(*args)])
+    return refused_with_a_warning()
 
 
 def internal_error(monkeypatch):

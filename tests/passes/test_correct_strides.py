@@ -1,0 +1,46 @@
+"""A region's result has eager's real strides, also where fake tensors have others."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fuserope.testing import assert_exact
+
+from support.marks import every_other
+
+
+def after_attention(x, weight):
+    """At batch 1, the stride of the batch decides whether the convolution is channels-last."""
+    tokens = x.flatten(2).transpose(1, 2)[:, None].contiguous()
+    mixed = F.scaled_dot_product_attention(tokens, tokens, tokens).transpose(1, 2).flatten(2)
+    image = (mixed.transpose(1, 2).reshape(x.shape) + x) / 2
+    return image, F.conv2d(F.silu(F.group_norm(image, 4)) * 2, weight, padding=1)
+
+
+def after_group_norm(x, weight):
+    image = F.silu(F.group_norm(x.transpose(2, 3), 4)) * 2
+    return image, F.conv2d(image, weight, padding=1)
+
+
+def with_axes_of_size_1(x, weight):
+    pixel = F.silu(x[:, :, :1, :1].permute(0, 1, 3, 2) + 1) * 2
+    return pixel, F.conv2d(pixel, weight, padding=1)
+
+
+@pytest.mark.parametrize("batch", every_other([1, 2]))
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("function", [after_attention, after_group_norm, with_axes_of_size_1])
+def test_results_keep_their_strides(function, layout, batch, device):
+    x = torch.randn(batch, 16, 4, 6, device=device).bfloat16().to(memory_format=layout)
+    weight = torch.randn(8, 16, 3, 3, device=device).bfloat16()
+    report = assert_exact(function, x, weight, dynamic=batch > 1)
+    assert report.glue and not report.missed
+
+
+@torch.no_grad()
+def test_a_vae_at_batch_1_keeps_its_bits(device):
+    from diffusers.models.autoencoders.vae import Decoder
+
+    model = Decoder(16, 3, ("UpDecoderBlock2D",) * 2, (32, 32), layers_per_block=1)
+    latents = torch.randn(1, 16, 4, 4, device=device).bfloat16()
+    assert assert_exact(model.to(device, torch.bfloat16).eval(), latents).glue

@@ -1,0 +1,63 @@
+"""An exception of fuserope's is an `internal_error`, and never passes for a reason in `outside`."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fuserope
+from fuserope.testing import assert_exact
+
+
+def exceptions_in(records):
+    return re.findall(r"\w+Error", str(records))
+
+
+@pytest.mark.filterwarnings("ignore:fuserope. a region keeps")
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "graph.translate.Translator.run",
+        "patterns.glue.pattern.clusters",
+        "regions.pattern.translate",
+        "kernels.custom_ops.prepare.verify_plan",
+        "kernels.lower.schedule",
+        "kernels.lower.emit",
+    ],
+)
+def test_a_bug_at_any_stage_is_reported_as_one(stage):
+    x, scale = torch.randn(3, 8), float(len(stage))
+    with mock.patch(f"fuserope.{stage}", side_effect=KeyError("planted")):
+        report = assert_exact(lambda x: F.silu(x * scale) + x, x)
+    assert {miss.reason for miss in report.missed} == {"internal_error"} and not report.glue
+    assert "planted" in report.missed[0].detail and not exceptions_in(report.outside)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(lambda x: -(-x).roll(1, 2), (0, 0, 0)), (lambda x: x * torch.add(2, 3.0) + 1, (8,))],
+    ids=["empty", "a sum of numbers"],
+)
+def test_an_odd_program_raises_nothing_inside(function, shape):
+    report = assert_exact(function, torch.randn(shape))
+    assert not report.missed and not exceptions_in(report.outside)
+
+
+@torch.no_grad()
+def test_a_tower_keeps_its_norms_at_a_second_image_size():
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
+
+    sizes = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = qwen.Qwen2_5_VLVisionConfig(fullatt_block_indexes=[1], **sizes)
+    config._attn_implementation = "sdpa"
+    tower = qwen.Qwen2_5_VisionTransformerPretrainedModel(config).eval()
+    compiled, norms = torch.compile(tower, backend="fuserope"), []
+    for height, width in ((8, 12), (14, 6)):
+        given = torch.randn(height * width, 1176), torch.tensor([[1, height, width]])
+        with fuserope.record() as report:
+            assert torch.equal(compiled(*given).pooler_output, tower(*given).pooler_output)
+        assert not exceptions_in([report.missed, report.outside])
+        norms.append(sum("RMSNorm" in region.norm for region in report.glue))
+    assert norms == [5, 5]
