@@ -1,7 +1,7 @@
 """Gives each fake value the strides that eager's tensor has, by running each distinct call once.
 
 Fake strides can be wrong: on axes of size 1, after `group_norm`, and after attention. A region
-would store its results in that layout, and a later convolution or sum would then run another kernel.
+would store its results in that layout, and a later convolution or sum would run another kernel.
 """
 
 from __future__ import annotations

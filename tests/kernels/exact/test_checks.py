@@ -14,6 +14,7 @@ from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic
 from fuserope.kernels.exact import probes
 from fuserope.kernels.exact.orders import aten_order
 from fuserope.kernels.exact.probes import Probe
+from fuserope.kernels.exact.samples import noise_like
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support import spellings
@@ -130,3 +131,12 @@ def test_a_refused_probe_leaves_its_op_to_aten(monkeypatch):
     with variants() as seen:
         assert_fuses(function, *args, count=1)
     assert set(seen) == {"ATen"}
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_address():
+    memory = torch.zeros(64)
+    aligned, shifted = (noise_like([memory[n : n + 32]], seed=3)[0] for n in (0, 1))
+    assert torch.equal(aligned, shifted) and [x.data_ptr() % 16 for x in (aligned, shifted)] == [
+        0,
+        4,
+    ]

@@ -30,15 +30,15 @@ def random_numbers(count: int, dtype: torch.dtype, generator: torch.Generator, s
 
 
 def noise_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
-    """With the strides and the alignment of each. Integers and masks are copied."""
+    """With the strides and the alignment of each, which changes no value. Integers and masks are copied."""
     generator = torch.Generator(tensors[0].device).manual_seed(seed)
 
     def noise(x: Tensor) -> Tensor:
         if not (x.is_floating_point() or x.is_complex()):
             return x.clone()
         shift = alignment(x) % MAX_ALIGNMENT // x.itemsize
-        data = random_numbers(shift + max(span(x.shape, x.stride()), 0), x.dtype, generator, seed)
-        return data.to(x.device).as_strided(x.shape, x.stride(), shift)
+        data = random_numbers(max(span(x.shape, x.stride()), 0), x.dtype, generator, seed)
+        return x.new_empty(shift + len(data))[shift:].copy_(data).as_strided(x.shape, x.stride())
 
     return list(map(noise, tensors))
 
