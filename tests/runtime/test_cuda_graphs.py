@@ -1,4 +1,4 @@
-"""Under a mode, `fuserope_eager` replays CUDA graphs, and a caller cannot tell but by the time."""
+"""Under a mode, `fuserope` replays CUDA graphs, and a caller cannot tell but by the time."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +42,7 @@ def rand(rows=4):
 
 
 def graphed(function, **settings):
-    return torch.compile(function, backend="fuserope_eager", mode="reduce-overhead", **settings)
+    return torch.compile(function, backend="fuserope", mode="reduce-overhead", **settings)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -187,3 +187,93 @@ def test_it_can_be_inside_the_users_own_graph():
     x.mul_(2)
     graph.replay()
     assert torch.equal(result, model(x))
+
+
+def test_deterministic_algorithms_do_not_fill_the_inputs(replays, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    model = block()
+    compiled = graphed(model)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert all(torch.equal(compiled(x), model(x)) for x in (rand() for _ in range(4)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(replays) == 3
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda h: h[:, :1].expand_as(h),
+        lambda h: h.t(),
+        lambda h: h.as_strided((4, 256), (1, 1)),
+        lambda h: h.view(torch.int16)[1:],
+        lambda h: h[:0],
+    ],
+)
+def test_a_result_keeps_its_layout(view, replays):
+    def function(x):
+        return view(x.sin())
+
+    compiled = graphed(function)
+    for x in (rand() for _ in range(3)):
+        got, want = compiled(x), function(x)
+        assert torch.equal(got, want) and got.stride() == want.stride()
+    assert replays
+
+
+def test_a_switch_of_precision_is_followed(replays, monkeypatch):
+    x = torch.randn(256, 2048, device="cuda", dtype=torch.float16)
+    compiled, results = graphed(lambda x: F.linear(x, x)), []
+    for on in (True, False):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", on)
+        results.append(F.linear(x, x))
+        assert all(torch.equal(compiled(x), results[-1]) for _ in range(3))
+    assert not torch.equal(*results) and len(replays) == 4
+
+
+def test_the_workspaces_of_all_graphs_stay_theirs():
+    x, weight = (torch.randn(n, 65536, device="cuda", dtype=torch.bfloat16) for n in (16, 64))
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        want = F.linear(x, weight)
+    with torch.cuda.graph(graph, stream=stream):
+        F.linear(x, weight)
+
+    def leaves_others_alone(run):
+        with torch.cuda.stream(stream):
+            others = [torch.zeros(2**18 * n, device="cuda") for n in (32, 32, 8, 8, 4, 4, 1, 1)]
+        torch.cuda.synchronize()
+        run()
+        torch.cuda.synchronize()
+        return not any(other.any() for other in others)
+
+    compiled = graphed(lambda x, weight: F.linear(x, weight))
+    assert all(torch.equal(compiled(x, weight), want) for _ in range(3))
+    assert leaves_others_alone(graph.replay)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert leaves_others_alone(lambda: compiled(x, weight))
+
+
+@pytest.fixture
+def one_more_gigabyte():
+    gc.collect()
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 2**30
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_what_fits_in_eager_runs(replays, one_more_gigabyte):
+    def widen(x, calls):
+        calls += 1
+        return x[:, None].repeat(1, 256).cumsum(1)[:, -1].clone()
+
+    compiled, calls = graphed(widen, dynamic=True), torch.zeros(2, device="cuda")
+    sizes = [80_000] * 3 + [430_000] * 3 + [80_000] * 3  # 160 MB, and 880 MB
+    for rows in sizes:
+        assert (compiled(torch.ones(rows, device="cuda"), calls) == 256).all()
+    assert calls[0] == len(sizes) and len(replays) == 4

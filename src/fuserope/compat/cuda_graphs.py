@@ -1,7 +1,8 @@
-"""Recording a CUDA graph, and tensors over memory that they do not own."""
+"""Capturing a CUDA graph without disturbing the user's streams, graphs and workspaces."""
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.launcher import early_launches
+from fuserope.compat.launcher import create_stream, early_launches
 
 
 def stays_in_place(node: fx.Node) -> bool:
@@ -19,14 +20,37 @@ def stays_in_place(node: fx.Node) -> bool:
     return bool(marked) or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
 
 
+@functools.cache
+def private_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    """torch's own streams come from a small pool, so one of those may also be the user's."""
+    if torch.version.hip:
+        return torch.cuda.Stream(device)
+    with torch.cuda.device(device):
+        torch.cuda.mem_get_info()  # makes the device's context current in this thread
+        return torch.cuda.ExternalStream(create_stream(), device)
+
+
+@functools.cache
+def _workspace_pool(device: torch.device) -> torch.cuda.MemPool:
+    return torch.cuda.MemPool()
+
+
+def allocate_workspaces(stream: torch.cuda.Stream) -> None:
+    """Make cuBLAS take its scratch memory for `stream` from a pool that is never released.
+
+    A graph holds that address, and anyone may tell torch to free all workspaces.
+    """
+    with torch.cuda.stream(stream), torch.cuda.use_mem_pool(_workspace_pool(stream.device)):
+        x = torch.empty(8, 8, device=stream.device)
+        torch.mm(x, x), torch.addmm(x[0], x, x)  # cuBLAS, and cuBLASLt
+
+
 @contextmanager
 def recording(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
     """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the cache."""
     with ExitStack() as stack:
-        # The graph must hold no address that is freed later: a cast weight, or cuBLAS's scratch.
-        for clear in (torch.clear_autocast_cache, torch._C._cuda_clearCublasWorkspaces):
-            clear()
-            stack.callback(clear)
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)  # a cached cast is freed after the user's block
         if gc.isenabled():  # it could destroy another graph, which ends a capture
             gc.disable()
             stack.callback(gc.enable)

@@ -26,7 +26,7 @@ _C_TYPES: dict[str, Any] = {
     "O": ctypes.c_void_p,
 }
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
-
+_NON_BLOCKING = 1
 Launcher = Callable[..., None]
 
 
@@ -122,6 +122,14 @@ def _launch_early(
     start = _driver().cuLaunchKernelEx
     if error := start(ctypes.byref(config), ctypes.c_void_p(function), pointers, None):
         raise RuntimeError(f"cuLaunchKernelEx has failed with error {error}")
+
+
+def create_stream() -> int:
+    """A new stream of the current device, which does not wait for the default one."""
+    handle = ctypes.c_void_p()
+    if error := _driver().cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+        raise RuntimeError(f"cuStreamCreate has failed with error {error}")
+    return handle.value or 0
 
 
 @functools.cache

@@ -122,6 +122,8 @@ def _obstacle(flow: Flow, node: fx.Node, device: torch.device) -> str | None:
     tensors = tensors_in(value)
     if node.op == "placeholder" and not (isinstance(value, Tensor) or _is_number(value)):
         return f"it takes a {type(value).__name__}"
+    if "_enter_autocast" in name and facts.mode.autocast and node.args[3:] == (True,):
+        return "it turns on the cache of an outer autocast"
     if is_item(node) and _is_host_scalar(flow, node.all_input_nodes[0]):
         return None
     if is_item(node) or unknown_symbols(tensors):

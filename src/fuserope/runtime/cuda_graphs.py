@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import weakref
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -18,13 +17,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuserope.compat.cuda_graphs import recording, unowned
-from fuserope.compat.dispatch import is_watched, same_addresses
+from fuserope.compat.cuda_graphs import allocate_workspaces, private_stream, recording, unowned
+from fuserope.compat.dispatch import is_watched, mark_written, same_addresses
+from fuserope.conditions import MAX_ALIGNMENT, alignment
 from fuserope.ir.remarks import Missed, Reason
 from fuserope.ir.sizes import byte_length
 from fuserope.report.recording import publish_late
+from fuserope.runtime.pool import Pool, pool_of
 from fuserope.runtime.results import Results
-from fuserope.runtime.spec import CudaGraphSpec
+from fuserope.runtime.spec import RuntimeSpec
 
 Run = Callable[..., Any]
 
@@ -32,86 +33,81 @@ MAX_RECORDINGS = 32
 MAX_SIGHTINGS = 1024
 PATIENCE = 32
 """Once all places are taken, other sizes or addresses must come this often to get one."""
-ALIGNMENT = 256
-"""cuBLAS and ATen pick their kernels by an address's alignment, up to this."""
-
-
-class _Pool:
-    """Its recordings overwrite each other's memory, so one replay ends before the next begins."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.lock, self.users = threading.RLock(), weakref.WeakSet[Any]()
-        self.handle: Any = None
-        self.recorder = torch.cuda.Stream(device)
-        self.latest = torch.cuda.current_stream(device)
-
-    def take_turn(self) -> None:
-        if (stream := torch.cuda.current_stream()) != self.latest:
-            stream.wait_stream(self.latest)
-            self.latest = stream
-
-
-_pool = functools.cache(_Pool)
 _RECORDING = threading.Lock()
 
 
 class _Recording:
-    def __init__(self, run: Run, args: Sequence[Any], spec: CudaGraphSpec, pool: _Pool) -> None:
-        others = list(pool.users)  # they keep the pool alive meanwhile
-        pool.handle = pool.handle if others else torch.cuda.graph_pool_handle()
-        self.graph, given = torch.cuda.CUDAGraph(), list(args)
-        with _RECORDING, recording(self.graph, pool.handle, pool.recorder):
-            for place in spec.copied:
+    def __init__(self, run: Run, args: Sequence[Any], spec: RuntimeSpec, pool: Pool) -> None:
+        assert spec.capturing
+        count = max(map(len, spec.branches), default=1)
+        streams = [private_stream(pool.device, number) for number in range(count)]
+        for stream in streams:
+            allocate_workspaces(stream)
+        if not (others := pool.recordings()):
+            pool.renew()
+        self.graph, given, before = torch.cuda.CUDAGraph(), list(args), torch.cuda.memory_reserved()
+        with _RECORDING, recording(self.graph, pool.handle, streams[0]):
+            for place in spec.capturing.copied:
                 given[place] = _blank_like(args[place])
             returned = run(*given)
-        self.buffers = [(place, unowned(given[place])) for place in spec.copied]
+        del others  # they have kept the pool alive
+        pool.bytes += torch.cuda.memory_reserved() - before
+        self.buffers = [(place, unowned(given[place])) for place in spec.capturing.copied]
         self.results = Results(given, returned)
-        pool.users.add(self)
 
-    def replay(self, args: Sequence[Any]) -> Any:
+    def replay(self, args: Sequence[Any], copies: list[Tensor]) -> Any:
         for place, buffer in self.buffers:
             buffer.copy_(args[place].detach())
         self.graph.replay()
-        return self.results(args)
+        return self.results(args, copies)
 
 
 def _alignment(x: Tensor) -> int:
-    address = x.data_ptr() | ALIGNMENT if x.is_floating_point() or x.is_complex() else ALIGNMENT
-    return address & -address
+    """No bit of an op on integers depends on it."""
+    return alignment(x) if x.is_floating_point() or x.is_complex() else MAX_ALIGNMENT
 
 
 def _blank_like(x: Tensor) -> Tensor:
-    shift = _alignment(x) % ALIGNMENT // x.itemsize
-    memory = x.new_empty(shift + max(byte_length(x), 0) // x.itemsize)
-    return memory.as_strided(x.shape, x.stride(), shift)
+    """Not `empty`: with deterministic algorithms on, the graph would fill it with NaN."""
+    shift = _alignment(x) % MAX_ALIGNMENT
+    memory = torch.UntypedStorage(shift + max(byte_length(x), 0), device=x.device)
+    return x.new_empty(0).set_(memory, shift // x.itemsize, x.shape, x.stride())
 
 
 class Replays:
     """`for_recording` makes the function that is recorded."""
 
-    def __init__(self, run: Run, for_recording: Callable[[], Run], spec: CudaGraphSpec) -> None:
+    def __init__(self, run: Run, for_recording: Callable[[], Run], spec: RuntimeSpec) -> None:
+        assert spec.capturing
         self.run, self.for_recording = run, functools.cache(for_recording)
-        self.spec, self.broken = spec, False
+        self.runtime, self.spec, self.broken = spec, spec.capturing, False
         self.recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self.sightings: dict[Hashable, int] = {}
-        self.places = list(range(len(spec.bound)))
-        self.latest: tuple[list[Any], bytes] = [0] * len(spec.bound), b""
+        self.too_large: set[Hashable] = set()
+        """The sizes for which a recording has taken too much memory."""
+        self.places = list(range(len(self.spec.bound)))
+        self.latest: tuple[list[Any], bytes] = [0] * len(self.places), b""
 
     def __call__(self, *args: Any) -> Any:
         spec = self.spec
         with torch.cuda.device(spec.device.index):
             if self.broken or is_watched() or torch.cuda.is_current_stream_capturing():
                 return self.run(*args)
-            key, pool = self._key(args), _pool(spec.device)
+            key, pool = self._key(args), pool_of(spec.device)
             with pool.lock:
                 if found := self.recordings.get(key) or self._record(key, args, pool):
                     self.recordings.move_to_end(key)
                     pool.take_turn()
-                    torch.autograd.graph.increment_version([args[n] for n in spec.written])
-                    return found.replay(args)
+                    mark_written([args[n] for n in spec.written])
+                    try:
+                        copies = found.results.allocate()
+                    except torch.OutOfMemoryError:
+                        del found  # the unrecorded run drops it
+                    else:
+                        return found.replay(args, copies)
         return self.run(*args)
 
-    def _key(self, args: Sequence[Any]) -> Hashable:
+    def _key(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
         spec, pick = self.spec, args.__getitem__
         return (
             self._addresses(list(map(pick, spec.bound))),
@@ -129,17 +125,24 @@ class Replays:
             self.latest = latest = found, array("Q", found).tobytes()
         return latest[1]
 
-    def _record(self, key: Hashable, args: Sequence[Any], pool: _Pool) -> _Recording | None:
+    def _is_due(self, key: Hashable) -> bool:
         """cuBLAS and cuDNN set themselves up for each thread, which a capture does not allow."""
         if len(self.sightings) >= MAX_SIGHTINGS:
             self.sightings.clear()
         mine, full = (hash(key), threading.get_ident()), len(self.recordings) >= MAX_RECORDINGS
         self.sightings[mine] = self.sightings.get(mine, 0) + 1
-        if self.sightings[mine] <= (PATIENCE if full else 1):
+        return self.sightings[mine] > (PATIENCE if full else 1) and bool(self.sightings.pop(mine))
+
+    def _record(
+        self, key: tuple[Hashable, ...], args: Sequence[Any], pool: Pool
+    ) -> _Recording | None:
+        if key[1:] in self.too_large or not self._is_due(key):
             return None
-        del self.sightings[mine]
+        pool.owners.add(self)
         try:
-            made = _Recording(self.for_recording(), args, self.spec, pool)
+            self.recordings[key] = _Recording(self.for_recording(), args, self.runtime, pool)
+        except torch.OutOfMemoryError:
+            pass
         except Exception as error:
             self.broken = True
             cause = str(error.__context__ or error).partition("\n")[0]
@@ -147,7 +150,9 @@ class Replays:
             advice = "Look for an op that waits for the device, and move it out."
             publish_late(Missed(self.spec.location, "", Reason.NO_CUDA_GRAPH, "", detail, advice))
             return None
-        self.recordings[key] = made
-        if full:
+        if key not in self.recordings or pool.is_too_large():
+            self.too_large.add(key[1:])
+            pool.release()
+        elif len(self.recordings) > MAX_RECORDINGS:
             self.recordings.popitem(last=False)
-        return made
+        return self.recordings.get(key)

@@ -25,7 +25,7 @@ def entry_point(
     """`original` makes the graph for the calls that a guard rejects."""
     run = program(module, spec)
     if spec.capturing:
-        run = Replays(run, lambda: program(module, spec, branching=True), spec.capturing)
+        run = Replays(run, lambda: program(module, spec, branching=True), spec)
     if spec.inputs is not None:
         run = guarded(run, original, spec.inputs)
     if not spec.settings:

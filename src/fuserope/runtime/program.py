@@ -11,19 +11,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from fuserope.compat.cuda_graphs import private_stream
 from fuserope.compat.dispatch import is_profiling, is_watched
 from fuserope.compat.tracing import compiled_forward
+from fuserope.runtime.pool import pool_of
 from fuserope.runtime.sites import site
 from fuserope.runtime.spec import CallSite, RuntimeSpec
 
 Run = Callable[..., Any]
+_RETRY = """\
+while True:
+    try: {}; break
+    except torch.OutOfMemoryError:
+        if not self.release(): raise
+"""
 MAX_BRANCH_ROWS = 256
 """A product with more rows fills the GPU by itself."""
 
 
 def program(module: fx.GraphModule, spec: RuntimeSpec, branching: bool = False) -> Run:
     """With `branching`, for a CUDA graph: independent products go to streams of their own."""
-    if not (spec.sites or branching):
+    if not (spec.sites or spec.capturing):
         return compiled_forward(module)  # type: ignore[no-any-return]
     graph, nodes = fx.Graph(), {node.name: node for node in module.graph.nodes}
     groups = {group[0]: group for group in spec.branches} if branching else {}
@@ -47,11 +55,21 @@ def program(module: fx.GraphModule, spec: RuntimeSpec, branching: bool = False) 
         for part in (user for user in view.users if user.target is operator.getitem):
             _erase_if_unused(graph, copies, part)
         _erase_if_unused(graph, copies, view)
-    direct = compiled_forward(fx.GraphModule(module, graph))
+    if spec.capturing and not branching:
+        graph.on_generate_code(lambda _: _retrying)
+    printed, capturing = fx.GraphModule(module, graph), spec.capturing
+    printed.release = lambda: capturing and pool_of(capturing.device).release()  # type: ignore[assignment]
+    direct = compiled_forward(printed)
     if branching:
         return direct  # type: ignore[no-any-return]
     plain = functools.cache(lambda: compiled_forward(module))
     return lambda *args: (plain() if is_profiling() or is_watched() else direct)(*args)
+
+
+def _retrying(body: list[str]) -> list[str]:
+    """A statement that runs out of memory drops the device's CUDA graphs, and runs again."""
+    lines = filter(str.strip, "".join(body).splitlines())
+    return [_RETRY.format(line) for line in lines if not line.startswith("#")]
 
 
 def _erase_if_unused(graph: fx.Graph, copies: dict[fx.Node, fx.Node], node: fx.Node) -> None:
@@ -85,18 +103,13 @@ def _interpret(graph: fx.Graph, *args: Any) -> Any:
     return fx.Interpreter(torch.nn.Module(), graph=graph).run(*args, enable_io_processing=False)
 
 
-@functools.cache
-def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
 def side_by_side(*products: tuple[Tensor, ...]) -> list[Tensor]:
     """`F.linear` for each. All have ended for the current stream when this returns."""
     x = products[0][0]
     if x.numel() > MAX_BRANCH_ROWS * x.shape[-1]:
         return [F.linear(*operands) for operands in products]
     main, results = torch.cuda.current_stream(), []
-    streams = [_side_stream(x.device, number) for number in range(len(products) - 1)]
+    streams = [private_stream(x.device, number) for number in range(1, len(products))]
     for stream, operands in zip(streams, products[1:]):
         stream.wait_stream(main)
         with torch.cuda.stream(stream):

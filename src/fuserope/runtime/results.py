@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor
 from fuserope.compat.cuda_graphs import unowned
 from fuserope.compat.tracing import storage_key
 
-_Maker = Callable[[Sequence[Any], dict[int, Any]], Any]
-"""Takes the arguments, and the memory that has been copied for this call so far."""
+_Maker = Callable[[Sequence[Any], list[Tensor]], Any]
+"""Takes the arguments, and the copies of `Results.sources`."""
 
 
 class Results:
@@ -20,40 +21,54 @@ class Results:
 
     def __init__(self, args: Sequence[Any], returned: Sequence[Any]) -> None:
         self.kind: Any = type(returned)
+        self.sources: dict[int, Tensor] = {}
+        """The recording's memory that the results show, by storage."""
         distinct = {id(value): value for value in returned}
         self.order = [list(distinct).index(id(value)) for value in returned]
-        memories = [storage_key(x) for x in distinct.values() if isinstance(x, Tensor)]
-        self.makers = [_maker(value, args, memories) for value in distinct.values()]
+        users = Counter(storage_key(x) for x in distinct.values() if isinstance(x, Tensor))
+        self.makers = [self._maker(value, args, users) for value in distinct.values()]
 
-    def __call__(self, args: Sequence[Any]) -> Any:
-        copied: dict[int, Any] = {}
-        values = [make(args, copied) for make in self.makers]
+    def allocate(self) -> list[Tensor]:
+        """Before the replay, so that a lack of memory shows while nothing is written yet."""
+        return [x.new_empty_strided(x.shape, x.stride()) for x in self.sources.values()]
+
+    def __call__(self, args: Sequence[Any], copies: list[Tensor]) -> Any:
+        for copy, source in zip(copies, self.sources.values()):
+            copy.copy_(source)
+        values = [make(args, copies) for make in self.makers]
         return self.kind(values[place] for place in self.order)
 
+    def _maker(self, value: Any, args: Sequence[Any], users: Counter[int]) -> _Maker:
+        if isinstance(value, (int, float, torch.Size, type(None))):
+            return lambda *_: value
+        if type(value) not in (Tensor, torch.nn.Parameter) or value.is_conj() or value.is_neg():
+            raise TypeError(f"it returns a {type(value).__name__} that cannot be copied as it is")
+        key, source = storage_key(value), unowned(value)
+        owners = [n for n, x in enumerate(args) if isinstance(x, Tensor) and storage_key(x) == key]
+        if owners:
+            return _view_of_argument(value, args, owners)
+        storage, layout = (
+            source.untyped_storage(),
+            (value.storage_offset(), value.shape, value.stride()),
+        )
+        alone = users[key] == 1 and value.is_contiguous() and value.nbytes == storage.nbytes()
+        self.sources[key] = (
+            source if alone else source.new_empty(0, dtype=torch.uint8).set_(storage)
+        )
+        place = list(self.sources).index(key)
+        if alone:
+            return lambda _, copies: copies[place]
+        return lambda _, copies: source.new_empty(0).set_(copies[place].untyped_storage(), *layout)
 
-def _maker(value: Any, args: Sequence[Any], memories: list[int]) -> _Maker:
-    if isinstance(value, (int, float, torch.Size, type(None))):
-        return lambda *_: value
-    if type(value) not in (Tensor, torch.nn.Parameter) or value.is_conj() or value.is_neg():
-        raise TypeError(f"it returns a {type(value).__name__} that cannot be copied as it is")
-    memory, shape, strides = storage_key(value), value.shape, value.stride()
-    owners = [n for n, x in enumerate(args) if isinstance(x, Tensor) and storage_key(x) == memory]
+
+def _view_of_argument(value: Tensor, args: Sequence[Any], owners: list[int]) -> _Maker:
+    """`owners` are the places of the arguments that share its memory."""
     if (place := next((n for n in owners if args[n] is value), None)) is not None:
         return lambda given, _: given[place]
-    if owners:
-        if len(owners) > 1 or args[owners[0]].dtype != value.dtype:
-            raise TypeError("it returns a view of an argument that cannot be made again")
-        shift = value.storage_offset() - args[owner := owners[0]].storage_offset()
-        return lambda given, _: (
-            given[owner].detach().as_strided(shape, strides, given[owner].storage_offset() + shift)
-        )
-    source, offset = unowned(value), value.storage_offset()
-    if memories.count(memory) == 1 and value.nbytes == value.untyped_storage().nbytes():
-        return lambda *_: source.new_empty_strided(shape, strides).copy_(source)
-
-    def view(_: Sequence[Any], copied: dict[int, Any]) -> Tensor:
-        if memory not in copied:
-            copied[memory] = source.untyped_storage().clone()
-        return source.new_empty(0).set_(copied[memory], offset, shape, strides)
-
-    return view
+    if len(owners) > 1 or args[owner := owners[0]].dtype != value.dtype:
+        raise TypeError("it returns a view of an argument that cannot be made again")
+    shape, strides = value.shape, value.stride()
+    shift = value.storage_offset() - args[owner].storage_offset()
+    return lambda given, _: (
+        given[owner].detach().as_strided(shape, strides, given[owner].storage_offset() + shift)
+    )
