@@ -10,7 +10,9 @@ from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.primitives import PRIMITIVES, arithmetic
 from fuserope.ir.primitives.entry import Arithmetic
 from fuserope.ir.sizes import dense_strides
+from fuserope.ir.values import Unsupported
 from fuserope.kernels.reference import Reference
+from fuserope.kernels.target import interpreting
 
 from support.plans import run_unchecked
 
@@ -18,7 +20,7 @@ SHAPE = (4, 8)
 
 
 def missing_parts(name, entry):
-    optional = {"simplified", "variants"}
+    optional = {"simplified", "variants", "cpp"}
     lacking = [
         f.name for f in fields(entry) if f.name not in optional and not getattr(entry, f.name)
     ]
@@ -30,15 +32,16 @@ def test_an_entry_has_all_its_parts(name):
     assert not missing_parts(name, PRIMITIVES[name])
 
 
-@pytest.mark.parametrize("lack", [{"cpp": ""}, {"triton": {"hip": "{}"}}])
+@pytest.mark.parametrize("lack", [{"reference": None}, {"triton": {"hip": "{}"}}])
 def test_a_missing_part_is_noticed(lack):
     assert missing_parts("neg", replace(PRIMITIVES["neg"], **lack)) == list(lack)
 
 
 def alone(name):
     """A plan that applies one operation to its inputs, and such inputs."""
-    cpp = arithmetic.ENTRIES[name].cpp
-    count = cpp.count("{}") or sum(f"{{{n}}}" in cpp for n in range(3))
+    text = arithmetic.ENTRIES[name].triton["any"]
+    text = text if isinstance(text, str) else text.text
+    count = text.count("{}") or sum(f"{{{n}}}" in text for n in range(3))
     layout = Layout(SHAPE, dense_strides(SHAPE), torch.float64)
     operands = [values.tensor_input(slot, SHAPE, layout.dtype) for slot in range(count)]
     result = Output(values.pointwise(name, *operands), layout)
@@ -51,4 +54,8 @@ def alone(name):
 def test_the_code_agrees_with_the_reference(name):
     """As C++ in the first pass, and as Triton in the second."""
     plan, inputs = alone(name)
-    torch.testing.assert_close(run_unchecked(plan, inputs), Reference(plan)(*inputs))
+    if interpreting() or arithmetic.ENTRIES[name].cpp:
+        torch.testing.assert_close(run_unchecked(plan, inputs), Reference(plan)(*inputs))
+    else:
+        with pytest.raises(Unsupported, match=f"have no {name}"):
+            run_unchecked(plan, inputs)

@@ -13,6 +13,7 @@ from fuserope.compat.versions import private
 
 _disable_current_modes = private("torch.utils._python_dispatch._disable_current_modes")
 _empty_strided_cuda = private("torch._C._dynamo.guards._empty_strided_cuda", False)
+_empty_strided_cpu = private("torch._C._dynamo.guards._empty_strided_cpu", False)
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
@@ -21,6 +22,8 @@ def allocator(device: torch.device) -> Allocator:
     """`empty_strided` without the dispatcher, as Inductor calls it. `device` must be current."""
     if device.type == "cuda" and torch.version.hip is None and _empty_strided_cuda:
         return _empty_strided_cuda
+    if device.type == "cpu" and _empty_strided_cpu:
+        return _empty_strided_cpu
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )

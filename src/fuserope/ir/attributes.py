@@ -77,9 +77,24 @@ class Order:
     """Then thread `t` adds the sum of thread `t + distance`, for each distance in turn."""
 
 
+@dataclass(frozen=True)
+class Cascade:
+    """The order of a sum on the CPU: running sums, which are set aside after every 16 terms."""
+
+    lanes: int
+    """Of the vectors that a row is read in. 0 for a sum down a column, which has no vectors."""
+
+
+@dataclass(frozen=True)
+class Tail:
+    """On the CPU, a complex product is contracted only in the last `length` numbers of a row."""
+
+    length: int
+
+
 class Reduction(NamedTuple):
     axes: tuple[int, ...]
     """They count as one row, with the last of them innermost, and have size 1 in the result."""
     combiner: Combiner
-    order: Order | None
+    order: Order | Cascade | None
     """None only while recognising, where all that matters is what the result depends on."""

@@ -43,8 +43,8 @@ def test_another_layout_is_checked_once(change, wrong, device, monkeypatch, fres
         lower.lowerings.clear()
     monkeypatch.setattr(verify, "_compare", compare := mock.Mock(wraps=verify._compare))
     with variants() as seen:
-        for _ in range(2):
-            assert torch.equal(run(change(x), cos, sin), rope(x, cos, sin))
+        for changed in [change(x)] * 2:  # another tensor might be aligned otherwise
+            assert torch.equal(run(changed, cos, sin), rope(x, cos, sin))
     assert compare.call_count == 1 and seen == ["original" if wrong else "kernel"]
 
 

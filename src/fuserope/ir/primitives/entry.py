@@ -75,7 +75,8 @@ class Arithmetic:
     reference: Callable[..., Tensor]
     triton: Mapping[str, str | Helper]
     """The text for each case of `TritonArithmetic.cases` that needs its own, and for "any"."""
-    cpp: str
+    cpp: str | None = None
+    """None unless C++ has ATen's bits for it."""
     attributes: ClassVar = NoAttributes
     simplified: Callable[..., Expr] | None = None
     """Makes the term, if there are cases that can be folded with no change of a bit."""

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuserope.ir import values
-from fuserope.ir.attributes import Combiner
+from fuserope.ir.attributes import Cascade, Combiner, Tail
 from fuserope.ir.primitives import functions
 from fuserope.ir.primitives.entry import Library
 from fuserope.ir.values import Value, cast, opmath_dtype, pointwise, reduce, times
@@ -32,6 +32,8 @@ CONTRACTIONS = ("sum_across", "matmul", "depthwise")
 """Only a decode step holds these."""
 VECTORISED_WIDTH = 128
 """From this many channels on, ATen's CUDA reductions read a row in vectors."""
+TRUE_DIVISION = "true division"
+"""The choice for `div_by_number` on the CPU. CUDA multiplies by a reciprocal."""
 
 
 def is_library(value: Value) -> bool:
@@ -51,7 +53,9 @@ def expand_all(value: Value) -> Value:
     return values.rewrite([value], lambda _, new: expand(new))[value]
 
 
-def _complex_mul(variant: int | None, x: Value, y: Value) -> Value:
+def _complex_mul(variant: int | Tail | None, x: Value, y: Value) -> Value:
+    if isinstance(variant, Tail):
+        return _complex_mul_on_cpu(variant.length, x, y)
     (a, b), (c, d), variant = values.components(x), values.components(y), variant or 0
     if variant & 2:
         real = pointwise("fma", pointwise("neg", b), d, times(a, c))
@@ -63,13 +67,25 @@ def _complex_mul(variant: int | None, x: Value, y: Value) -> Value:
     return values.cat([real, imag], len(real.shape) - 1)
 
 
+def _complex_mul_on_cpu(tail: int, x: Value, y: Value) -> Value:
+    (a, b), (c, d), dim = values.components(x), values.components(y), len(x.shape) - 2
+    real = pointwise("sub", times(a, c), times(b, d))
+    imag = pointwise("add", times(a, d), times(b, c))
+    plain, start = values.cat([real, imag], dim + 1), x.shape[dim] - tail
+    if not tail:
+        return plain
+    return values.put(plain, values.narrow(_complex_mul(0, x, y), dim, start, tail), dim, start, 1)
+
+
 def _addcmul(variant: int | None, a: Value, b: Value, c: Value, scale: Value) -> Value:
     if variant or scale is values.number(1):
         return pointwise("fma", times(b, scale), c, a)
     return pointwise("fma", times(b, c), scale, a)
 
 
-def _div_by_number(variant: int | None, x: Value, divisor: Value) -> Value:
+def _div_by_number(variant: int | str | None, x: Value, divisor: Value) -> Value:
+    if variant == TRUE_DIVISION:
+        return pointwise("div", x, divisor)
     one = values.full(1, (), x.dtype if variant else torch.float64)
     return times(x, cast(pointwise("div", one, divisor), x.dtype))
 
@@ -112,6 +128,11 @@ def _squares(x: Value, order: Any) -> Value:
 
 def _divided(x: Value, count: int) -> Value:
     return times(x, 1 / count) if count & (count - 1) == 0 else pointwise("div", x, count)
+
+
+def _mean(order: Any, x: Value) -> Value:
+    total, count = reduce(x, Combiner.SUM, order), x.shape[-1]
+    return _divided(total, count) if isinstance(order, Cascade) else times(total, 1 / count)
 
 
 def _moments(order: Any, x: Value) -> tuple[Value, Value]:
@@ -208,7 +229,7 @@ ENTRIES = {
     ),
     **dict.fromkeys(SUMS, _SUM),
     "mean": Library(
-        formula=lambda order, x: times(reduce(x, Combiner.SUM, order), 1 / x.shape[-1]),
+        formula=_mean,
         reference=lambda dtype, x: x.mean(-1, keepdim=True, dtype=dtype),
     ),
     "norm2": Library(

@@ -25,6 +25,7 @@ from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import Hints, match_strides, normal, symbol
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.cache import LruCache
+from fuserope.kernels.custom_ops import cpu_loops
 from fuserope.kernels.custom_ops.library import DEFINING
 from fuserope.kernels.exact.formula_choice import lower_exactly, lower_unchecked, regime
 from fuserope.kernels.exact.probes import Probe
@@ -78,8 +79,10 @@ class Runner:
         self.original: Eager = Reference(plan)
         self._bindings: LruCache[Binding] = LruCache(MAX_BINDINGS)
         self._variants: LruCache[list[Variant]] = LruCache(MAX_VARIANTS)
+        self._calls = 0
 
     def __call__(self, *args: Any) -> Any:
+        self._calls += 1
         results = self.fallback.run(self.bind(args).call, self.original, *args)
         return packed(self.original(*args) if results is None else results)
 
@@ -91,6 +94,8 @@ class Runner:
         """Raises `ValueError` for a tensor of another shape, dtype or device than planned."""
         count = len(self.plan.inputs)
         key = *map(conditions.layout, args[:count]), *args[count + self.plan.numbers :]
+        if self.plan.device == "cpu":
+            key = *key, cpu_loops.state(self._calls)
         if binding := self._bindings.get(key):
             return binding
         operands = _operands(self.plan, args)
@@ -104,14 +109,16 @@ class Runner:
     def checked(self, operands: Operands) -> Variant:
         """The variant for `operands`. Raises `Unsupported` or `KernelFailure`."""
         hints, device = Hints(operands.sizes), operands.device
+        loops = cpu_loops.wants_loops(self.plan, hints, device, self._calls)
         with DEFINING, real_execution():
             key = device, operands.layouts, operands.misaligned, repr(conditions.settings(device))
             variants = self._variants.get_or_make(
-                (key, self.original, regime(self.plan, hints, device)), list
+                (key, loops, self.original, regime(self.plan, hints, device)), list
             )
             valid = (v for v in variants if all(hints.of(x) > 0 for x in v.lowered.assumptions))
             if (variant := next(valid, None)) is None:
-                variants[:] = [variant := self._build(operands), *variants[: MAX_VARIANTS - 1]]
+                variant = self._build(operands, loops)
+                variants[:] = [variant, *variants[: MAX_VARIANTS - 1]]
         if variant.failure:
             raise KernelFailure(*variant.failure)
         return variant
@@ -132,13 +139,15 @@ class Runner:
         )
         return Conditions.now(subject, operands.device)
 
-    def _build(self, operands: Operands) -> Variant:
+    def _build(self, operands: Operands, loops: bool) -> Variant:
         if is_capturing():
             why = "no kernel can be checked while a CUDA graph is captured"
             raise KernelFailure(Reason.NO_KERNELS, why)
         plan, device, lowered = replace(self.plan, inputs=operands.layouts), operands.device, None
         reason = Reason.INTERNAL_ERROR
         try:
+            if loops and (variant := self._build_loops(plan, operands)):
+                return variant
             lowered = self.lower(operands, lambda probe: probe.known() is not False)
             if runs_kernels(device):
                 reason = Reason.KERNEL_FAILED  # from here on, Triton and the driver take part
@@ -156,6 +165,18 @@ class Runner:
             return Variant(
                 lowered or Lowered(None, (), (), (), ()), lambda _: Binding(self.original), failure
             )
+
+    def _build_loops(self, plan: Plan, at: Operands) -> Variant | None:
+        """None if C++ loops cannot be had, or differ from the original nodes."""
+        try:
+            lowered = cpu_loops.lower_to_loops(plan, at.sizes, at.device)
+            bind = Executable(plan, lowered, at.device).bind
+            if not (problem := self._difference(plan, bind(at.sizes), at, lowered)):
+                return Variant(lowered, bind, None)
+        except (Unsupported, OSError) as error:
+            problem = str(error)
+        log.info("%s runs as PyTorch ops, without C++ loops: %s", self.name, problem)
+        return None
 
     def _difference(self, plan: Plan, binding: Binding, at: Operands, lowered: Lowered) -> str:
         """Compares the outputs, and the inputs that the plan writes."""

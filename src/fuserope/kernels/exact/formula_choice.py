@@ -11,9 +11,10 @@ from fuserope.ir.plan import Plan
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import Unsupported, Value, viewed
+from fuserope.kernels.exact.cpu_formulas import reads_other_dtypes
 from fuserope.kernels.exact.probes import Probe, candidates
 from fuserope.kernels.lower import BY_ATEN, Lowered, lower
-from fuserope.kernels.target import Target
+from fuserope.kernels.target import Target, interpreting
 
 
 def lower_exactly(
@@ -30,8 +31,8 @@ def lower_exactly(
     hints = Hints(sizes)
 
     def choose(value: Value) -> Any:
-        # The formulas are those of ATen's CUDA kernels; on the CPU, bits depend on the position.
-        if device.type == "cpu" or _sums_misaligned_rows(value, misaligned):
+        # Triton's interpreter has the formulas of ATen's CUDA kernels, and runs on the CPU.
+        if (interpreting() and device.type == "cpu") or _sums_misaligned_rows(value, misaligned):
             return BY_ATEN
         probes = (Probe(value, x, hints, device) for x in candidates(value, hints, device))
         return next((probe.choice for probe in probes if accepts(probe)), BY_ATEN)
@@ -46,7 +47,7 @@ def lower_unchecked(plan: Plan, sizes: Sequence[int], target: Target) -> Lowered
 
 def regime(plan: Plan, hints: Hints, device: torch.device) -> Hashable:
     """Equal for two sets of sizes at which ATen picks the same kernels."""
-    sized = (x for x in plan.values if x.op in (*formulas.REDUCTIONS, "depthwise"))
+    sized = (x for x in plan.values if x.op in (*formulas.REDUCTIONS, "depthwise", "complex_mul"))
     return tuple(tuple(candidates(value, hints, device)) for value in sized)
 
 
@@ -61,6 +62,8 @@ def _lower(
 ) -> Lowered:
     """Leaves the sums to ATen if the plan's pieces cut across its order."""
     choices = {value: choose(value) for value in plan.values if formulas.is_library(value)}
+    if target.backend == "cpp":
+        choices |= dict.fromkeys(filter(reads_other_dtypes, plan.values), BY_ATEN)
     try:
         return lower(plan, sizes, choices, target)
     except Unsupported:

@@ -20,12 +20,14 @@ from torch import Tensor
 from fuserope.compat.dispatch import uses_own_depthwise_kernel
 from fuserope.conditions import Conditions
 from fuserope.ir import values
+from fuserope.ir.attributes import Order
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.plan_text import digest
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, Shape, dense_strides, product
 from fuserope.ir.values import SCALARS, Unsupported, Value
 from fuserope.kernels.exact import samples
+from fuserope.kernels.exact.cpu_formulas import COMPLEX_VECTOR, cpu_candidates
 from fuserope.kernels.exact.orders import aten_order, columns
 from fuserope.kernels.exact.verify import known_verdict, verify
 from fuserope.kernels.launch.executable import Executable
@@ -50,6 +52,8 @@ def row_count(value: Value, hints: Hints) -> int:
 
 def candidates(value: Value, hints: Hints, device: torch.device | None = None) -> list[Any]:
     """The choices of formula that might be ATen's at these sizes, on `device` if one is given."""
+    if device and device.type == "cpu":
+        return cpu_candidates(value, hints)
     if value.op in formulas.REDUCTIONS:
         return list(filter(None, [aten_order(value, row_count(value, hints))]))
     if device and value.op == "depthwise" and not _is_atens_own(value, hints, device):
@@ -61,7 +65,7 @@ class Probe:
     """Runs `value` alone with one `choice` of formula, at a row count that gets that choice."""
 
     def __init__(self, value: Value, choice: Any, hints: Hints, device: torch.device) -> None:
-        varies = value.op in formulas.REDUCTIONS and choice != aten_order(value, _ROWS)
+        varies = isinstance(choice, Order) and choice != aten_order(value, _ROWS)
         self.plan = _alone(value, row_count(value, hints) if varies else _ROWS, device)
         self.value, self.choice, self.device = self.plan.outputs[0].value, choice, device
         self.conditions = Conditions.now((digest(self.plan), choice), device)
@@ -118,6 +122,7 @@ def _is_atens_own(convolution: Value, hints: Hints, device: torch.device) -> boo
 def _alone(value: Value, rows: int, device: torch.device) -> Plan:
     layouts: list[Layout] = []
     reduction = value.op in formulas.REDUCTIONS
+    has_tail = value.op == "complex_mul" and device.type == "cpu"
 
     def shape_of(x: Value) -> Shape:
         if (width := columns(value)) > 1:
@@ -127,6 +132,9 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
             return (*outer, x.shape[2]) if len(x.shape) == 3 else (64,)
         if reduction:
             return (rows, x.shape[-1]) if x in (value, value.args[0]) else x.shape
+        if has_tail:  # a turn of ATen's loop, which takes two vectors, and what that leaves
+            turn = 2 * COMPLEX_VECTOR
+            return rows, turn + (value.shape[-2] % turn or COMPLEX_VECTOR), 2
         return (_POINTWISE_ROWS, 64, 2)
 
     def stand_in(arg: Value) -> Value:
@@ -134,7 +142,10 @@ def _alone(value: Value, rows: int, device: torch.device) -> Plan:
             number = _ANY_NUMBER if value.dtype.is_floating_point else 1
             return arg if arg.op == "number" else values.number(number)
         order = (0, 2, 1) if columns(value) > 1 else None
-        layouts.append(Layout(shape_of(arg), dense_strides(shape_of(arg), order), arg.dtype))
+        strides = dense_strides(shape_of(arg), order)
+        if has_tail and layouts:  # gaps keep ATen from joining the rows
+            strides = (strides[0] + 2, *strides[1:])
+        layouts.append(Layout(shape_of(arg), strides, arg.dtype))
         return values.tensor_input(len(layouts) - 1, shape_of(arg), arg.dtype)
 
     args = [stand_in(arg) for arg in value.args]

@@ -20,6 +20,7 @@ from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, Shape, Size, product
 from fuserope.ir.structure import Structure
 from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.kernels.schedule.cascades import LoopEvaluator
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, on_lanes
 from fuserope.kernels.schedule.pieces import (
     MAX_LANES,
@@ -78,7 +79,7 @@ def schedule(
 ) -> list[Section]:
     """Unless `tiled`, the lanes become loops, and may be as many as they are."""
     matrices = structure is Structure.MATRICES
-    windows = WindowEvaluator(hints, device) if structure is Structure.WINDOWS else None
+    windows = WindowEvaluator(hints, device) if tiled and structure is Structure.WINDOWS else None
     evaluator = windows or Evaluator(hints, device)
     wide = [] if matrices else list(filter(is_wide, in_order(store.value for store in stores)))
     groups: dict[tuple[Shape, Value | None, int], list[Piece]] = defaultdict(list)
@@ -94,7 +95,7 @@ def schedule(
     for (extents, statistic, _), group in groups.items():
         shape, run, sums = None, MAX_LANES, [piece for piece in group if piece.reduces]
         if matrices and sums and sums[0].rows and isinstance(sums[0].rows[-1].extent, int):
-            sections.append(_matrix_section(group, sums[0], hints, device))
+            sections.append(_matrix_section(group, sums[0], hints, device, tiled))
             continue
         if tiled and statistic and sums:
             shape = row_shape(statistic, hints.of(product(extents)))
@@ -105,7 +106,8 @@ def schedule(
         order = partial(walking_order, hints=hints)
         rows = _row_variables(order(group[0]))
         sections.append(section := Section(rows, run, shape, tiled and bool(group[0].across)))
-        _assign(section, group, windows or TileEvaluator(hints, device, run, bool(shape)), order)
+        tiles = windows or TileEvaluator(hints, device, run, bool(shape))
+        _assign(section, group, tiles if tiled else LoopEvaluator(hints, device), order)
     for section in sections:
         _check_bounds([*section.terms, *(a.place for a in section.assignments)], layouts, hints)
     return sections
@@ -143,10 +145,13 @@ def _row_variables(order: Sequence[Var]) -> tuple[Var, ...]:
     return tuple(Var(("row", i), var.extent) for i, var in enumerate(order))
 
 
-def _matrix_section(group: list[Piece], first: Piece, hints: Hints, device: str) -> Section:
+def _matrix_section(
+    group: list[Piece], first: Piece, hints: Hints, device: str, tiled: bool
+) -> Section:
     rows = _row_variables(first.rows)
     section = Section(rows, 1, column=rows[-1])
-    _assign(section, group, MatrixEvaluator(hints, device, rows[-1]), lambda piece: piece.rows)
+    evaluator = (MatrixEvaluator if tiled else LoopEvaluator)(hints, device, rows[-1])
+    _assign(section, group, evaluator, lambda piece: piece.rows)
     section.run = lane_count([*section.terms, *(a.place for a in section.assignments)])
     return section
 
@@ -154,7 +159,7 @@ def _matrix_section(group: list[Piece], first: Piece, hints: Hints, device: str)
 def _assign(
     section: Section,
     group: list[Piece],
-    evaluator: TileEvaluator,
+    evaluator: Evaluator,
     order: Callable[[Piece], list[Var]],
 ) -> None:
     shape = section.shape
