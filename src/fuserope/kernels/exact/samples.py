@@ -30,7 +30,7 @@ def random_numbers(count: int, dtype: torch.dtype, generator: torch.Generator, s
 
 
 def noise_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
-    """With the strides and the alignment of each, which changes no value. Integers and masks are copied."""
+    """With the strides and the alignment of each. Integers and masks are copied."""
     generator = torch.Generator(tensors[0].device).manual_seed(seed)
 
     def noise(x: Tensor) -> Tensor:
