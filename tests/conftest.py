@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 
@@ -26,6 +27,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
+    # pytest listens to each logger that does not propagate. torch would then trace every compile.
+    logging.getLogger("torch.__trace").propagate = True
     torch.compiler.reset()
     lower.lowerings.clear()
     torch.manual_seed(0)
