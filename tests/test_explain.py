@@ -1,6 +1,7 @@
 import gc
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -56,17 +57,9 @@ def test_a_graph_break_that_hides_a_rope_is_pointed_out():
     assert report.to_dict()["graphs"][0]["broken_at"]["line"] == first.line
 
 
-def test_the_default_backend_is_the_one_with_inductor(monkeypatch):
-    compiled = []
-
-    def compile_graph(self, module, *args):
-        compiled.append(module.code)
-        return module.forward
-
-    monkeypatch.setattr("fuserope.compat.backends.Inductor.compile", compile_graph)
-    (record,) = fuserope.explain(rope)(*inputs()).fused
-    (code,) = compiled
-    assert record.op in code
+def test_by_default_inductor_takes_no_part(monkeypatch):
+    monkeypatch.setattr("fuserope.compat.backends.Inductor.compile", never := mock.Mock())
+    assert len(explain(rope)(*inputs()).fused) == 1 and not never.called
 
 
 def test_every_graph_is_covered():

@@ -34,10 +34,10 @@ def machine(device: torch.device) -> dict[str, str]:
 def outcomes(device: torch.device) -> Iterator[dict[str, Any]]:
     with torch.no_grad():
         for name, sample in SAMPLES.items():
-            yield {"region": name, **_try(sample, device)}
+            yield {"region": name, **_check_sample(sample, device)}
 
 
-def _try(sample: Sample, device: torch.device) -> dict[str, Any]:
+def _check_sample(sample: Sample, device: torch.device) -> dict[str, Any]:
     shapes = sample.shapes(4096 if device.type == "cuda" else 128)
     first_written = len(shapes) - sample.written
 

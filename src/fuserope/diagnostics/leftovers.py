@@ -18,8 +18,8 @@ from fuserope.graph.walk import reached
 from fuserope.ir.remarks import Missed, Reason
 from fuserope.regions.region import Refusal
 
-_NEARBY = 96
-_HEAVY = (
+_SEARCH_LIMIT = 96
+_LARGE_OPS = (
     "mm",
     "linear",
     "matmul",
@@ -39,7 +39,10 @@ Path = list[fx.Node]
 
 
 class Leftovers:
-    """`cut_off` outlives the graph: the norms just before the latest graph break, by their size."""
+    """Searches around the fused calls of one graph.
+
+    `cut_off` outlives the graph. It holds the norms just before the latest graph break, by size.
+    """
 
     def __init__(self, info: GraphInfo, cut_off: dict[int, list[Missed]]) -> None:
         self.info, self.flow, self.cut_off = info, info.flow, cut_off
@@ -47,9 +50,10 @@ class Leftovers:
         self.refusals: dict[fx.Node, Refusal] = {}
 
     def watch(self, call: fx.Node, size: int | None, dropped: Mapping[fx.Node, Refusal]) -> None:
-        """`size` is the number of elements of the smallest tensor that `call` rotates.
+        """Register a fused call, with the nodes that were `dropped` from its region.
 
-        With None, only the writes of its own results are looked for.
+        `size` is the number of elements of the smallest tensor that it rotates. With None, only
+        the writes of its own results are looked for.
         """
         self.calls[call] = size
         self.refusals |= dropped
@@ -61,7 +65,7 @@ class Leftovers:
             nearby = [*after]
             if size is not None:
                 before = self._before(call)
-                nearby += [*self._stretch(call, "prev"), *self._stretch(call, "next")]
+                nearby += [*self._neighbours(call, "prev"), *self._neighbours(call, "next")]
                 for path in self._norms((*before.values(), *after.values()), size):
                     found.setdefault(path[0], ("norm", _NORM_ADVICE, path))
                 for node in (node for node in before if node.op == "placeholder"):
@@ -87,7 +91,7 @@ class Leftovers:
             self.cut_off.update(norms)
 
     def _norms(self, paths: Iterable[Path], size: int) -> Iterator[Path]:
-        """Of the two statistics of a written-out LayerNorm, only the nearer one counts."""
+        """The paths that start at a norm. Of a LayerNorm's two statistics, the nearer counts."""
         for path in paths:
             if self._is_norm(path[0], size) and not any(self._is_norm(n, size) for n in path[1:]):
                 yield path
@@ -105,36 +109,36 @@ class Leftovers:
         paths: dict[fx.Node, Path] = {}
 
         def step(node: fx.Node) -> list[fx.Node]:
-            if self._ends_the_search(node) and not (node is call and node in self.calls):
+            if self._is_boundary(node) and not (node is call and node in self.calls):
                 return []
             near = [x for x in following(node) if x.op != "output" and x is not call]
             for other in near:
                 paths.setdefault(other, [other, *paths.get(node, ())])
             return near
 
-        found = itertools.islice(reached([call], step), 1, _NEARBY)
+        found = itertools.islice(reached([call], step), 1, _SEARCH_LIMIT)
         return {node: paths[node] for node in found}
 
-    def _stretch(self, call: fx.Node, direction: str) -> Iterator[fx.Node]:
+    def _neighbours(self, call: fx.Node, direction: str) -> Iterator[fx.Node]:
         """The nodes from `call` up to the nearest matrix product or attention."""
         node = call
-        for _ in range(_NEARBY):
+        for _ in range(_SEARCH_LIMIT):
             node = getattr(node, direction)
-            if node not in self.flow.facts or self._is_heavy(node):
+            if node not in self.flow.facts or self._is_large_op(node):
                 return
             yield node
 
-    def _is_heavy(self, node: fx.Node) -> bool:
+    def _is_large_op(self, node: fx.Node) -> bool:
         ops = self.info.of(node).ops or [target_name(node)]  # a call on DTensors has no trace
-        return any(name in op for op in ops for name in _HEAVY)
+        return any(name in op for op in ops for name in _LARGE_OPS)
 
     def _is_custom(self, node: fx.Node) -> bool:
         trace = self.flow.facts[node].trace
         foreign = trace and any(step.op.namespace != "aten" for step in trace.steps)
         return bool(foreign) or node in self.flow.opaque
 
-    def _ends_the_search(self, node: fx.Node) -> bool:
-        return self._is_heavy(node) or self._is_custom(node) or self.info.is_cache_write(node)
+    def _is_boundary(self, node: fx.Node) -> bool:
+        return self._is_large_op(node) or self._is_custom(node) or self.info.is_cache_write(node)
 
     def _is_norm(self, node: fx.Node, size: int) -> bool:
         sources, ops = self.info.sources(node), self.info.of(node).ops

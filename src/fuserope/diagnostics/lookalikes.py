@@ -1,4 +1,4 @@
-"""Finds what has the shape of a rotation, though no name shows it and the proof cannot read it.
+"""Finds code that has the form of a rotation, with an op inside that the proof cannot read.
 
     x * c + unknown(x) * s              unknown(x[..., :h], x[..., h:]) * phase
 
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from torch import fx, nn
 
-from fuserope.diagnostics.near_miss import activations, ancestors, factors_of, moves_channels
+from fuserope.diagnostics.near_miss import ancestors, factors_of, main_ancestors, moves_channels
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo, numel
@@ -66,7 +66,7 @@ def _real_steps(info: GraphInfo, seed: fx.Node) -> Iterator[set[fx.Node]]:
 def _complex_steps(info: GraphInfo, seed: fx.Node) -> Iterator[set[fx.Node]]:
     """The nodes that make complex numbers of two parts of a real tensor."""
     for x, table in itertools.permutations(info.sources(seed), 2):
-        path = activations(info, x)
+        path = main_ancestors(info, x)
         cuts = [node for node in path if moves_channels(info, node)]
         transformed = any("fft" in op for node in path for op in info.of(node).ops)
         if cuts and not transformed and _is_table(info, table, x):
@@ -74,18 +74,18 @@ def _complex_steps(info: GraphInfo, seed: fx.Node) -> Iterator[set[fx.Node]]:
 
 
 def _path(info: GraphInfo, end: fx.Node) -> set[fx.Node]:
-    """Also through one product with a square matrix that is not learned."""
+    """The main ancestors of `end`, also through a product with a constant square matrix."""
     operands = info.sources(end)
     if info.of(end).ops & _PRODUCTS and len(operands) == 2:
         x, matrix = operands
         if _shape(x) == _shape(end) and not _is_learned(info, matrix):
-            return {end, *activations(info, x)}
+            return {end, *main_ancestors(info, x)}
     filled = [w for s in storages(end) for w in info.flow.writers.get(s, ())[:1] if w > end]
-    return {node for start in (end, *filled) for node in activations(info, start)}
+    return {node for start in (end, *filled) for node in main_ancestors(info, start)}
 
 
 def _is_table(info: GraphInfo, node: fx.Node, x: fx.Node) -> bool:
-    """Unlike a gate or a layer scale, it has a row for each token and no weights behind it."""
+    """Whether `node` has a row for each token and, unlike a gate, depends on no weights."""
     shape = _shape(node)
     rows = len(shape) > 1 and shape[-1] > 1 and numel(node) <= numel(x)
     return rows and not _is_learned(info, node)

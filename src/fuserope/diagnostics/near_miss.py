@@ -23,7 +23,7 @@ _SEARCH = 4 * MAX_CONE
 _SUMS = ("add", "sub", "iadd", "isub", "add_", "sub_")
 
 
-def remark(node: fx.Node, reason: Reason, detail: str, *others: fx.Node) -> Missed:
+def _miss(node: fx.Node, reason: Reason, detail: str, *others: fx.Node) -> Missed:
     return missed(node, reason, detail, advice_on(reason, "rotation", ADVICE), *others)
 
 
@@ -37,11 +37,11 @@ def explain(info: GraphInfo, doubt: Doubt) -> Missed | None:
         irregular = "strided pieces" in refutation.why
         reason = Reason.UNSUPPORTED_INDEXING if irregular else Reason.NOT_A_ROTATION
         joined = [node for node in moves if not info.is_view(node)]
-        return remark((joined or [seed])[-1], reason, refutation.why, *moves, seed)
+        return _miss((joined or [seed])[-1], reason, refutation.why, *moves, seed)
     operands = info.sources(seed)[:2]
     if not trigonometric or len(operands) < 2:
         return None
-    paths = [activations(info, operand) for operand in operands]
+    paths = [main_ancestors(info, operand) for operand in operands]
     if not any(moves_channels(info, node) for path in paths for node in path):
         return None
     common = [node for node in paths[0] if node in paths[1]]
@@ -50,12 +50,12 @@ def explain(info: GraphInfo, doubt: Doubt) -> Missed | None:
         ends = [next((n for n in p if n not in doubt.cone), p[-1]) for p in paths]
         names = " and ".join(f"`{end.name.removeprefix('l_').strip('_')}`" for end in ends)
         why = f"the two products read different tensors: {names}"
-        return remark(path[0], Reason.NOT_A_ROTATION, why, *ends, seed)
+        return _miss(path[0], Reason.NOT_A_ROTATION, why, *ends, seed)
     between = sorted({node for path in paths for node in path if node > max(common)}, reverse=True)
     for node in between:
         if target_name(node) in _SUMS and _has_cos_and_sin(info, node):
             why = "one product reads channels that an earlier sum has already rotated"
-            return remark(seed, Reason.NOT_A_ROTATION, why, node)
+            return _miss(seed, Reason.NOT_A_ROTATION, why, node)
         about = info.of(node)
         if about.problem or (about.kind & ~LINEAR and not info.flow.facts[node].writes):
             ruled_out = all(op in RULES and RULES[op].kind & ~LINEAR for op in about.ops)
@@ -63,14 +63,14 @@ def explain(info: GraphInfo, doubt: Doubt) -> Missed | None:
             why = why or "only moves, casts and products can be"
             reason = Reason.MUTATION if info.flow.facts[node].writes else Reason.UNSUPPORTED_OP
             why = f"`{target_name(node)}` is inside the rotation, and {why}"
-            return remark(node, reason, why, seed)
+            return _miss(node, reason, why, seed)
     if len(between) >= MAX_CONE:
         why = f"over {MAX_CONE} nodes lie between the tensor and the sum that rotates it"
-        return remark(seed, Reason.TOO_LARGE, why)
-    return remark(seed, Reason.NOT_A_ROTATION, "the result is not of the form a * x[i] + b * x[j]")
+        return _miss(seed, Reason.TOO_LARGE, why)
+    return _miss(seed, Reason.NOT_A_ROTATION, "the result is not of the form a * x[i] + b * x[j]")
 
 
-def on_unknown_tensors(info: GraphInfo) -> Iterator[Missed]:
+def untraceable_sums(info: GraphInfo) -> Iterator[Missed]:
     """Sums of a cos and a sin product that could not even be traced."""
     for node in info.flow.graph.nodes:
         result = example(node)
@@ -78,7 +78,7 @@ def on_unknown_tensors(info: GraphInfo) -> Iterator[Missed]:
             continue
         if (why := info.of(node).problem) and numel(node) and _has_cos_and_sin(info, node):
             why = why if isinstance(result, FakeTensor) else f"it is on a {type(result).__name__}"
-            yield remark(node, Reason.UNSUPPORTED_TENSOR, why)
+            yield _miss(node, Reason.UNSUPPORTED_TENSOR, why)
 
 
 def ancestors(info: GraphInfo, node: fx.Node, limit: int) -> list[fx.Node]:
@@ -101,7 +101,7 @@ def factors_of(info: GraphInfo, node: fx.Node) -> list[fx.Node]:
 
 
 def _has_cos_and_sin(info: GraphInfo, seed: fx.Node) -> bool:
-    """Names count as evidence here, because tables often come in as arguments."""
+    """Whether its factors are named cos and sin. Tables often come in as arguments."""
     found = []
     for operand in info.sources(seed):
         tables = sorted(factors_of(info, operand), key=numel)
@@ -140,7 +140,7 @@ def _has_tables(info: GraphInfo, seed: fx.Node) -> bool:
     return len(tables) == 2 and all(numel(t) < numel(seed) for t in tables) and min(varying) >= 2
 
 
-def activations(info: GraphInfo, start: fx.Node) -> list[fx.Node]:
+def main_ancestors(info: GraphInfo, start: fx.Node) -> list[fx.Node]:
     """The ancestors of `start` along its largest operands, nearest first."""
     found = [start]
     for node in found:

@@ -40,7 +40,7 @@ def outside(info: GraphInfo, why_not: Callable[[fx.Node], str]) -> list[Outside]
 
 
 def _traffic(info: GraphInfo, node: fx.Node) -> int:
-    """A gather reads no more than it returns, and a scatter writes no more than it is given."""
+    """The bytes that `node` reads and writes. A gather or scatter touches only its elements."""
     sizes = [costs.byte_count(x) for x in info.sources(node)]
     made, ops = costs.byte_count(node), info.of(node).ops
     if not any(name in op for op in ops for name in ("index", "gather", "scatter", "embedding")):

@@ -14,4 +14,4 @@ from fuserope.patterns.rope.rotations import Doubt
 def near_misses(info: GraphInfo, doubts: Iterable[Doubt]) -> list[Missed]:
     """One remark for each of the `doubts` that has an explanation, and for untraceable sums."""
     misses = (near_miss.explain(info, doubt) or explain_lookalike(info, doubt) for doubt in doubts)
-    return [*filter(None, misses), *near_miss.on_unknown_tensors(info)]
+    return [*filter(None, misses), *near_miss.untraceable_sums(info)]

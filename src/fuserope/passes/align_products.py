@@ -66,7 +66,7 @@ def _paddings(weight: Tensor) -> list[tuple[int, ...]]:
 
 
 def _keeps_its_bits(fakes: Sequence[Tensor]) -> bool:
-    """The order of a sum does not depend on its terms, so a million random sums tell."""
+    """Whether the padded product has the bits of the plain one, on random operands."""
     device, paddings, columns = fakes[0].device, _paddings(fakes[1]), len(fakes[1])
 
     def draw(seed: int) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Stores a transposed residual stream row by row, where nothing can tell the difference.
+"""Makes a transposed residual stream contiguous, where that changes no result.
 
 Before:  x = patches.transpose(1, 2);               x = x + f(norm(x)); x = x + g(norm(x))
 After:   x = patches.transpose(1, 2).contiguous();  x = x + f(norm(x)); x = x + g(norm(x))
@@ -27,7 +27,7 @@ from fuserope.passes.editor import Editor
 from fuserope.patterns.glue.costs import has_turned_rows
 
 _POINTWISE = Kind.SCALE | Kind.COMBINE | Kind.OTHER | Kind.FUNCTION | Kind.CAST
-_BLIND = {"native_layer_norm"}, {"cat"}
+_STRIDE_INDEPENDENT = {"native_layer_norm"}, {"cat"}
 """Their values do not depend on the strides of their operands."""
 
 
@@ -37,15 +37,15 @@ def make_residual_contiguous(flow: Flow, context: Context) -> None:
     info = GraphInfo(flow, Kind.NONE)
     for node in list(flow.graph.nodes):
         x = example(node)
-        turned = node in flow.facts and isinstance(x, Tensor) and has_turned_rows(x)
-        if turned and runs_kernels(x.device) and (stream := _stream(info, node)):
-            _store_by_rows(info, node, stream)
+        transposed = node in flow.facts and isinstance(x, Tensor) and has_turned_rows(x)
+        if transposed and runs_kernels(x.device) and (stream := _restrided(info, node)):
+            _make_contiguous(info, node, stream)
 
 
-def _stream(info: GraphInfo, start: fx.Node) -> dict[fx.Node, Tensor] | None:
+def _restrided(info: GraphInfo, start: fx.Node) -> dict[fx.Node, Tensor] | None:
     """`start` and the nodes that inherit its strides, as they would be if it were contiguous.
 
-    None if that could be seen, or if no norm would gain.
+    None if a result could change, or if no norm would gain.
     """
     flow, fake = info.flow, example(start)
     written = any(flow.writes_between(s, start, flow.graph.output_node()) for s in storages(start))
@@ -65,7 +65,7 @@ def _stream(info: GraphInfo, start: fx.Node) -> dict[fx.Node, Tensor] | None:
         given = fx.map_arg((user.args, user.kwargs), lambda x: stream.get(x, example(x)))
         with without_guards(fake.fake_mode), flow.facts[user].mode.without_autograd():
             new = call(user, *given)
-        if about.ops in _BLIND and fingerprint(new) == fingerprint(old):
+        if about.ops in _STRIDE_INDEPENDENT and fingerprint(new) == fingerprint(old):
             norms |= "cat" not in about.ops
             continue
         if about.kind & ~_POINTWISE or about.sums or flow.is_written(user) or old.requires_grad:
@@ -76,7 +76,7 @@ def _stream(info: GraphInfo, start: fx.Node) -> dict[fx.Node, Tensor] | None:
     return stream if norms else None
 
 
-def _store_by_rows(info: GraphInfo, start: fx.Node, stream: dict[fx.Node, Tensor]) -> None:
+def _make_contiguous(info: GraphInfo, start: fx.Node, stream: dict[fx.Node, Tensor]) -> None:
     flow, users = info.flow, list(start.users)
     settings = {"memory_format": torch.contiguous_format}
     copy = Editor(flow).insert(min(users), torch.ops.aten.clone.default, (start,), settings)

@@ -20,7 +20,7 @@ from fuserope.graph.trace import Mode
 from fuserope.graph.walk import reached
 
 aten = torch.ops.aten
-_OF_ONE_NODE = (
+_NOT_INHERITED = (
     *("example_value", "val", "tensor_meta", "original_aten", "unbacked_bindings"),
     *("eager_input_vals", "fuserope_"),
 )
@@ -50,7 +50,7 @@ class Editor:
         with self.graph.inserting_before(before):
             node = self.graph.create_node(op, target, tuple(args), kwargs)
         meta = (like or before).meta
-        node.meta = {key: x for key, x in meta.items() if not key.startswith(_OF_ONE_NODE)}
+        node.meta = {key: x for key, x in meta.items() if not key.startswith(_NOT_INHERITED)}
         self.flow.add(
             set_example(node, evaluate(node, mode) if value is _EVALUATE else value), mode
         )

@@ -59,7 +59,7 @@ def _bases(info: GraphInfo, node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _are_cut_from(x: Tensor, parts: list[Tensor], dim: int) -> bool:
-    """`x` must begin its memory too, since ATen picks its kernels by alignment."""
+    """Whether `parts` are consecutive slices of `x`, and `x` is aligned as a new tensor is."""
 
     def traits(y: Tensor) -> object:
         return fingerprint(y.stride()), y.dtype, y.is_conj(), y.is_neg()
@@ -73,7 +73,10 @@ def _are_cut_from(x: Tensor, parts: list[Tensor], dim: int) -> bool:
 
 
 def _may_share_memory(info: GraphInfo, source: fx.Node, join: fx.Node) -> bool:
-    """A gradient would lose the zeros that each part adds to it, which change the sign of -0."""
+    """Whether neither is written to, is seen outside the graph, or needs a gradient.
+
+    A gradient would lose the zeros that each part adds to it, which change the sign of -0.
+    """
     flow, end = info.flow, info.flow.graph.output_node()
     if any(example(x).requires_grad for x in (source, join)) or flow.facts[join].mode.tangents:
         return False

@@ -104,7 +104,7 @@ class _Fuser:
                 self.grouping.separate(self.pattern.refused(group[0], refused))
 
     def _check_mode(self, seed: Seed) -> None:
-        """The conditions under which no region is fused, whatever it holds."""
+        """Raises `Refusal` on a device without kernels, and under forward-mode AD."""
         node = seed.ends[0]
         if why := why_no_kernels(example(seed.source).device):
             raise Refusal(
@@ -119,7 +119,7 @@ class _Fuser:
     def _fuse(
         self, group: Sequence[Seed], barred: Container[fx.Node], dropped: dict[fx.Node, Refusal]
     ) -> None:
-        """Every check comes before the first edit."""
+        """Check the region of `group`, and only then replace it."""
         self.gradients.check(legal := self.pattern.extract(group, barred))
         if not (found := self.pattern.adjust(legal)):
             return

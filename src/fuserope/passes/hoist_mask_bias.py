@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import fx
@@ -27,7 +26,7 @@ _OPERANDS = "query", "key", "value"
 
 
 def hoist_mask_bias(flow: Flow, context: Context) -> None:
-    """The bias depends on the attention kernel, so it is left to a graph that picks its own."""
+    """Skips a graph that sets the attention kernel itself, since the bias depends on that."""
     if not can_reorder(flow) or picks_attention_kernel(flow):
         return
     users: dict[tuple[fx.Node, torch.dtype, float], list[fx.Node]] = defaultdict(list)
@@ -49,25 +48,19 @@ def hoist_mask_bias(flow: Flow, context: Context) -> None:
         ]
         bias = Editor(flow).insert(first, aten.where.self, (mask, *scores))
         for call in (first, *later):
-            kernel = kernel_of(flow.facts[call].trace)
-            if (
-                _call_with(flow, call, attn_mask=bias)
-                and kernel_of(flow.facts[call].trace) != kernel
-            ):
-                _call_with(flow, call, attn_mask=mask)
+            _replace_mask(flow, call, bias)
         context.remarks.append(
             Hoisted(location(first), module_path(first), "mask (as a bias)", len(later))
         )
 
 
-def _call_with(flow: Flow, call: fx.Node, **changes: Any) -> bool:
-    """Changes the arguments of `call`, unless ATen would then lose its fused kernel."""
+def _replace_mask(flow: Flow, call: fx.Node, bias: fx.Node) -> None:
+    """Pass `bias` as the mask of `call`, unless ATen would then pick another kernel."""
     old, kernel = (call.args, call.kwargs), kernel_of(flow.facts[call].trace)
-    given = arguments_of(call) | changes
+    given = arguments_of(call) | {"attn_mask": bias}
     call.args, call.kwargs = tuple(given.pop(name) for name in _OPERANDS), given
     trace = flow.tracer.trace(call, flow.facts[call].mode)
-    if not trace or (kernel and not kernel_of(trace)):
+    if trace and kernel_of(trace) == kernel:
+        flow.refresh(call)
+    else:
         call.args, call.kwargs = old
-        return False
-    flow.refresh(call)
-    return True

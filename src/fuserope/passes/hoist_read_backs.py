@@ -82,22 +82,22 @@ def _compute_on_host(values: EqualValues, read: fx.Node, on_device: set[fx.Node]
     chain = sorted(upstream(values, [source], on_device))
     if not all(_can_repeat(values, node, read) for node in chain):
         return False
-    twins: dict[fx.Node, fx.Node] = {}
+    on_host: dict[fx.Node, fx.Node] = {}
     for node in chain:
         args: Any
         if _is_conversion(values, node):
             original = values.sources[node][0]
-            args = twins.get(original, original), example(node).dtype
-            twins[node] = Editor(flow).insert(read, "to", args)
+            args = on_host.get(original, original), example(node).dtype
+            on_host[node] = Editor(flow).insert(read, "to", args)
             continue
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: twins.get(x, x))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: on_host.get(x, x))
         kwargs = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
-        twins[node] = Editor(flow).insert(read, node.target, args, kwargs)
-    done = not any(map(_is_on_device, twins.values()))
+        on_host[node] = Editor(flow).insert(read, node.target, args, kwargs)
+    done = not any(map(_is_on_device, on_host.values()))
     if done:
-        read.replace_input_with(source, twins[source])
+        read.replace_input_with(source, on_host[source])
         flow.refresh(read)
-    Editor(flow).erase_dead([source if done else twins[source]])
+    Editor(flow).erase_dead([source if done else on_host[source]])
     return done
 
 
@@ -112,7 +112,7 @@ def _is_conversion(values: EqualValues, node: fx.Node) -> bool:
 
 
 def _can_repeat(values: EqualValues, node: fx.Node, at: fx.Node) -> bool:
-    """Integer arithmetic gives the same result anywhere, provided its inputs have not changed."""
+    """Whether `node` is integer arithmetic whose inputs are unchanged up to `at`."""
     flow = values.flow
     facts = flow.facts[node]
     if not (node.op.startswith("call") and facts.pure and is_integral(node)):
@@ -152,7 +152,7 @@ def _has_floats(node: fx.Node) -> bool:
 
 
 def _is_barrier(flow: Flow, node: fx.Node) -> bool:
-    """Inputs, and effects that must have happened if the read-back raises.
+    """Whether it is an input, or an effect that must have happened if a read-back raises.
 
     Grad mode and autocast leave integers alone, and a write to a temporary is never seen.
     """

@@ -43,15 +43,15 @@ def hoist_tables(flow: Flow, context: Context) -> None:
     groups = equal_groups(values)
     repeated = {node for group in groups for node in group}
     tables = table_work(values, repeated)
-    headlines = _headlines(values, tables)
-    # Integer work is merged too, in silence: it is positions and sequence boundaries.
+    reported = _reported_nodes(values, tables)
+    # Integer work is merged too, without a remark: it is positions and sequence boundaries.
     shared = [group for group in groups if any(x in tables or is_integral(x) for x in group)]
     merge(values, shared)
-    context.remarks += _hoisted(flow, shared, headlines)
+    context.remarks += _hoisted(flow, shared, reported)
     context.remarks += _separate_buffers(flow)
 
 
-def _headlines(values: EqualValues, tables: set[fx.Node]) -> set[fx.Node]:
+def _reported_nodes(values: EqualValues, tables: set[fx.Node]) -> set[fx.Node]:
     """The nodes that a report names: each cos and sin, and the last step of any other table."""
     flow = values.flow
     work = {node for node in tables if allocates(flow, node) and not is_integral(node)}
@@ -65,11 +65,11 @@ def _headlines(values: EqualValues, tables: set[fx.Node]) -> set[fx.Node]:
     return (trigonometry - embeddings(flow, following)) | (work - implied - following)
 
 
-def _hoisted(flow: Flow, groups: list[list[fx.Node]], headlines: set[fx.Node]) -> Iterator[Hoisted]:
+def _hoisted(flow: Flow, groups: list[list[fx.Node]], reported: set[fx.Node]) -> Iterator[Hoisted]:
     lines: dict[Location, list[tuple[fx.Node, fx.Node]]] = defaultdict(list)
     for group in groups:
         for node in group[1:]:
-            if node in headlines and node not in flow.facts:
+            if node in reported and node not in flow.facts:
                 lines[location(node)].append((group[0], node))
     for line, pairs in lines.items():
         counts = Counter(target_name(node) for _, node in pairs)
@@ -85,8 +85,8 @@ def _separate_buffers(flow: Flow) -> Iterator[Missed]:
     strict, loose = EqualValues(flow), EqualValues(flow, layer_buffer_name)
     groups = [g for g in equal_groups(loose) if len(set(map(strict.final, g))) > 1]
     repeated = {node for group in groups for node in group}
-    headlines = _headlines(loose, table_work(loose, repeated))
-    for group in (group for group in groups if group[0] in headlines):
+    reported = _reported_nodes(loose, table_work(loose, repeated))
+    for group in (group for group in groups if group[0] in reported):
         buffers = upstream(loose, group[:1], flow.facts)
         if any(x.op == "placeholder" and layer_buffer_name(x) != x for x in buffers):
             yield missed(

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 def inline(flow: Flow, node: fx.Node, trace: Trace) -> bool:
-    """False, with nothing changed, if the trace uses what the graph cannot give it."""
+    """Returns False, with nothing changed, if the trace needs a value that the graph lacks."""
     editor, single = Editor(flow), isinstance(example(node), Tensor)
     numbers = {expression(example(x)): x for x in node.all_input_nodes if _is_number(example(x))}
     leaves = pytree.tree_leaves([step.arguments for step in trace.steps])

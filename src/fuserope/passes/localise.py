@@ -34,11 +34,11 @@ def localise(flow: Flow, context: Context) -> None:
         if seeds.isdisjoint(copy.added):
             copy.discard()
         else:
-            copy.take_over()
+            copy.commit()
 
 
 class _LocalCopy:
-    """Repeats a group of DTensor nodes on shards. Nothing uses the copy until it takes over."""
+    """Repeats a group of DTensor nodes on shards. Nothing uses the copy until `commit`."""
 
     def __init__(self, flow: Flow, group: Sequence[fx.Node]) -> None:
         self.flow, self.group, self.editor = flow, group, Editor(flow)
@@ -51,7 +51,7 @@ class _LocalCopy:
     def discard(self) -> None:
         self.editor.erase_dead(self.added, replaced=self.added)
 
-    def take_over(self) -> None:
+    def commit(self) -> None:
         inside = set(self.group)
         peer = tensor_arguments(self.added[0])[0]  # the DTensor that the first node unwraps
         for node in reversed(self.group):
@@ -81,7 +81,7 @@ class _LocalCopy:
             return self._add(node, operator.getitem, args, kwargs)
         trace = local_trace(self.flow, node)
         assert trace
-        if self._means_the_same(node, trace, args, kwargs):
+        if self._runs_unchanged_on_shards(node, trace, args, kwargs):
             return self._add(node, node.target, args, kwargs)
         slots = {Slot(i): self.local[source] for i, source in enumerate(tensor_arguments(node))}
         last = slots[Slot(0)]
@@ -102,8 +102,10 @@ class _LocalCopy:
         self.added.append(self.editor.insert(before, *args, **kwargs))
         return self.added[-1]
 
-    def _means_the_same(self, node: fx.Node, trace: Trace, args: Any, kwargs: Any) -> bool:
-        """Not so for a `view` to global sizes, or where DTensor cuts a replicated operand."""
+    def _runs_unchanged_on_shards(
+        self, node: fx.Node, trace: Trace, args: Any, kwargs: Any
+    ) -> bool:
+        """False for a `view` to global sizes, or where DTensor cuts a replicated operand."""
         trial = self.flow.graph.create_node(node.op, node.target, args, kwargs)
         set_example(trial, pytree.tree_map(shard, example(node)))
         direct = self.flow.tracer.trace(trial, self.mode)

@@ -25,9 +25,9 @@ def equal_groups(values: EqualValues) -> list[list[fx.Node]]:
 
 
 def merge(values: EqualValues, groups: Iterable[list[fx.Node]]) -> None:
-    """Let the first tensor of each group stand in for the others, and erase what falls idle.
+    """Replace the tensors of each group by its first, and erase the nodes that are then dead.
 
-    Only finished tensors are shared: no write follows, and the caller never gets hold of them.
+    A tensor is shared only after its last write, and never if the graph returns it.
     """
     flow = values.flow
     returned = flow.facts[flow.graph.output_node()].reads

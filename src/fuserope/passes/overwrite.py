@@ -1,4 +1,4 @@
-"""Lets a lone activation overwrite an input that nothing else needs. It is ATen's same kernel.
+"""Runs an unfused activation in place if nothing else needs its input. The kernel is the same.
 
 Before:  h = linear(x); y = gelu(h)          After:  h = linear(x); y = gelu_(h)
 """

@@ -23,7 +23,7 @@ class Snapshot:
             module.graph = _copy(graph)
 
     def drop_metadata(self) -> None:
-        """After this it can only be run, and keeps no fake tensor alive."""
+        """Free the fake tensors. The graphs can then only be run."""
         for graph in self.graphs.values():
             for node in graph.nodes:
                 node.meta = {}

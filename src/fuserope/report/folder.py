@@ -23,7 +23,7 @@ def kernel_file(op: str) -> str:
 
 
 def write(folder: Path, files: Mapping[str, str]) -> Path:
-    """Returns the path of the page. Nothing is written if anything is in the way."""
+    """Write `files`, or none if a foreign file is in the way. Returns the path of the page."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"cannot save a report in {folder}, which is not a folder")
     earlier = _earlier_report(folder)

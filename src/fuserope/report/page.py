@@ -53,14 +53,14 @@ def document(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
 
 
 def fragment(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
-    """Misses come first here, above the pictures."""
+    """The page's body, as a notebook shows it. Misses come first."""
     owners = {id(remark): graph for graph in graphs for remark in graph.remarks}
     parts = [f"<h1>fuserope: {escape(text.headline(remarks, len(graphs)))}</h1>"]
     parts += [f"<p>{escape(note)}</p>" for note in text.notes(remarks, graphs)]
     groups = text.ordered(remarks, Missed, Hoisted, Fused, Glued)
     for group in (part for equals in groups for part in _by_op(equals)):
         record = group.first
-        views = _views(record, owners[id(record)]) if isinstance(record, Replacement) else ""
+        views = _figures(record, owners[id(record)]) if isinstance(record, Replacement) else ""
         if isinstance(record, Glued):  # a model has many
             views = f"<details><summary>Graph, plan and kernel</summary>{views}</details>"
         parts.append(f"<section>{_facts(group)}{views}</section>")
@@ -72,7 +72,7 @@ def fragment(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
 
 
 def _by_op(group: text.Group[Remark]) -> list[text.Group[Remark]]:
-    """Regions that read the same in words can still differ in their nodes and their kernel."""
+    """Split a group by op: regions with one description can still have different kernels."""
     parts: dict[str, list[Remark]] = {}
     for record in group.records:
         parts.setdefault(record.op if isinstance(record, Replacement) else "", []).append(record)
@@ -98,7 +98,7 @@ def _source(line: Location) -> str:
     return f"{escape(text.place(line))}  <code>{escape(line.code)}</code>"
 
 
-def _views(record: Replacement, graph: Graph) -> str:
+def _figures(record: Replacement, graph: Graph) -> str:
     # Names are unique within one graph only, and the region may be in a nested one.
     paths = [
         path

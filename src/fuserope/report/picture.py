@@ -15,15 +15,15 @@ SWEEPS = 4
 
 
 @dataclass(eq=False)
-class _Card:
+class _Box:
     """A node, or with no `line` a point where a long edge crosses a row."""
 
     line: Line | None
     row: int
     outside: bool = False
     x: float = 0
-    above: list[_Card] = field(default_factory=list)
-    below: list[_Card] = field(default_factory=list)
+    above: list[_Box] = field(default_factory=list)
+    below: list[_Box] = field(default_factory=list)
 
     @property
     def labels(self) -> list[str]:
@@ -59,12 +59,12 @@ def picture(lines: Mapping[str, Line], names: Collection[str], fused: str = "") 
     )
 
 
-def _connect(lines: Mapping[str, Line], members: list[Line]) -> list[_Card]:
+def _connect(lines: Mapping[str, Line], members: list[Line]) -> list[_Box]:
     """Each node sits as low as its users allow. An input is drawn again above each user."""
-    boxes: dict[str, _Card] = {}
+    boxes: dict[str, _Box] = {}
     for line in members:
         row = max((boxes[name].row for name in line.inputs if name in boxes), default=0) + 1
-        boxes[line.name] = _Card(line, row)
+        boxes[line.name] = _Box(line, row)
     for line in reversed(members):
         if rows := [boxes[user.name].row for user in members if line.name in user.inputs]:
             boxes[line.name].row = min(rows) - 1
@@ -72,8 +72,8 @@ def _connect(lines: Mapping[str, Line], members: list[Line]) -> list[_Card]:
     for line in members:
         target = boxes[line.name]
         for name in line.inputs:
-            source = boxes.get(name) or _Card(lines[name], target.row - 1, outside=True)
-            bends = [_Card(None, row) for row in range(source.row + 1, target.row)]
+            source = boxes.get(name) or _Box(lines[name], target.row - 1, outside=True)
+            bends = [_Box(None, row) for row in range(source.row + 1, target.row)]
             everything += [source] if source.outside else bends
             for upper, lower in itertools.pairwise([source, *bends, target]):
                 upper.below.append(lower)
@@ -82,39 +82,41 @@ def _connect(lines: Mapping[str, Line], members: list[Line]) -> list[_Card]:
     return everything
 
 
-def _arrange(row: list[_Card], neighbours: list[list[_Card]]) -> None:
+def _arrange(row: list[_Box], neighbours: list[list[_Box]]) -> None:
     """Move each box towards its neighbours. Boxes that would overlap move together."""
     wanted = {
         box: statistics.fmean(other.x for other in near or box.below or [box])
         for box, near in zip(row, neighbours)
     }
     row.sort(key=wanted.__getitem__)
-    clusters: list[list[_Card]] = []
+    clusters: list[list[_Box]] = []
     for box in row:
         box.x = wanted[box]
         clusters.append([box])
-        while len(clusters) > 1 and clusters[-1][0].x < _next_to(clusters[-2][-1], clusters[-1][0]):
+        while len(clusters) > 1 and clusters[-1][0].x < _right_of(
+            clusters[-2][-1], clusters[-1][0]
+        ):
             merged = clusters[-2] + clusters.pop()
             for first, second in itertools.pairwise(merged):
-                second.x = _next_to(first, second)
+                second.x = _right_of(first, second)
             shift = statistics.fmean(wanted[member] - member.x for member in merged)
             for member in merged:
                 member.x += shift
             clusters[-1] = merged
 
 
-def _next_to(first: _Card, second: _Card) -> float:
+def _right_of(first: _Box, second: _Box) -> float:
     return first.x + (first.width + second.width) / 2 + GAP
 
 
-def _edge(source: _Card, target: _Card) -> str:
+def _edge(source: _Box, target: _Box) -> str:
     top, bottom = source.row * ROW + HEIGHT, target.row * ROW
     middle = (top + bottom) // 2
     path = f"M{source.x:.0f} {top}C{source.x:.0f} {middle} {target.x:.0f} {middle} "
     return f'<path d="{path}{target.x:.0f} {bottom}"/>'
 
 
-def _node(box: _Card, fused: str) -> str:
+def _node(box: _Box, fused: str) -> str:
     top = box.row * ROW
     if box.line is None:
         return f'<path d="M{box.x:.0f} {top}v{HEIGHT}"/>'

@@ -56,7 +56,7 @@ def recording(*, this_thread_only: bool) -> Iterator[Report]:
 
 
 def wants_graphs() -> bool:
-    """Listing a graph takes time, which a compile that nobody watches should not spend."""
+    """Whether a report or a trace is open. Only then is a graph listed, which takes time."""
     return bool(_recorders) or tracing()
 
 
@@ -73,7 +73,7 @@ def reported(module: fx.GraphModule, remarks: Sequence[Remark], strict: bool) ->
 def publish(
     module: fx.GraphModule, remarks: Sequence[Remark], before: Listing, after: Listing
 ) -> None:
-    """The listings are empty unless `wants_graphs` held when the compile began."""
+    """Log the remarks. With listings, add the graph to the open reports and the trace too."""
     name = compiling()
     if log.isEnabledFor(logging.INFO):
         misses = text.grouped(remark for remark in remarks if isinstance(remark, Missed))
@@ -99,7 +99,7 @@ def publish(
 
 
 def publish_late(miss: Missed) -> None:
-    """For what shows only while a compiled graph runs."""
+    """Warn of a miss that shows only at run time, and add it to the open reports."""
     warnings.warn(f"fuserope: {miss.detail}", RuntimeWarning, stacklevel=1)
     with _LOCK:
         for recorder in _recorders:

@@ -57,7 +57,7 @@ class Group(Generic[R]):
         families: dict[str, list[str]] = {}
         for path in dict.fromkeys(record.module for record in self.records):
             families.setdefault(_INDEX.sub("{}", path), []).append(path)
-        return _few([_merge(paths) for paths in families.values() if paths != [""]])
+        return _first_three([_merge_paths(paths) for paths in families.values() if paths != [""]])
 
 
 class Table(NamedTuple):
@@ -68,20 +68,20 @@ class Table(NamedTuple):
 def grouped(records: Iterable[R]) -> list[Group[R]]:
     groups: dict[Hashable, list[R]] = {}
     for record in records:
-        groups.setdefault(_key(record), []).append(record)
+        groups.setdefault(_group_key(record), []).append(record)
     return [Group(tuple(members)) for members in groups.values()]
 
 
-def _key(record: Remark) -> Hashable:
+def _group_key(record: Remark) -> Hashable:
     if isinstance(record, Replacement):
-        return record.location, record.layout, record.norm, record.formula, record.exact
+        return record.location, record.layout, record.norm, record.formula
     if isinstance(record, Missed):
         # A detail may name nodes, and Dynamo numbers those through the layers.
         return record.location, record.reason, re.sub(r"_\d+\b", "", record.detail)
     return record.location, record.op if isinstance(record, Outside) else record.what
 
 
-def _merge(paths: list[str]) -> str:
+def _merge_paths(paths: list[str]) -> str:
     columns = zip(*(path.split(".") for path in paths))
     return ".".join(
         column[0] if len(set(column)) == 1 else f"{{{_ranges(map(int, column))}}}"
@@ -121,31 +121,32 @@ def headline(remarks: Sequence[Remark], graphs: int) -> str:
 
 
 def notes(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> list[str]:
-    """What might explain a RoPE that the report does not mention."""
+    """Hints at why the report might not mention a RoPE."""
     mentioned = any(isinstance(remark, Fused | Missed | Hoisted) for remark in remarks)
     found = [] if mentioned else [NO_ROPE if graphs else NO_GRAPH]
     named = {remark.location for remark in remarks if isinstance(remark, Missed)}
     breaks = (graph.broken_at for graph in graphs if graph.broken_at not in named)
     if places := [place(location) for location in dict.fromkeys(breaks) if location]:
-        found.append(f"A RoPE across a graph break is not seen. Dynamo broke at {_few(places)}.")
+        found.append(
+            f"A RoPE across a graph break is not seen. Dynamo broke at {_first_three(places)}."
+        )
     return found
 
 
-def _few(items: list[str]) -> str:
+def _first_three(items: list[str]) -> str:
     return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
 
 
 def title(record: Remark) -> str:
     if isinstance(record, Replacement):
-        parts = (record.layout, record.norm, "exact" if record.exact else "not exact")
-        return "; ".join(part for part in parts if part)
+        return "; ".join(filter(None, (record.layout, record.norm, "exact")))
     if isinstance(record, Outside):
         return record.op
     return str(record.reason) if isinstance(record, Missed) else record.what
 
 
 def facts(group: Group[R]) -> list[tuple[str, str]]:
-    """What there is to say of a group besides its title and place, with labels."""
+    """The labelled rows that follow a group's title and place."""
     record: Remark = group.first
     rows = [("in", group.modules)]
     if isinstance(record, Replacement):
@@ -160,13 +161,13 @@ def facts(group: Group[R]) -> list[tuple[str, str]]:
 
 
 def related(group: Group[R]) -> list[Location]:
-    """The lines nearest to the sum, which comes last."""
+    """The last few source lines that take part in a miss."""
     misses = [record for record in group.records if isinstance(record, Missed)]
     return list(dict.fromkeys(line for miss in misses for line in miss.related))[-RELATED_LINES:]
 
 
 def ordered(remarks: Sequence[Remark], *kinds: type) -> list[Group[Remark]]:
-    """The groups of these kinds."""
+    """The groups of these kinds of remark, in the order of `kinds`."""
     chosen = (remark for remark in remarks if isinstance(remark, kinds))
     return sorted(grouped(chosen), key=lambda group: kinds.index(type(group.first)))
 
@@ -189,16 +190,14 @@ def paragraph(group: Group[R]) -> str:
 
 
 def glue_table(remarks: Sequence[Remark]) -> Table:
-    """The regions that replace the most nodes come first."""
+    """One row for each group of glue regions, those that replace the most nodes first."""
     groups = grouped(remark for remark in remarks if isinstance(remark, Glued))
     groups.sort(key=lambda group: -sum(len(record.nodes) for record in group.records))
     rows = [
         (f"×{len(g.records)}", _file_and_line(g.first.location), g.first.norm or g.first.formula)
         for g in groups
     ]
-    calls = [record for group in groups for record in group.records]
-    inexact = sum(not record.exact for record in calls)
-    return Table(f"glue: {len(calls)} fused, {f'{inexact} not' if inexact else 'all'} exact", rows)
+    return Table(f"glue: {sum(len(g.records) for g in groups)} fused, all exact", rows)
 
 
 def outside_table(remarks: Sequence[Remark]) -> Table:
@@ -225,7 +224,7 @@ def _bytes(count: int) -> str:
 
 
 def _printed(table: Table, attribute: str) -> list[str]:
-    """No paragraph for an empty table."""
+    """The first rows of a table as one paragraph, or no paragraph if it is empty."""
     shown = table.rows[:TABLE_LINES]
     widths = [max(map(len, column)) for column in zip(*shown)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
@@ -236,7 +235,7 @@ def _printed(table: Table, attribute: str) -> list[str]:
 
 
 def summary(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
-    """What is left to do comes last, where a terminal leaves it in view."""
+    """The whole printed report. Misses come late, where a terminal leaves them in view."""
     body = [paragraph(group) for group in ordered(remarks, Fused, Hoisted)]
     body += _printed(glue_table(remarks), "glue")
     body += [paragraph(group) for group in ordered(remarks, Missed)]

@@ -15,13 +15,13 @@ from fuserope.testing.copies import Call, captured
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 """Relative to |element| plus the RMS of its row, because a rotation's two terms can cancel."""
 
-Seen = dict[str, Any]
+Observed = dict[str, Any]
 """Tensors and plain values, by the expression that reaches each, such as `output[0]`."""
 
 _PLAIN = (bool, int, float, complex, str, type(None))
 
 
-def observe(call: Call, result: Any) -> Seen:
+def observe(call: Call, result: Any) -> Observed:
     fn = call.fn
     roots = {"args": call.args, "kwargs": call.kwargs, **captured(fn)}
     if isinstance(fn, functools.partial):
@@ -59,7 +59,9 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     return [(f".{name}", getattr(value, name, None)) for name in names if name[:2] != "__"]
 
 
-def first_difference(got: Seen, want: Seen, bitwise: bool, tolerance: float | None) -> str | None:
+def first_difference(
+    got: Observed, want: Observed, bitwise: bool, tolerance: float | None
+) -> str | None:
     """Results come first, then the rest in its order. None if the two runs agree."""
     if tolerance is None:
         tolerance = _tolerance(want)
@@ -72,8 +74,10 @@ def first_difference(got: Seen, want: Seen, bitwise: bool, tolerance: float | No
         actual, expected = got[name], want[name]
         if type(actual) is float and type(expected) is float:
             actual, expected = torch.tensor([actual, expected], dtype=torch.float64)
-        traits = _traits(actual) | {"the memory of": got_owners.get(name)}
-        for trait, value in (_traits(expected) | {"the memory of": want_owners.get(name)}).items():
+        traits = _properties(actual) | {"the memory of": got_owners.get(name)}
+        for trait, value in (
+            _properties(expected) | {"the memory of": want_owners.get(name)}
+        ).items():
             if traits[trait] != value:
                 return f"{name} has {trait} {traits[trait]}, but in eager {value}"
         if isinstance(expected, Tensor) and (
@@ -83,7 +87,7 @@ def first_difference(got: Seen, want: Seen, bitwise: bool, tolerance: float | No
     return None
 
 
-def stride_difference(got: Seen, want: Seen) -> str | None:
+def stride_difference(got: Observed, want: Observed) -> str | None:
     """Includes axes of size 1, whose strides can decide which kernel a later op runs."""
     for name, x in want.items():
         has_strides = isinstance(x, Tensor) and x.layout == torch.strided and x.numel()
@@ -92,14 +96,14 @@ def stride_difference(got: Seen, want: Seen) -> str | None:
     return None
 
 
-def _tolerance(seen: Seen) -> float:
+def _tolerance(seen: Observed) -> float:
     """That of the coarsest dtype in the call, whose roundings reach the finer results too."""
     dtypes = {x.dtype.to_real() for x in seen.values() if isinstance(x, Tensor)}
     floats = [dtype for dtype in dtypes if dtype.is_floating_point]
     return max((TOLERANCES.get(dtype, torch.finfo(dtype).eps) for dtype in floats), default=0.0)
 
 
-def _traits(value: Any) -> dict[str, Any]:
+def _properties(value: Any) -> dict[str, Any]:
     if not isinstance(value, Tensor):
         return {"type": type(value).__name__, "value": repr(value)}
     traits = {
@@ -116,7 +120,7 @@ def _traits(value: Any) -> dict[str, Any]:
     return traits
 
 
-def _owners(seen: Seen) -> dict[str, str]:
+def _owners(seen: Observed) -> dict[str, str]:
     """The first name for each tensor's memory. Two results may be separate parts of one buffer."""
     inputs: dict[int, str] = {}
     results: dict[int, str] = {}

@@ -16,9 +16,9 @@ from fuserope.compat.isolation import ignoring_compiles, without_inplace_compile
 from fuserope.explain import compiled_afresh
 from fuserope.report.report import Report
 from fuserope.testing.copies import Call, copied_calls
-from fuserope.testing.differences import Seen, is_result, observe
+from fuserope.testing.differences import Observed, is_result, observe
 
-Outcome = Seen | Exception
+Outcome = Observed | Exception
 
 
 @contextmanager
@@ -61,7 +61,7 @@ class RandomState:
         if self.numpy:
             sys.modules["numpy"].random.set_state(self.numpy)
 
-    def seen(self) -> Seen:
+    def seen(self) -> Observed:
         states = {f"the {g.device} generator's state": state for g, state in self.torch.items()}
         return states | {"the state of Python's generator": hash(self.python[1])}
 
@@ -73,7 +73,7 @@ def _outcome(fn: Callable[..., Any], call: Call, backward: bool) -> Outcome:
         return error
 
 
-def _run(fn: Callable[..., Any], call: Call, backward: bool) -> Seen:
+def _run(fn: Callable[..., Any], call: Call, backward: bool) -> Observed:
     """Calls `fn`, which is `call.fn` or its compiled form, and returns all that can be seen."""
     if not backward:
         return observe(call, fn(*call.args, **call.kwargs))
@@ -89,7 +89,7 @@ def _run(fn: Callable[..., Any], call: Call, backward: bool) -> Seen:
     return observe(call, result) | {f"{name}.grad": x.grad for name, x in inputs.items()}
 
 
-def _differentiable(seen: Seen) -> dict[str, Tensor]:
+def _differentiable(seen: Observed) -> dict[str, Tensor]:
     return {name: x for name, x in seen.items() if isinstance(x, Tensor) and x.requires_grad}
 
 

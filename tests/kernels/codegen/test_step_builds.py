@@ -19,7 +19,7 @@ TARGETS = [Target("cuda", 80), Target("cuda", 90), Target("cuda", 120), Target("
 
 
 def generated(function, args, pattern, target):
-    """The kernel that a GPU would get under `fuserope_eager`."""
+    """The kernel that a GPU would get."""
     (program,) = programs(cuda_plan(function, *args, pattern=pattern), target)
     return kernel_of(program)
 

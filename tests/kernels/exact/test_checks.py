@@ -122,7 +122,7 @@ def test_a_region_with_misaligned_rows_has_eagers_bits(cut, norm):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:fuserope")
-def test_a_refused_probe_leaves_its_op_to_aten(monkeypatch):
+def test_a_refused_probe_leaves_its_op_to_aten(monkeypatch, fresh_verdicts):
     def function(x, w, cos, sin):
         return spellings.rotate_half(spellings.library_rms(x, w), cos, sin)
 
