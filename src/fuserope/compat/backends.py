@@ -51,7 +51,6 @@ class Inductor:
         """`post_pass` runs before the user's own, and sees norms and activations undecomposed."""
         from torch._inductor import config
         from torch._inductor.compile_fx import compile_fx
-        from torch._inductor.decomposition import select_decomp_table
 
         patches = dict(self._compiler.config)
         if not post_pass:
@@ -61,9 +60,14 @@ class Inductor:
         patches[salt] = {**patches.get(salt, getattr(config, salt)), "fuserope": source_digest()}
         if not cached:
             patches["fx_graph_cache"] = patches["fx_graph_remote_cache"] = False
-        table = {op: f for op, f in select_decomp_table().items() if not is_kept_whole(op)}
         with only_real_inputs():
-            return compile_fx(module, inputs, _compile_graph, patches, table)
+            return compile_fx(module, inputs, _compile_graph, patches, _decompositions())
+
+
+def _decompositions() -> dict[Any, Any]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return {op: f for op, f in select_decomp_table().items() if not is_kept_whole(op)}
 
 
 def _compile_graph(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +80,8 @@ def _compile_graph(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.graph import GraphLowering
 
+    if "get_decomp_fn" in kwargs:  # It is part of the cache's key, and a table cannot be pickled.
+        kwargs["get_decomp_fn"] = _decompositions
     wanted = GraphLowering.decide_layout_opt(module, is_inference=kwargs.get("is_inference", False))
     with config.patch(layout_optimization=wanted):
         return compile_fx_inner(module, *args, **kwargs)
