@@ -58,7 +58,8 @@ class Original:
 
     def run(self, *args: Any) -> list[Tensor]:
         """Run the nodes in the place of the op, with no autograd graph."""
-        return self([x.detach() if isinstance(x, Tensor) else x for x in args])
+        # A write to a detached inference tensor would not raise.
+        return self([x.detach() if getattr(x, "requires_grad", False) else x for x in args])
 
     def __call__(self, args: Sequence[Any], patches: Mapping[int, Tensor] = {}) -> list[Tensor]:
         """Takes the op's arguments. The results in `patches` get those values once they exist."""
