@@ -16,6 +16,8 @@ from support.variants import forget_verdicts
 # Where these are installed, transformers calls them in eager instead of its own PyTorch code.
 sys.modules.update(fla=None, causal_conv1d=None)
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
+# pytest listens to each logger that does not propagate. torch would then trace every compile.
+logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_collection_modifyitems(items):
@@ -27,8 +29,6 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    # pytest listens to each logger that does not propagate. torch would then trace every compile.
-    logging.getLogger("torch.__trace").propagate = True
     torch.compiler.reset()
     lower.lowerings.clear()
     torch.manual_seed(0)

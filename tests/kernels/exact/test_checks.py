@@ -81,7 +81,7 @@ def statistic(op, dtype, width=128, row_stride=None):
     x = values.tensor_input(0, (128, width), dtype)
     norm = op == "rms_norm"
     args = [x, values.number(1), values.number(1e-6)] if norm else [x]
-    return values.make(op, args, [(row_stride or width, 1)], (128, width if norm else 1), dtype)
+    return values.library(op, args, [(row_stride or width, 1)], (128, width if norm else 1), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

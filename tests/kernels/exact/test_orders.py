@@ -100,7 +100,7 @@ def simulated(x, order):
 def sum_of(x):
     """The library op, and ATen's order for it."""
     source = values.tensor_input(0, tuple(x.shape), x.dtype)
-    total = values.make("sum", [source], [x.stride()], (*x.shape[:-1], 1), x.dtype)
+    total = values.library("sum", [source], [x.stride()], (*x.shape[:-1], 1), x.dtype)
     return total, aten_order(total, row_count(total, Hints(())))
 
 
