@@ -97,3 +97,13 @@ def test_one_captured_graph_follows_its_metadata(make):
         assert_close(state, expected)
         unused = (expected == before).flatten(1).all(1)
         assert unused.any() and same_bits(state[unused], before[unused])
+
+
+@both
+def test_a_write_to_an_inference_tensor_raises(make, device):
+    name, tensors, options = make(device)
+    with torch.inference_mode():
+        key, state = tensors.popitem()
+        tensors[key] = state.clone()
+    with pytest.raises(RuntimeError, match="update to inference tensor outside InferenceMode"):
+        getattr(ops, name)(**tensors, **options, **metadata_for(make, random.Random(0), device))

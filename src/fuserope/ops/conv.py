@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fuserope.compat.dispatch import mark_written
 from fuserope.ir.sizes import next_power_of_two
 from fuserope.kernels.custom_ops.library import define
 from fuserope.kernels.launch.fallback import Fallback
@@ -171,8 +172,8 @@ def _run(
     arguments = x, out, conv_state, weight, bias, activation, Rows(*rest)
     if not (runs_kernels(x.device) and out.numel()):
         return _reference(*arguments)
+    mark_written([conv_state])
     _FALLBACK.run(lambda *given: launch(request(*given)), _reference, *arguments)
-    torch.autograd.graph.increment_version(conv_state)
     return out
 
 

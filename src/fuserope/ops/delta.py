@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fuserope.compat.dispatch import mark_written
 from fuserope.ir.plan import MAX_KEYS
 from fuserope.ir.sizes import Hints, next_power_of_two
 from fuserope.kernels.custom_ops.library import define
@@ -170,8 +171,8 @@ def _run(*values: Any) -> Tensor:
 
 def _launch(given: Arguments, rows: Rows) -> Tensor:
     out = given.v.new_empty(given.v.shape)
+    mark_written([given.initial_state])
     launch(request(given, rows, out))
-    torch.autograd.graph.increment_version(given.initial_state)
     return out
 
 
