@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import fuserope
 from fuserope.ir.primitives import PRIMITIVES
+from fuserope.kernels.custom_ops import prepare
 from fuserope.kernels.launch.binaries import Kernel
 from fuserope.testing import assert_fuses, assert_refuses
 
@@ -96,9 +97,13 @@ def along_the_values(*args):
 
 
 @pytest.mark.parametrize("step", [across_heads, along_the_values])
-@pytest.mark.interpreted
-def test_a_sum_that_no_program_can_take_stays_outside(step, device):
-    (fused,) = with_formulas(assert_fuses, step, *delta_inputs(device), count=1).fused
+def test_a_sum_that_no_program_can_take_stays_outside(step, kernel_device, monkeypatch):
+    def as_on_a_gpu(request, lowered):
+        check(replace(request, device=torch.device("cuda")), lowered)
+
+    check = prepare.check_delegation
+    monkeypatch.setattr(prepare, "check_delegation", as_on_a_gpu)
+    (fused,) = with_formulas(assert_fuses, step, *delta_inputs(kernel_device), count=1).fused
     assert "in place" in fused.layout and not fused.norm
 
 
