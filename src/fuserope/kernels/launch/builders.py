@@ -1,14 +1,16 @@
-"""Builds kernels ahead of their use, in other processes. They meet this one in Triton's cache."""
+"""Worker processes compile kernels into Triton's disk cache, ahead of their use."""
 
 from __future__ import annotations
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import torch
 
@@ -19,6 +21,8 @@ from fuserope.kernels.launch.executable import signature_of
 from fuserope.kernels.target import HAS_TRITON, Target
 
 MAX_WORKERS = 16
+MAX_SECONDS = 60
+"""For one kernel. Once a worker has run out of time, no further build is started."""
 
 
 def has_threads() -> bool:
@@ -26,14 +30,20 @@ def has_threads() -> bool:
     return threading.main_thread().is_alive()
 
 
+def _can_spawn() -> bool:
+    """In a frozen app, or a program that embeds Python, `sys.executable` is that program."""
+    is_python = Path(sys.executable or "").name.lower().startswith("python")
+    return is_python and not getattr(sys, "frozen", False) and Path(worker.__file__).is_file()
+
+
 def warm_up() -> None:
-    """Begins what the first kernel would wait for, even if Triton's cache has it."""
+    """Starts to compute Triton's cache key, which the first kernel would have to wait for."""
     if HAS_TRITON and torch.cuda.is_initialized() and has_threads():
         triton_key()
 
 
 class Builders(ExitStack):
-    """A build that fails here is simply done again where the kernel is needed, and raises there."""
+    """A pool of workers. What it fails to build is built in this process, when it is needed."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,9 +51,11 @@ class Builders(ExitStack):
         self._threads = ThreadPoolExecutor(self.count)
         self._processes: dict[int, subprocess.Popen[str]] = {}
         self._builds: dict[str, Future[None]] = {}
+        self._working = _can_spawn()
         self.callback(self._stop)
 
     def start(self, program: Program, target: Target) -> Future[None]:
+        """The future ends when the kernel is in the cache, or the pool has given up on it."""
         if program.source not in self._builds:
             signature, aligned = signature_of(program)
             settings = signature, sorted(aligned), dict[str, int](), program.warps
@@ -52,19 +64,35 @@ class Builders(ExitStack):
         return self._builds[program.source]
 
     def _build(self, job: str) -> None:
+        if not self._working:
+            return
         thread = threading.get_ident()
-        with suppress(OSError):
+        with suppress(OSError), ExitStack() as stack:
             if thread not in self._processes or self._processes[thread].poll() is not None:
                 self._processes[thread] = _spawn()
             process = self._processes[thread]
             assert process.stdin and process.stdout
+            timer = threading.Timer(MAX_SECONDS, self._give_up, [process])
+            timer.start()
+            stack.callback(timer.cancel)
             print(job, file=process.stdin, flush=True)
             process.stdout.readline()
 
+    def _give_up(self, process: subprocess.Popen[str]) -> None:
+        """Kills the worker, and its children, which may hold its pipes open."""
+        self._working = False
+        if sys.platform != "win32" and process.returncode is None:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+
     def _stop(self) -> None:
+        self._working = False
+        for process in list(self._processes.values()):
+            self._give_up(process)
         self._threads.shutdown(cancel_futures=True)
-        for process in self._processes.values():
-            process.kill()
+        for process in self._processes.values():  # one may have been starting just then
+            self._give_up(process)
             with suppress(OSError):
                 process.communicate()
 
@@ -81,4 +109,5 @@ def _spawn() -> subprocess.Popen[str]:
         stderr=subprocess.DEVNULL,
         env=os.environ | settings,
         text=True,
+        start_new_session=True,
     )

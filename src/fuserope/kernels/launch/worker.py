@@ -33,6 +33,7 @@ def build(
     backend: str,
     arch: int | str,
 ) -> Any:
+    """Compiles `function` for a GPU, which need not be present, with no contracted products."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
