@@ -10,6 +10,8 @@ import torch
 import fuserope
 from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import HAS_TRITON, Target
+from fuserope.patterns.glue.pattern import Glue
+from fuserope.testing import assert_glue
 
 from support import glue, spellings
 from support.plans import cuda_plan, machine_code, programs, runner_of
@@ -98,3 +100,27 @@ def test_a_wide_row_builds_with_whole_vectors(name):
     (region,) = fuserope.explain(glue.NORMS[name])(*glue.inputs(3, 1152, torch.bfloat16)).glue
     plan = replace(runner_of(region).plan, device="cuda")
     assert "st.global.v2" in assembly(plan, HOPPER)
+
+
+CASTS = {
+    "int64 to bfloat16": (torch.int64, lambda x: x.bfloat16(), "f32.s64"),
+    "int32 to bfloat16": (torch.int32, lambda x: x.bfloat16(), "f32.s32"),
+    "int64 through float32": (torch.int64, lambda x: x.float().half(), "f32.s64"),
+    "int64 through float64": (torch.int64, lambda x: x.double().float(), "f64.s64"),
+}
+
+
+@pytest.mark.parametrize("name", CASTS)
+def test_an_integer_is_rounded_at_each_step_of_a_cast(name):
+    dtype, cast, first = CASTS[name]
+    x = torch.ones(64, 64, dtype=dtype)
+    code = assembly(cuda_plan(lambda x: cast(torch.where(x > 0, x, -x)), x, pattern=Glue), HOPPER)
+    assert set(re.findall(r"cvt\.rn\.(\w+\.s\d+)", code)) == {first} and "add.rn.f" not in code
+
+
+@pytest.mark.parametrize("name", CASTS)
+def test_an_integer_just_above_a_tie_has_eagers_bits(name, kernel_device):
+    dtype, cast, _ = CASTS[name]
+    ties = [2**24 + 2**16 + 1, *[2**60 + 2**36 + 1] * (dtype == torch.int64)]
+    x = torch.tensor(ties * 64, dtype=dtype, device=kernel_device)
+    assert_glue(lambda x: cast(torch.where(x > 0, x, -x)), x, count=1)

@@ -88,7 +88,12 @@ class TritonArithmetic:
             return x if target == torch.float32 else f"{x}.to({type_name(target)})"
         if self.interpreted and target == torch.bfloat16:
             return f"{self._helper('to_bf16', _TO_BF16)}({x})"
-        return f"{x if x.isidentifier() else f'({x})'}.to({type_name(target)})"
+        text = f"{x if x.isidentifier() else f'({x})'}.to({type_name(target)})"
+        if not source.is_floating_point and source.itemsize >= target.itemsize >= 4:
+            # Triton merges an integer's conversion with a narrowing that follows, and so drops a
+            # rounding. The sum keeps the two apart, and is itself removed by LLVM.
+            return f"({text} + 0.0)" if target.is_floating_point else text
+        return text
 
     def rounded(self, x: str, source: torch.dtype, target: torch.dtype) -> str:
         """`cast` for an intermediate. Before a store, the compiler packs the conversions itself."""
