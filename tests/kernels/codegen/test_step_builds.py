@@ -62,6 +62,12 @@ def test_builds_everywhere_with_wide_accesses(make):
             assert "ld.global.v4" in compiled.asm["ptx"] and "st.global.v4" in compiled.asm["ptx"]
 
 
+@pytest.mark.parametrize("make", [exact_delta, with_its_norm, public_delta])
+def test_the_state_does_not_pass_through_shared_memory(make):
+    target = Target("cuda", 90)
+    assert make(target).compile(target).metadata.shared <= 2048
+
+
 def test_blackwells_assembler_contracts_nothing_in_an_exact_step(tmp_path):
     target = Target("cuda", 100)
     compiled = exact_delta(target).compile(target)

@@ -36,10 +36,11 @@ class MatrixPrinter(SectionPrinter):
             memory.row_masks = [code.let("live", f"{at} < {column.extent}")]
         late: set[Expr] = set()
         for term in section.terms:
-            if term.op == "load":
-                self.term(term)
             if (column in term.vars and lane_width(term)) or not late.isdisjoint(term.args):
                 late.add(term)
+        # Where layouts meet, Triton 3.9 takes that of the last load, so the matrix comes last.
+        for term in sorted((x for x in section.terms if x.op == "load"), key=late.__contains__):
+            self.term(term)
         code.line("tl.debug_barrier()")  # it also keeps the loads from sinking to their first use
         for term in (term for term in section.terms if term not in late):
             self.term(term)
