@@ -4,6 +4,7 @@ import torch
 from torch._inductor import config, utils
 from torch._inductor.scheduler import Scheduler
 
+from support.marks import INDUCTOR
 from support.varlen import compile_and_compare, longest, packed, stand_in
 
 
@@ -25,6 +26,6 @@ def test_the_partition_after_a_read_back_takes_tensors_and_the_integer(monkeypat
     monkeypatch.setattr(Scheduler, "should_partition", as_on_a_gpu)
     monkeypatch.setattr(utils._unstable_customized_partition_wrapper, "wrapper", watch)
     with config.patch(force_disable_caches=True):
-        compile_and_compare(model, packed(5, 7), packed(9, 3), backend="fuserope")
+        compile_and_compare(model, packed(5, 7), packed(9, 3), options=INDUCTOR)
     assert others == [7, 9]
     assert Scheduler.get_graph_partition_signature is stock
