@@ -91,7 +91,7 @@ def test_a_rewritten_decode_step_updates_its_state(step, make, device):
 
 
 def test_the_key_of_the_pass_follows_the_numbers_in_a_definition(monkeypatch):
-    monkeypatch.setattr(definitions, "_FUNCTIONS", {})
+    monkeypatch.setattr(definitions, "DEFINITIONS", {})
     keys = set()
     for function in (lambda q, cache: q * 2, lambda q, cache: q * 3):
         fuserope.define(paged_attention, function)

@@ -1,8 +1,14 @@
 """A region grows through a custom op that has been defined, if the definition is right."""
 
+import functools
+import itertools
+import os
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuserope
 from fuserope.passes import definitions
@@ -34,7 +40,7 @@ own_norm.register_fake(lambda x, weight, eps: torch.empty_like(x))
 
 @pytest.fixture(autouse=True)
 def no_definitions(monkeypatch):
-    monkeypatch.setattr(definitions, "_FUNCTIONS", {})
+    monkeypatch.setattr(definitions, "DEFINITIONS", {})
 
 
 def layer(x, weight, cos, sin):
@@ -96,3 +102,119 @@ def test_an_op_that_writes(device):
 def test_bad_arguments(op, function):
     with pytest.raises(TypeError, match="define needs"):
         fuserope.define(op, function)
+
+
+_NUMBERS = itertools.count()
+
+
+def model_with(function):
+    """Calls a new op, whose body and definition are both `function`."""
+    name, schema = f"tests::defined{next(_NUMBERS)}", "(Tensor x) -> Tensor"
+    op = torch.library.custom_op(name, lambda x: function(x), mutates_args=(), schema=schema)
+    op.register_fake(torch.empty_like)
+    fuserope.define(op, function)
+    return lambda x: op(x) * x + op(x + 1)
+
+
+def stays(report):
+    return any("` stays, because" in miss.detail for miss in report.missed)
+
+
+BRANCHING = {
+    "if": lambda x: x / x.shape[0] if x.shape[0] > 4 else x * 2,
+    "int": lambda x: x * len(range(x.shape[0])),
+    "pieces": lambda x: x * len(x.split(4)),
+}
+
+
+@pytest.mark.parametrize("way", ["dynamic", "marked", "rewrite"])
+@pytest.mark.parametrize("name", BRANCHING)
+def test_a_branch_on_a_size_is_guarded_or_the_op_stays(name, way):
+    model, first = model_with(BRANCHING[name]), torch.randn(3, 8)
+    with fuserope.record() as report:
+        if way == "rewrite":
+            run = fuserope.rewrite(make_fx(model, tracing_mode="symbolic")(first))
+        else:
+            run = torch.compile(model, backend="fuserope", dynamic=way == "dynamic" or None)
+        if way == "marked":
+            torch._dynamo.mark_dynamic(first, 0)
+        for x in first, torch.randn(9, 8):
+            assert torch.equal(run(x), model(x))
+    assert stays(report) == (way != "dynamic")
+
+
+def test_a_definition_without_a_branch_serves_all_sizes():
+    model = model_with(lambda x: x.reshape(x.shape[0], -1, 4).flip(-1).flatten(1) / x.shape[0])
+    run = torch.compile(model, backend="fuserope")
+    with fuserope.record() as report:
+        for rows in 3, 9:
+            torch._dynamo.mark_dynamic(x := torch.randn(rows, 8), 0)
+            assert torch.equal(run(x), model(x))
+    assert len(report.graphs) == 1 and not stays(report)
+
+
+FACTOR, TABLE, CONFIG = 2.0, {"factors": [2.0]}, SimpleNamespace(factor=2.0)
+
+
+def scaled(x):
+    return x * FACTOR
+
+
+def from_a_closure():
+    factor = 2.0
+
+    def change(_):
+        nonlocal factor
+        factor = 3.0
+
+    return lambda x: x * factor, change
+
+
+READERS = {
+    "global": (scaled, lambda patch: patch.setitem(globals(), "FACTOR", 3.0)),
+    "callee": (
+        lambda x: sum([scaled(y) for y in [x]]),
+        lambda p: p.setitem(globals(), "FACTOR", 3),
+    ),
+    "item": (lambda x: x * TABLE.get("factors")[0], lambda p: p.setitem(TABLE, "factors", [3.0])),
+    "attribute": (lambda x: x * CONFIG.factor, lambda patch: patch.setattr(CONFIG, "factor", 3.0)),
+    "partial": (
+        functools.partial(lambda table, x: x * table["factors"][0], TABLE),
+        lambda patch: patch.setitem(TABLE, "factors", [3.0]),
+    ),
+    "closure": from_a_closure(),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_python_state_is_guarded_or_the_op_stays(name, monkeypatch):
+    function, change = READERS[name]
+    model, x = model_with(function), torch.randn(3, 8)
+    run, before = torch.compile(model, backend="fuserope"), model(x)
+    with fuserope.record() as unguarded:
+        rewritten = fuserope.rewrite(make_fx(model, tracing_mode="fake")(x))
+    with fuserope.record() as report:
+        assert all(torch.equal(run(x), before) for _ in range(2))
+        change(monkeypatch)
+        assert not torch.equal(model(x), before)
+        assert torch.equal(run(x), model(x)) and torch.equal(rewritten(x), model(x))
+    assert len(report.graphs) == 2 and not stays(report) and stays(unguarded)
+
+
+CALLS = []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * int(os.environ.get("TESTS_FACTOR", "2")),
+        lambda x: x * vars(CONFIG)["factor"],
+        lambda x: x * (2 if torch.compiler.is_compiling() else 3),
+        lambda x: CALLS.append(1) or x * 2,
+    ],
+)
+def test_the_op_stays_if_no_guard_can_follow_its_definition(function):
+    model, x = model_with(function), torch.randn(3, 8)
+    with fuserope.record() as report:
+        assert torch.equal(torch.compile(model, backend="fuserope")(x), model(x))
+    assert stays(report)

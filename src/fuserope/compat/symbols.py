@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -45,8 +48,36 @@ def traced_value(symbol: sympy.Symbol, owner: Any) -> int | None:
 
 def specialise(symbol: sympy.Symbol, owner: Any) -> None:
     """Make Dynamo recompile if `symbol` ever has another value."""
-    shapes = _shapes(owner)
-    shapes.evaluate_expr(sympy.Eq(symbol, shapes.backed_var_to_val[symbol]))
+    guard_sizes(sympy.Eq(symbol, _shapes(owner).backed_var_to_val[symbol]), owner)
+
+
+def guard_sizes(condition: sympy.Basic, owner: Any) -> None:
+    """Make Dynamo recompile for sizes at which `condition` is false."""
+    _shapes(owner).evaluate_expr(condition)
+
+
+@contextmanager
+def size_conditions(fake: Any) -> Iterator[list[sympy.Basic]]:
+    """Collects what code on fake tensors assumes about sizes, beyond what is guarded already."""
+    conditions: list[sympy.Basic] = []
+    if (shapes := _shapes(fake)) is None:
+        yield conditions
+        return
+    stock = shapes.evaluate_expr
+
+    def evaluate(expr: sympy.Basic, *args: Any, **kwargs: Any) -> Any:
+        value = stock(expr, *args, **kwargs)
+        is_test = expr.kind is sympy.true.kind
+        condition = (expr if value else ~expr) if is_test else sympy.Eq(expr, value)
+        if not shapes._maybe_evaluate_static(condition):
+            conditions.append(condition)
+        return value
+
+    with (
+        patch.object(shapes, "evaluate_expr", evaluate),
+        patch.object(fake.fake_mode, "cache_enabled", False),
+    ):
+        yield conditions
 
 
 def _shapes(owner: Any) -> Any:
@@ -69,6 +100,11 @@ def marked_dynamic(graph: fx.Graph) -> set[sympy.Symbol]:
 def has_guards() -> bool:
     """Whether a guard that is added now will be checked. For an exported graph it will not."""
     return TracingContext.try_get() is not None
+
+
+def is_guarded_graph(graph: fx.Graph) -> bool:
+    """Whether this is Dynamo's own graph. A later one may be cached without a guard added now."""
+    return has_guards() and any("grapharg" in x.meta for x in graph.find_nodes(op="placeholder"))
 
 
 def sizes_start_dynamic() -> bool:

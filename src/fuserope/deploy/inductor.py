@@ -16,6 +16,7 @@ from fuserope.compat.passes import CustomGraphPass, decomposition_of
 from fuserope.deploy.export import own_options, rewritten_copy
 from fuserope.deploy.inductor_wins import leave_to_inductor
 from fuserope.deploy.make_portable import check_storable
+from fuserope.deploy.pickled_definitions import dump_definitions, load_definitions
 from fuserope.deploy.write_in_place import write_in_place
 from fuserope.graph.flow import Flow
 from fuserope.ir.remarks import Remark
@@ -50,6 +51,14 @@ class InductorPass(CustomGraphPass):
     def uuid(self) -> str:
         text = repr((source_digest(), self.options, definitions_digest()))
         return hashlib.sha256(text.encode()).hexdigest()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled pass takes the definitions along, because a spawned worker lacks them."""
+        return {**self.__dict__, "definitions": dump_definitions()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        load_definitions(state.pop("definitions", {}))
+        self.__dict__ = state
 
 
 def _nodes(graph: fx.Graph) -> list[tuple[str, Any]]:

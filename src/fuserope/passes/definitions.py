@@ -1,33 +1,40 @@
-"""Puts what a user has said that an op computes in its place, if that is true.
+"""Replaces a custom op by the user's definition of it, if both give the same bits.
 
 Before:  y = torch.ops.my.double(x)          After:  y = aten.mul(x, 2)
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from types import CodeType
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fuserope.compat.symbols import guard_sizes, is_guarded_graph, marked_dynamic, size_conditions
 from fuserope.compat.tracing import OpOverload, OpOverloadPacket, pytree
+from fuserope.compat.value_guards import can_install_guards, install_guard
 from fuserope.conditions import Conditions
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow
 from fuserope.graph.operands import concrete
 from fuserope.graph.source_lines import missed
-from fuserope.graph.trace import Mode, fingerprint
+from fuserope.graph.trace import Mode, Tracer, fingerprint
 from fuserope.ir.remarks import Reason
 from fuserope.kernels.exact import samples
 from fuserope.kernels.exact.verify import Run, verify
 from fuserope.passes.context import Context
 from fuserope.passes.inline import inline
+from fuserope.passes.python_state import State, Unreadable, state_of
 
-_FUNCTIONS: dict[OpOverload, Callable[..., Any]] = {}
-_ADVICE = "Make the function round and add as the op does, or remove the call of `fuserope.define`."
+DEFINITIONS: dict[str, Callable[..., Any]] = {}
+"""By the op's name, because a worker may get a definition before it has imported the op."""
+_ADVICE = {
+    Reason.MISMATCH: "Make the function round and add as the op does, or do not define the op.",
+    Reason.UNSUPPORTED_OP: "Let the function depend only on the op's arguments, with no branch on "
+    "a dynamic size.",
+}
 
 
 def define(op: Any, function: Callable[..., Any]) -> None:
@@ -43,42 +50,87 @@ def define(op: Any, function: Callable[..., Any]) -> None:
         raise TypeError(f"define needs one overload of a custom op of `torch.ops`, not {op!r}")
     if not callable(function):
         raise TypeError(f"define needs a function, not {type(function).__name__}")
-    _FUNCTIONS[op] = function
+    DEFINITIONS[op.name()] = function
 
 
 def definitions_digest() -> list[Any]:
-    codes = ((op, getattr(function, "__code__", None)) for op, function in _FUNCTIONS.items())
-    return sorted((op.name(), repr(_content(code))) for op, code in codes)
+    """All that the definitions depend on, equally in every process."""
+    return [(name, _state_if_readable(DEFINITIONS[name])) for name in sorted(DEFINITIONS)]
 
 
-def _content(code: Any) -> Any:
-    """Of a function's code or of one of its constants, equally in every process."""
-    if isinstance(code, CodeType):
-        return code.co_code, code.co_names, [*map(_content, code.co_consts)]
-    return sorted(map(repr, code)) if isinstance(code, frozenset) else code
+def _state_if_readable(function: Callable[..., Any]) -> State | None:
+    with suppress(Unreadable):
+        return state_of(function)
+    return None
 
 
 def inline_definitions(flow: Flow, context: Context) -> None:
     """An op that needs a gradient stays, because its backward pass is its own."""
-    for node in list(flow.graph.nodes) if _FUNCTIONS else ():
+    inlined = set()
+    for node in list(flow.graph.nodes) if DEFINITIONS else ():
         facts = flow.facts.get(node)
         steps = facts.trace.steps if facts and facts.trace else ()
-        if not (facts and len(steps) == 1 and steps[0].op in _FUNCTIONS) or flow.is_tracked(node):
+        if (
+            len(steps) != 1
+            or (op := steps[0].op).name() not in DEFINITIONS
+            or flow.is_tracked(node)
+        ):
             continue
-        op, given = steps[0].op, fx.map_arg((node.args, node.kwargs), example)
-        function = _with_defaults(op, _FUNCTIONS[op])
-        try:
-            problem = _difference(op, function, given, facts.mode)
-        except Exception as error:
-            problem = f"one of them raises {error!r}"
-        trace = None if problem else flow.tracer.trace(node, facts.mode, instead=function)
-        if not (trace and inline(flow, node, trace)):
-            problem = problem or "the definition is not made of plain ops on its arguments"
-            detail = f"`{op.name()}` stays, because it differs from its definition: {problem}"
-            context.remarks.append(missed(node, Reason.MISMATCH, detail, _ADVICE))
+        if refusal := _inline(flow, node, op):
+            reason, why = refusal
+            detail = f"`{op.name()}` stays, because {why}"
+            context.remarks.append(missed(node, reason, detail, _ADVICE[reason]))
+        else:
+            inlined.add(op.name())
+    for name in sorted(inlined) if _can_guard_state(flow) else ():
+        _guard_state(name, DEFINITIONS[name])
 
 
-@functools.cache
+def _can_guard_state(flow: Flow) -> bool:
+    return is_guarded_graph(flow.graph) and can_install_guards()
+
+
+def _guard_state(name: str, function: Callable[..., Any]) -> None:
+    expected, text = state_of(function), f"the definition of {name} reads the same Python state"
+    install_guard(
+        f"___defined_{id(function)}", lambda: _state_if_readable(function) == expected, "", text
+    )
+
+
+def _inline(flow: Flow, node: fx.Node, op: OpOverload) -> tuple[Reason, str] | None:
+    """Replace the call and guard its branches on sizes, or return why it stays."""
+    mode, given = flow.facts[node].mode, fx.map_arg((node.args, node.kwargs), example)
+    function = _with_defaults(op, definition := DEFINITIONS[op.name()])
+    try:
+        state = state_of(definition)
+    except Unreadable as error:
+        return Reason.UNSUPPORTED_OP, f"its definition uses `{error}`, which cannot be guarded"
+    if state.variables and not _can_guard_state(flow):
+        why = f"its definition reads `{state.variables[0]}`, and this graph cannot guard that"
+        return Reason.UNSUPPORTED_OP, why
+    try:
+        problem = _difference(op, function, state, given, mode)
+    except Exception as error:
+        problem = f"one of them raises {error!r}"
+    if problem:
+        return Reason.MISMATCH, f"it differs from its definition: {problem}"
+    if _state_if_readable(definition) != state:
+        return Reason.UNSUPPORTED_OP, "a call changes the Python state that its definition reads"
+    fake = tensors_in(pytree.tree_leaves(given))[0]
+    with size_conditions(fake) as conditions:  # A cached trace would hide them.
+        trace = Tracer().trace(node, mode, instead=function)
+    pinned = marked_dynamic(flow.graph)
+    for condition in conditions:
+        if not is_guarded_graph(flow.graph) or condition.free_symbols & pinned:
+            why = f"its definition needs {condition}, and this graph cannot guard that"
+            return Reason.UNSUPPORTED_OP, why
+    for condition in conditions if trace else ():
+        guard_sizes(condition, fake)
+    if not (trace and inline(flow, node, trace)):
+        return Reason.MISMATCH, "it differs from its definition, which is not made of plain ops"
+    return None
+
+
 def _with_defaults(op: OpOverload, function: Callable[..., Any]) -> Callable[..., Any]:
     """The function gets every argument of the op, by position if it can be passed so."""
 
@@ -91,7 +143,9 @@ def _with_defaults(op: OpOverload, function: Callable[..., Any]) -> Callable[...
     return call
 
 
-def _difference(op: OpOverload, function: Callable[..., Any], given: Any, mode: Mode) -> str:
+def _difference(
+    op: OpOverload, function: Callable[..., Any], state: State, given: Any, mode: Mode
+) -> str:
     leaves, structure = pytree.tree_flatten(given)
     layouts: list[Any] = [
         (*concrete((x.shape, x.stride())), x.dtype, x.device) for x in tensors_in(leaves)
@@ -113,5 +167,5 @@ def _difference(op: OpOverload, function: Callable[..., Any], given: Any, mode: 
 
         return call
 
-    conditions = Conditions.now((op, function, fingerprint(given), mode), layouts[0][-1])
+    conditions = Conditions.now((op, state, fingerprint(given), mode), layouts[0][-1])
     return verify(conditions, with_writes(function), with_writes(op), draw, persist=False)
