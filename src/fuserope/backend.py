@@ -10,20 +10,22 @@ from typing import Any
 from torch import fx
 
 from fuserope.artifact import Artifact
-from fuserope.capture.observer import Capture, capture_disabled_reason, capture_remarks, forget
+from fuserope.capture.eager_path import EagerPath
+from fuserope.capture.observer import Capture, capture_remarks, forget
 from fuserope.compat import accelerate_patch, dynamo_patch
 from fuserope.compat.artifacts import is_packaging, offer_to_precompile
 from fuserope.compat.backends import Inductor, register_backend, reset_cuda_graphs
 from fuserope.compat.exporting import warn_on_export
 from fuserope.compat.versions import warn_if_untested
 from fuserope.deploy.inductor import compile_with_inductor
-from fuserope.ir.remarks import Missed
+from fuserope.graph.source_lines import missed
+from fuserope.ir.remarks import Missed, Reason
 from fuserope.kernels.launch.builders import warm_up
-from fuserope.options import split_options
+from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
 from fuserope.passes.pipeline import compile_passes, run_passes, undone_on_error
 from fuserope.passes.snapshot import Snapshot
-from fuserope.report.recording import reported
+from fuserope.report.recording import publish_late, publish_miss, reported
 from fuserope.report.strict import MissedFusionError
 from fuserope.runtime.analysis import analyse
 from fuserope.runtime.entry import entry_point
@@ -53,6 +55,7 @@ class Backend:
         context, captured = Context(ours, self._cut_off), capture_remarks(module, ours)
         if not ours.exact:
             return compile_with_inductor(module, inputs, Inductor(mode, theirs), context, captured)
+        _skip_unless_faithful(module)
         cuda_graphs = _wants_cuda_graphs(mode, theirs)
         original, spec = Snapshot(module), RuntimeSpec()
         with reported(module, context.remarks, ours.strict):
@@ -77,6 +80,15 @@ class Backend:
 fuserope = fuserope_eager = Backend()
 
 
+def _skip_unless_faithful(module: fx.GraphModule) -> None:
+    """Without all of our hooks in Dynamo, its trace may not be the uncompiled program."""
+    if lacking := dynamo_patch.missing_hook():
+        detail = f"this runs uncompiled, because its trace might have other bits: {lacking}"
+        advice = "Use a version of torch that this version of fuserope is tested with."
+        publish_late(missed(module.graph.output_node().prev, Reason.OTHER_PATH, detail, advice))
+        raise dynamo_patch.skip_frame(detail, in_backend=True)
+
+
 def _wants_cuda_graphs(mode: str | None, options: Mapping[str, Any]) -> bool:
     """Validates the mode and Inductor's options, and warns of those that have no effect."""
     wanted = bool(mode or options) and Inductor(mode, options).wants_cuda_graphs
@@ -94,16 +106,25 @@ def _warn_of_ignored(names: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
+def _options_for(backend: Any, options: Mapping[str, Any]) -> Options | None:
+    """None for another backend, and for bad options, which ours raises on when it is called."""
+    try:
+        return split_options(options)[0] if isinstance(backend, Backend) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _is_exact(backend: Any, options: Mapping[str, Any]) -> bool:
+    return bool((ours := _options_for(backend, options)) and ours.exact)
+
+
 def _observe(backend: Any, options: Mapping[str, Any]) -> Capture | None:
     """Called before Dynamo traces a frame, whichever backend it is for."""
-    if not isinstance(backend, Backend):
+    if not (ours := _options_for(backend, options)):
         return None
     warm_up()
-    try:
-        ours, _ = split_options(options)
-    except (TypeError, ValueError):  # The backend raises this again, where the user expects it.
-        return None
-    return None if capture_disabled_reason(ours) else Capture(backend, final=(MissedFusionError,))
+    paths = EagerPath(_is_exact, publish_miss) if ours.exact else None
+    return Capture(backend, ours, paths, MissedFusionError)
 
 
 def register() -> None:

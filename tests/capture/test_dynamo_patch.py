@@ -9,7 +9,7 @@ from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.testing import CompileCounter
 
 from fuserope import backend
-from fuserope.compat import dynamo_patch
+from fuserope.compat import dynamo_patch, hooks
 
 from support.varlen import compile_and_compare, hoists, longest, packed, stalls, stand_in
 
@@ -21,7 +21,7 @@ def tower(x, cu_seqlens):
 
 
 def test_it_fits_this_torch():
-    assert dynamo_patch.incompatibility() is None
+    assert dynamo_patch.missing_hook() is None
 
 
 def test_other_backends_see_stock_dynamo(monkeypatch):
@@ -65,8 +65,9 @@ def test_an_unknown_signature_is_left_alone(monkeypatch):
     monkeypatch.setattr(convert_frame, "compile_frame", changed)
     backend.register()
     assert convert_frame.compile_frame is changed
-    _, report = compile_and_compare(tower, packed(5, 7))
-    assert not report.hoisted and "has no `compile_frame(code" in stalls(report)[0].detail
+    with pytest.warns(RuntimeWarning, match=r"uncompiled.*has no `compile_frame\(code"):
+        _, report = compile_and_compare(tower, packed(5, 7))
+    assert not report.graphs
 
 
 def test_a_backend_that_fails_on_the_capture_gets_the_stock_graphs():
@@ -76,7 +77,7 @@ def test_a_backend_that_fails_on_the_capture_gets_the_stock_graphs():
                 raise NotImplementedError("no scalars")
             return super().__call__(module, inputs)
 
-    _, report = compile_and_compare(tower, packed(5, 7), backend=Choosy("choosy", inductor=False))
+    _, report = compile_and_compare(tower, packed(5, 7), backend=Choosy())
     assert "no scalars" in stalls(report)[0].detail
 
 
@@ -85,14 +86,14 @@ def test_the_users_errors_come_through():
         return tower(x, cu_seqlens).view(5)
 
     with pytest.raises(RuntimeError, match="invalid for input of size"):
-        torch.compile(model, backend="fuserope_eager")(*packed(5, 7))
+        torch.compile(model, backend="fuserope")(*packed(5, 7))
 
 
 def test_the_backend_is_found_under_ddp():
     wrapped = torch._TorchCompileWrapper("fuserope", None, {"fuserope.exact": True}, None)
     inner = torch._dynamo.eval_frame.get_compiler_fn(wrapped)
     outer = DDPOptimizer(bucket_bytes_cap=2**25, backend_compile_fn=inner).compile_fn
-    assert dynamo_patch._unwrap(outer) == (backend.fuserope, {"fuserope.exact": True})
+    assert hooks.unwrap(outer) == (backend.fuserope, {"fuserope.exact": True})
 
 
 def test_it_works_in_inference_mode():
@@ -110,7 +111,7 @@ def scale(x: torch.Tensor, n: int) -> torch.Tensor:
 
 scale.register_fake(lambda x, n: torch.empty_like(x))
 
-@torch.compile(backend="fuserope_eager")
+@torch.compile(backend="fuserope")
 def model(x, lengths):
     for _ in range(3):
         x = scale(x, lengths.max().item())

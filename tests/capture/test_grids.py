@@ -23,7 +23,7 @@ def arguments(grids):
 
 
 def run(function, *calls):
-    compiled = torch.compile(function, backend="fuserope_eager")
+    compiled = torch.compile(function, backend="fuserope")
     with fuserope.record() as report:
         for args in calls:
             want = function(*(x.clone() for x in args))

@@ -12,10 +12,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import masking_utils
 
 import fuserope
 from fuserope import Reason
+from fuserope.compat import dynamo_patch
 from fuserope.deploy import inductor_wins
 from fuserope.ir.remarks import ADVISORY
 from fuserope.kernels import reference
@@ -329,13 +329,12 @@ def gradient_differs(monkeypatch):
 
 
 def other_path(monkeypatch):
-    def decoder(x):
-        hidden = torch.rand_like(x[:, 0, :, 0]) > 0.5
-        return masking_utils.sdpa_mask(1, 5, 5, attention_mask=hidden)
+    def double(x):
+        return x * 2  # fault
 
-    report = fuserope.explain(decoder, fullgraph=True)(inputs()[0])
-    assert report.missed[0].location.file == masking_utils.__file__
-    return report, None
+    monkeypatch.setattr(dynamo_patch, "_PATH_HOOKS", [("torch._dynamo:renamed", None)])
+    with pytest.warns(RuntimeWarning, match="runs uncompiled"):
+        return explain(double, inputs()[0]), double
 
 
 def no_cuda_graph(monkeypatch):

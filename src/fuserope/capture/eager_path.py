@@ -1,88 +1,125 @@
-"""Decides where a library takes its uncompiled path, while Dynamo traces it.
+"""Decides what code hears when it asks whether it is being traced.
 
 Before:  mask = causal & padding; attention(q, repeat(k), repeat(v), mask)
 After:   attention(q, k, v, is_causal=True, enable_gqa=True)      guarded by padding.all()
+
+It hears "no", as in the uncompiled program, unless the answer cannot change a value.
 """
 
 from __future__ import annotations
 
+import itertools
 import linecache
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
+from typing import Any
 
 from torch import fx
 
 from fuserope.capture.guarded_values import evaluate_early
+from fuserope.capture.tracing_branches import Effect, branch_at
+from fuserope.compat.dynamo_patch import is_graph_break, skip_frame
 from fuserope.compat.frames import Frame
-from fuserope.compat.library_paths import MASKS
 from fuserope.compat.value_guards import GuardedValue
-from fuserope.graph.source_lines import location, missed
-from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.remarks import Location, Missed, Reason
 
-_DETAIL = "the library takes another path here than uncompiled, which can change the bits: {}"
+_PASSES_ON = re.compile(r"(\w*_)?is_\w*(compiling|tracing|capturing)")
+"""The names of functions that only pass the answer on."""
+_TORCH_MODELS = "torch.nn.modules.activation", "torch.nn.modules.transformer", "torch.optim"
+"""The rest of torch asks in order to cooperate with Dynamo."""
+_SAME_VALUES = {
+    # These bypass an `lru_cache`, as Dynamo does.
+    ("transformers.pytorch_utils", "wrapper"),
+    ("diffusers.utils.torch_utils", "inner_wrapper"),
+    # These check the same condition, register a type, and make the same products one by one.
+    ("transformers.utils.import_utils", "torch_compilable_check"),
+    ("transformers.utils.generic", "_register_model_output_pytree_node"),
+    ("transformers.integrations.moe", "_can_use_grouped_mm"),
+}
+"""Functions whose traced path has the same bits, and whose uncompiled path cannot be traced."""
+_ADVICE = "Allow the graph break. The option `fuserope.exact`: False avoids it, with other bits."
 
 
 class EagerPath:
-    """Observes one frame; see `compat.library_paths.PathObserver`."""
+    """Observes one frame; see `compat.hooks.PathObserver`."""
 
-    def __init__(self) -> None:
-        self.banned: dict[CodeType, Missed] = {}
+    def __init__(
+        self, is_exact: Callable[[Any, Mapping[str, Any]], bool], publish: Callable[[Missed], None]
+    ) -> None:
+        self.is_exact, self.publish = is_exact, publish
+        self.skips_checks = False
+        """Whether code that can only raise hears "yes", because one graph is wanted."""
         self.begin_attempt()
 
     def begin_attempt(self) -> None:
-        self.asked: dict[CodeType, Location] = {}
-        self.failure: tuple[CodeType, str] | None = None
-        self.idle: list[fx.Node] = []
+        self.asked: dict[int, set[range]] = {}
+        """For the id of a code object, the lines that depend on a "no"."""
+        self.first_asked: Location | None = None
+        self.has_checks = False
+        self.breaks: dict[Location, Missed] = {}
+        self.evaluated: list[fx.Node] = []
 
-    def reports_not_tracing(self, frame: Frame) -> bool:
-        if frame.code in self.banned:
+    def reports_not_tracing(self, stack: Sequence[Frame], about_export: bool) -> bool:
+        module = _module(stack[0])
+        if module.partition(".")[0] == "torch" and not module.startswith(_TORCH_MODELS):
             return False
-        file = frame.code.co_filename
-        self.asked[frame.code] = Location(
-            file, frame.line, linecache.getline(file, frame.line).strip()
-        )
+        callers = itertools.dropwhile(lambda x: _PASSES_ON.fullmatch(x.code.co_name), stack)
+        if about_export or not (frame := next(callers, None)):
+            return True
+        # transformers and kernels each replace a `ContextVar` by an attribute while traced.
+        code = frame.code
+        if (_module(frame), code.co_name) in _SAME_VALUES or "context_var" in code.co_names:
+            return False
+        lines, effect = branch_at(frame)
+        if effect is Effect.NONE or (effect is Effect.RAISES and self.skips_checks):
+            return False
+        self.asked.setdefault(id(code), set()).add(lines)
+        self.first_asked = self.first_asked or _location(frame)
+        self.has_checks |= effect is Effect.RAISES
         return True
 
-    def branch(self, condition: fx.Node, frame: Frame, may_break: bool) -> GuardedValue | None:
-        if frame.code not in self.asked:
-            return None
-        if seen := evaluate_early(condition):
-            self.idle += seen.steps
-        elif not may_break:
-            self.failure = frame.code, "its branch needs a value from the middle of the graph"
-            raise RuntimeError(f"fuserope gave up eager's path at {self.asked[frame.code]}")
-        return seen
+    def has_asked(self, code: CodeType) -> bool:
+        return id(code) in self.asked
 
-    def retry(self, cause: str) -> None:
-        """The next attempt leaves the guilty function alone, or else all that have asked."""
-        guilty, cause = (
-            ([self.failure[0]], self.failure[1]) if self.failure else (self.asked, cause)
-        )
-        for code in guilty:
-            advice = "Pass the mask in as an argument, or allow a graph break."
-            self.banned[code] = Missed(
-                self.asked[code], "", Reason.OTHER_PATH, "", _DETAIL.format(cause), advice
-            )
+    def is_on_path(self, frame: Frame) -> bool:
+        return any(frame.line in lines for lines in self.asked[id(frame.code)])
 
-    def finish(self, graph: fx.Graph) -> list[Missed]:
-        """Erases what only a foreseen value needed."""
-        if self.failure:  # Dynamo has turned the exception into a graph break.
-            raise RuntimeError(f"fuserope gave up eager's path: {self.failure[1]}")
-        for node in sorted({node for node in self.idle if node.graph is graph}, reverse=True):
-            if not node.users and not _writes(node):
-                graph.erase_node(node)
-        return list(self.banned.values())
+    def evaluate(self, condition: fx.Node) -> GuardedValue | None:
+        if known := evaluate_early(condition):
+            self.evaluated += known.steps
+        return known
+
+    def note_break(self, stack: Sequence[Frame], cause: str) -> None:
+        frame = next((x for x in stack if not _module(x).startswith("torch._dynamo")), stack[0])
+        self.note(_location(frame), cause)
+
+    def note(self, location: Location, cause: str) -> None:
+        if location not in self.breaks:
+            detail = f"the graph breaks to keep the uncompiled program's bits: {cause}"
+            self.breaks[location] = Missed(location, "", Reason.GRAPH_BREAK, "", detail, _ADVICE)
+            self.publish(self.breaks[location])
+
+    def retry(self, error: Exception, summary: str, may_break: bool) -> bool:
+        """After a failed trace, returns whether to try again. Never falls back on a "yes"."""
+        if may_break:
+            if self.first_asked and not is_graph_break(error):
+                self.note(self.first_asked, f"the uncompiled path does not compile ({summary})")
+                raise skip_frame(summary) from error
+        elif self.has_checks:
+            self.skips_checks = True
+            return True
+        elif self.breaks:
+            miss = next(iter(self.breaks.values()))
+            hint = f"fuserope cannot make one graph. At {miss.location}, {miss.detail}. {_ADVICE}"
+            error.args = (f"{hint}\n\n{error}",)
+        return False
 
 
-def _writes(node: fx.Node) -> bool:
-    trace = Tracer().trace(node, Mode.current())
-    return bool(trace and trace.writes)
+def _module(frame: Frame) -> str:
+    return str(frame.globals.get("__name__"))
 
 
-def on_traced_masks(graph: fx.Graph, cause: str) -> Iterator[Missed]:
-    """For a graph that was traced with the patch off."""
-    files = tuple(f"{name.rpartition('.')[2]}.py" for name in MASKS)
-    if node := next((n for n in graph.nodes if location(n).file.endswith(files)), None):
-        advice = "Use `torch.compile` with `fuserope.capture` on, or pass a 4-dimensional mask."
-        yield missed(node, Reason.OTHER_PATH, _DETAIL.format(cause), advice)
+def _location(frame: Frame) -> Location:
+    file = frame.code.co_filename
+    return Location(file, frame.line, linecache.getline(file, frame.line).strip())

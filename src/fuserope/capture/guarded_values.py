@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.artifacts import is_packaging
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.compat.symbols import real_input
-from fuserope.compat.value_guards import GuardedValue
+from fuserope.compat.value_guards import GuardedValue, overlap
 from fuserope.graph.examples import example, reads_metadata, tensors_in
 from fuserope.graph.flow import storages
 from fuserope.graph.operands import concrete
@@ -27,12 +27,15 @@ class _Unknowable(Exception):
 
 def evaluate_early(node: fx.Node) -> GuardedValue | None:
     """None if that takes weights, randomness, unknown ops, or an input that has been changed."""
+    needs = _Needs(node.graph)
     try:
-        nodes = sorted(reached([node], _Needs(node.graph)))
+        nodes = sorted(reached([node], needs))
     except _Unknowable:
         return None
     inputs = [n for n in nodes if n.op == "placeholder" or _gives_sizes(n)]
-    if inputs and is_packaging():  # a guard that runs Python cannot be saved
+    given = [real_input(n) if tensors_in(example(n)) else concrete(example(n)) for n in inputs]
+    written = needs.written_inputs() if tensors_in(given) else {}
+    if overlap(given, list(written.values())):
         return None
     steps = [n for n in nodes if n not in inputs]
     graph = fx.Graph()
@@ -42,11 +45,18 @@ def evaluate_early(node: fx.Node) -> GuardedValue | None:
         copies[step] = graph.create_node(step.op, step.target, args, kwargs, name="step")
     graph.output(copies[node])
     recipe = fx.GraphModule({}, graph)
-    given = [real_input(n) if tensors_in(example(n)) else concrete(example(n)) for n in inputs]
     with real_execution():
         value = recipe(*given).tolist()
     waits = any(not x.is_cpu for n in nodes for x in tensors_in(example(n)))
-    return GuardedValue(value, inputs, recipe, steps, waits)
+    return GuardedValue(value, inputs, recipe, steps, waits, list(written))
+
+
+def erase_unused(graph: fx.Graph, steps: Iterable[fx.Node]) -> None:
+    """Erase the `steps` that only a guarded value has needed."""
+    tracer = Tracer()
+    for node in sorted({node for node in steps if node.graph is graph}, reverse=True):
+        if not node.users and not ((trace := tracer.trace(node, Mode.current())) and trace.writes):
+            graph.erase_node(node)
 
 
 def _gives_sizes(node: fx.Node) -> bool:
@@ -75,6 +85,17 @@ class _Needs:
             if trace.random or any(step.op.namespace != "aten" for step in trace.steps):
                 raise _Unknowable
         return [*node.all_input_nodes, *writers]
+
+    def written_inputs(self) -> dict[fx.Node, Tensor]:
+        """The inputs of the graph that its nodes may have written to, with their real values."""
+        memory = set[int]()
+        for node in self.graph.nodes:
+            if not (reads_metadata(node) or node.target is getattr):
+                sources, trace = tensor_arguments(node), self.tracer.trace(node, Mode.current())
+                places = trace.writes if trace else range(len(sources))
+                memory.update(*(storages(sources[place]) for place in places))
+        inputs = (x for x in self.graph.find_nodes(op="placeholder") if storages(x) & memory)
+        return {x: real for x in inputs if type(real := real_input(x)) is Tensor}
 
     def _writes(self, node: fx.Node, memory: frozenset[int]) -> bool:
         sources = tensor_arguments(node)

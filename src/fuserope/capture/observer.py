@@ -23,8 +23,8 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import fx
 
-from fuserope.capture.eager_path import EagerPath, on_traced_masks
-from fuserope.capture.guarded_values import evaluate_early
+from fuserope.capture.eager_path import EagerPath
+from fuserope.capture.guarded_values import erase_unused, evaluate_early
 from fuserope.capture.hoist_segments import hoist_segments
 from fuserope.capture.read_backs import segments
 from fuserope.capture.read_backs.grids import is_grid
@@ -37,7 +37,7 @@ from fuserope.capture.read_backs.items import (
     passes_scalars_on,
 )
 from fuserope.capture.read_backs.segment_source import treats_segments_alike
-from fuserope.compat.dynamo_patch import SKIPS, incompatibility, last_read_back
+from fuserope.compat.dynamo_patch import incompatibility, last_read_back
 from fuserope.compat.frames import Frame
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.compat.tracing import FakeTensor, HigherOrderOperator, graph_modules
@@ -90,10 +90,8 @@ def forget(backend: Any) -> None:
 
 def capture_remarks(module: fx.GraphModule, options: Options) -> list[Remark]:
     """What was decided while Dynamo traced this graph, before the backend was called."""
-    observed, cause = _REMARKS in module.meta, capture_disabled_reason(options)
     remarks: list[Remark] = module.meta.pop(_REMARKS, [])
-    if not observed:
-        remarks += on_traced_masks(module.graph, cause or "it was traced ahead of time")
+    cause = capture_disabled_reason(options)
     if cause and (line := last_read_back(module)):
         site = _site(module.graph.output_node().prev, *line)
         remarks += [_missed(site, cause)] if site.noteworthy else []
@@ -112,12 +110,15 @@ def capture_disabled_reason(options: Options) -> str | None:
 class Capture:
     """Observes the tracing of one frame; see `compat.dynamo_patch.Observer`."""
 
-    def __init__(self, backend: Any, final: tuple[type, ...] = ()) -> None:
-        """Errors of the `final` types are the user's to see, and end all attempts."""
+    def __init__(
+        self, backend: Any, options: Options, paths: EagerPath | None, final: type[Exception]
+    ) -> None:
+        """An error of the type `final` is the user's to see, and ends all attempts."""
         self.final = final
+        self.paths, self.captures = paths, not capture_disabled_reason(options)
         self.backlog = _backlogs.setdefault(backend, _Backlog())
         self.banned: set[_ReadBack] = set()
-        self.attempts, self.paths = 1, EagerPath()
+        self.attempts = 1
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
@@ -132,7 +133,9 @@ class Capture:
         self.open_split: fx.Node | None = None
         self.owner: CodeType | None = None
         """The function whose source has been checked for the open split."""
-        self.paths.begin_attempt()
+        self.evaluated: list[fx.Node] = []
+        if self.paths:
+            self.paths.begin_attempt()
 
     @property
     def speculating(self) -> bool:
@@ -142,7 +145,7 @@ class Capture:
         self, method: str, tensor: fx.Node, stack: Sequence[Frame], stock_captures: bool
     ) -> Literal["scalar", "lengths"] | GuardedValue | None:
         value = example(tensor)
-        if type(value) is not FakeTensor or value.dtype not in _INTEGERS:
+        if not self.captures or type(value) is not FakeTensor or value.dtype not in _INTEGERS:
             return None
         site = _site(tensor, stack[0].code.co_filename, stack[0].line)
         scalar = method == "item" or value.ndim == 0
@@ -154,7 +157,7 @@ class Capture:
             seen = self.backlog.grids.setdefault(site.location, set())
             seen.add(str(grid.value))
             if len(seen) <= _MAX_GRIDS or not grid.inputs:
-                self.paths.idle += grid.steps
+                self.evaluated += grid.steps
                 return grid
         if not scalar:
             outer = list(itertools.dropwhile(lambda f: f.code.co_name in _INLINE, stack))
@@ -209,7 +212,8 @@ class Capture:
         if self.failure:  # Dynamo has turned the exception into a graph break.
             self._fail(*self.failure)
         captured = [x for x in module.graph.nodes if x in self.origins]
-        remarks: list[Remark] = [*self.paths.finish(module.graph)]
+        erase_unused(module.graph, self.evaluated + (self.paths.evaluated if self.paths else []))
+        remarks: list[Remark] = []
         if lists := [x for x in captured if x.target == "clone"]:
             try:
                 flow = Flow(module, Mode.current(), Tracer())
@@ -249,18 +253,15 @@ class Capture:
             self._fail(sites[symbol], _IN_PYTHON)
 
     def retry(self, error: Exception, may_break: bool) -> bool:
-        cause, paths = getattr(error, "inner_exception", error), self.paths
+        cause = getattr(error, "inner_exception", error)
         summary = str(cause).strip().partition("\n")[0] or type(cause).__name__
         if isinstance(cause, self.final):
             return False
-        # A frame that Dynamo skips runs uncompiled, and so has eager's bits.
-        skipped = may_break and isinstance(error, SKIPS)
-        if paths.failure or (paths.asked and not (self.sites or skipped)):
-            paths.retry(f"eager's does not compile ({summary})")
-            self._begin_attempt()
-            return True
         if not self.sites:
-            return False
+            in_backend = cause is not error
+            again = not in_backend and self.paths and self.paths.retry(error, summary, may_break)
+            self._begin_attempt()
+            return bool(again)
         guess = list(self.sites)[-1], f"the frame does not compile as a whole ({summary})"
         site, detail = self.failure or guess
         traceback = None if self.failure else error

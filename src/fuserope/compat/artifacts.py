@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from fuserope.compat.versions import private
 
 SerializableCallable: Any = private("torch._dynamo.aot_compile_types.SerializableCallable")
 _CacheArtifact: Any = private("torch._dynamo.precompile_context.BackendCacheArtifact")
+saving_for: ContextVar[Any] = ContextVar("saving_for", default=None)
+"""The backend of the `aot_compile` that is running."""
 
 
 def is_packaging() -> bool:
     """Whether what is being compiled may be saved."""
     bundled = getattr(torch._functorch.config, "bundled_autograd_cache", False)
-    return bundled or _is_precompiling()
+    return bundled or _is_precompiling() or saving_for.get() is not None
 
 
 def _is_precompiling() -> bool:

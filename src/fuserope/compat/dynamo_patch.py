@@ -1,9 +1,8 @@
-"""The one patch of Dynamo, which keeps read-backs in the graph and libraries on their eager path.
+"""The one patch of Dynamo, which keeps its trace faithful to the program, and read-backs in it.
 
-A read-back inside a loop makes Dynamo give up on the whole frame before any backend is called, so
-no backend can repair it. `install` therefore wraps `compile_frame`. A frame of one of our backends
-is traced under an `Observer`, which may capture read-backs and may ask for another attempt with
-fewer of them. With none captured the trace is the stock one. Other backends' frames pass through.
+Both are decided before any backend is called, so `install` wraps `compile_frame`. A frame of ours
+is traced with hooks in place, under an `Observer`, which may ask for another attempt. The frames of
+other backends pass through.
 """
 
 from __future__ import annotations
@@ -16,37 +15,43 @@ import pkgutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import fx
 
-from fuserope.compat import value_guards
+from fuserope.compat import (
+    checkpoint,
+    dynamo_rewrites,
+    inner_compiles,
+    library_paths,
+    module_guards,
+    value_guards,
+)
+from fuserope.compat.artifacts import saving_for
 from fuserope.compat.collector import young_objects_only
 from fuserope.compat.frames import Frame, made_by_the_frame, stack_of
-from fuserope.compat.library_paths import PathObserver, stepper
+from fuserope.compat.hooks import PathObserver, exc, unwrap, variables
+from fuserope.compat.imports import when_imported
 from fuserope.compat.value_guards import GuardedValue, guard_value
 from fuserope.compat.versions import private, signature_mismatch
 
 convert_frame = private("torch._dynamo.convert_frame")
-variables = private("torch._dynamo.variables")
-_TENSOR = "torch._dynamo.variables:TensorVariable"
-_TRACER = "torch._dynamo.output_graph:SubgraphTracer"
-_SIDE_EFFECTS = "torch._dynamo.side_effects:SideEffects"
-_TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
 _NEEDED = (
     "torch._dynamo.convert_frame:compile_frame"
     "(code, globals, locals, builtins, closure, compiler_fn, one_graph)",
-    f"{_TENSOR}.call_method(self, tx, name, args, kwargs)",
-    f"{_TRACER}.create_proxy(self, kind, target, args, kwargs)",
-    f"{_SIDE_EFFECTS}.check_allowed_side_effect(self, item)",
     "torch._dynamo.variables.builder:wrap_fx_proxy(tx, proxy)",
-    f"{_TRANSLATOR}.step(self)",
     *value_guards.NEEDED,
-    "torch._dynamo.config:enable_dynamo_decompositions",
+    *module_guards.NEEDED,
+    *(f"torch._dynamo.config:{name}" for name in dynamo_rewrites.CONFIG),
 )
-SKIPS = private("torch._dynamo.exc.Unsupported", ()), private("torch._dynamo.exc.SkipFrame", ())
+_PATH_HOOKS = [
+    hook
+    for part in (library_paths, dynamo_rewrites, inner_compiles, checkpoint)
+    for hook in part.HOOKS.items()
+]
 # These instructions change only the temporaries of a comprehension or of a call.
 _TEMPORARIES = {"FOR_ITER", "LIST_APPEND", "LIST_EXTEND", "DICT_MERGE", "DICT_UPDATE", "MAKE_CELL"}
 
@@ -55,7 +60,8 @@ class Observer(Protocol):
     """Follows the tracing of one frame, through all of its attempts."""
 
     @property
-    def paths(self) -> PathObserver: ...
+    def paths(self) -> PathObserver | None:
+        """None if the trace may differ from the uncompiled program."""
 
     def read_back(
         self, method: str, tensor: fx.Node, stack: Sequence[Frame], stock_captures: bool
@@ -75,7 +81,7 @@ class Observer(Protocol):
         """The backend will get `module` next."""
 
     def retry(self, error: Exception, may_break: bool) -> bool:
-        """The attempt has failed. Returns whether another may do better."""
+        """The attempt has failed. Returns whether another may do better, or raises `skip_frame`."""
 
     @property
     def speculating(self) -> bool:
@@ -85,10 +91,28 @@ class Observer(Protocol):
 Start = Callable[[Any, Mapping[str, Any]], Observer | None]
 """Given a backend and its `options`, returns an observer, or None for stock behaviour."""
 
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
 
 def incompatibility() -> str | None:
     """Why the patch does not fit this version of torch, if it does not."""
-    return signature_mismatch(*_NEEDED)
+    return signature_mismatch(*_NEEDED, *_READ_BACK_HOOKS)
+
+
+def missing_hook() -> str | None:
+    """Why a trace may differ from the uncompiled program on this version of torch, if it may."""
+    return incompatibility() or signature_mismatch(*(target for target, _ in _PATH_HOOKS))
+
+
+def is_graph_break(error: Exception) -> bool:
+    return isinstance(error, (exc.Unsupported, exc.UserError, exc.SkipFrame))
+
+
+def skip_frame(cause: str, in_backend: bool = False) -> Exception:
+    """The error on which Dynamo runs a frame uncompiled."""
+    error: Exception
+    error = exc.SkipFrame(cause) if in_backend else exc.Unsupported(cause, "fuserope", True)
+    return error
 
 
 def install(start: Start) -> None:
@@ -104,20 +128,51 @@ def install(start: Start) -> None:
     def compile_frame(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         compiler = call.arguments["compiler_fn"]
-        observer = None if call.arguments.get("export") else start(*_unwrap(compiler))
-        if observer is None:
-            return stock(*args, **kwargs)
-        call.arguments["compiler_fn"] = _Observed(compiler, observer)
-        while True:
-            try:
-                with _hooks(), _quiet(observer), young_objects_only():
-                    return stock(*call.args, **call.kwargs)
-            except Exception as error:
-                if not observer.retry(error, not call.arguments["one_graph"]):
-                    raise
+        backend = unwrap((not _observer.get() and saving_for.get()) or compiler)
+        observer = None if call.arguments.get("export") else start(*backend)
+        with _set(_observer, observer):
+            if observer is None:
+                return stock(*args, **kwargs)
+            call.arguments["compiler_fn"] = _Observed(compiler, observer)
+            while True:
+                try:
+                    with _hooks(observer), _quiet(observer), young_objects_only():
+                        result = stock(*call.args, **call.kwargs)
+                except Exception as error:
+                    if not observer.retry(error, not call.arguments["one_graph"]):
+                        raise
+                else:
+                    module_guards.guard_modules(result.tracer_output.output_graph)
+                    return result
 
     compile_frame.patched_by_fuserope = True  # type: ignore[attr-defined]
     convert_frame.compile_frame = compile_frame
+    when_imported("torch._dynamo.aot_compile", _pass_on_the_backend)
+
+
+def _pass_on_the_backend(module: Any) -> None:
+    """`aot_compile` traces a frame without telling Dynamo which backend it is for."""
+    name = "aot_compile_fullgraph"
+    if signature_mismatch(f"{module.__name__}:{name}(model, example_inputs, hooks, backend)"):
+        return
+    stock = getattr(module, name)
+
+    @functools.wraps(stock)
+    def aot_compile(*args: Any, **kwargs: Any) -> Any:
+        backend = inspect.signature(stock).bind(*args, **kwargs).arguments["backend"]
+        with _set(saving_for, backend):
+            return stock(*args, **kwargs)
+
+    setattr(module, name, aot_compile)
+
+
+@contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def last_read_back(module: fx.GraphModule) -> tuple[str, int] | None:
@@ -128,22 +183,8 @@ def last_read_back(module: fx.GraphModule) -> tuple[str, int] | None:
     return None
 
 
-def _unwrap(compiler: Any) -> tuple[Any, Mapping[str, Any]]:
-    """The backend inside the wrappers of Dynamo, DDP and `torch.compile`, and its options."""
-    options: Mapping[str, Any] = {}
-    while True:
-        if isinstance(compiler, torch._TorchCompileWrapper):
-            options, compiler = compiler.kwargs.get("options", {}), compiler.compiler_fn
-        elif inner := getattr(getattr(compiler, "__self__", None), "backend_compile_fn", None):
-            compiler = inner
-        elif type(compiler).__name__ == "WrapBackendDebug":
-            compiler = compiler._torchdynamo_orig_backend
-        else:
-            return compiler, options
-
-
 class _Observed:
-    """Stands in for the backend. The hooks find the observer through it."""
+    """Stands in for the backend."""
 
     def __init__(self, compiler: Any, observer: Observer) -> None:
         self.compiler, self.observer = compiler, observer
@@ -159,34 +200,37 @@ class _Observed:
         return self.compiler(module, inputs)
 
 
-def _observer(output: Any) -> Observer | None:
-    compiler = getattr(output, "compiler_fn", None)
-    return compiler.observer if isinstance(compiler, _Observed) else None
-
-
-def _paths(tx: Any) -> PathObserver | None:
-    observer = _observer(tx.output)
-    return observer.paths if observer else None
+@contextmanager
+def _hooks(observer: Observer) -> Iterator[None]:
+    """Dynamo's compile lock is held meanwhile, so no other thread runs these."""
+    with ExitStack() as stack:
+        for target, hook in _READ_BACK_HOOKS.items():
+            stack.enter_context(_hooked(target, hook, observer, observer))
+        if observer.paths and not missing_hook():
+            stack.enter_context(torch._dynamo.config.patch(dynamo_rewrites.CONFIG))
+            for target, hook in _PATH_HOOKS:
+                stack.enter_context(_hooked(target, hook, observer, observer.paths))
+        yield
 
 
 @contextmanager
-def _hooks() -> Iterator[None]:
-    """Dynamo's compile lock is held meanwhile, so no other thread sees these."""
-    with ExitStack() as stack:
-        for path, name, hook in (
-            (_TENSOR, "call_method", _call_method),
-            (_TRACER, "create_proxy", _create_proxy),
-            (_SIDE_EFFECTS, "check_allowed_side_effect", _check_side_effect),
-            (_TRANSLATOR, "step", functools.partial(stepper, observer_of=_paths)),
-        ):
-            owner = pkgutil.resolve_name(path)
-            stock = getattr(owner, name)
-            if not getattr(stock, "patched_by_fuserope", False):
-                wrapper = functools.wraps(stock)(hook(stock))
-                wrapper.patched_by_fuserope = True  # type: ignore[attr-defined]
-                stack.callback(setattr, owner, name, stock)
-                setattr(owner, name, wrapper)
+def _hooked(target: str, hook: Any, observer: Observer, subject: Any) -> Iterator[None]:
+    """Replace a method by `hook(stock, subject, ...)`, but not for a compile inside this one."""
+    path, _, name = target.partition("(")[0].rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    stock, original = getattr(owner, name), inspect.getattr_static(owner, name)
+
+    @functools.wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if _observer.get() is observer:
+            return hook(stock, subject, *args, **kwargs)
+        return stock(*args, **kwargs)
+
+    setattr(owner, name, staticmethod(method) if isinstance(original, staticmethod) else method)
+    try:
         yield
+    finally:
+        setattr(owner, name, original)
 
 
 @contextmanager
@@ -206,31 +250,22 @@ def _quiet(observer: Observer) -> Iterator[None]:
         logger.removeFilter(keep)
 
 
-def _call_method(stock: Any) -> Any:
-    def call_method(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        factor = kwargs.get("value", kwargs.get("alpha"))
-        if isinstance(factor, variables.ConstantVariable) and _observer(tx.output):
-            # Dynamo would split `addcmul_(a, b, value=-1)` into ops that round differently.
-            with torch._dynamo.config.patch(enable_dynamo_decompositions=False):
-                return stock(self, tx, name, args, kwargs)
-        observer = _observer(tx.output) if name in ("item", "tolist") else None
-        plain = type(self) is variables.TensorVariable and not args and not kwargs
-        if observer and plain and tx.output.current_tracer.parent is None:
-            captures = tx.one_graph or torch._dynamo.config.capture_scalar_outputs
-            kind = observer.read_back(name, self.as_proxy().node, list(stack_of(tx)), captures)
-            if isinstance(kind, GuardedValue):
-                guard_value(tx.output.shape_env, kind)
-                return variables.ConstantVariable.create(kind.value)
-            if kind == "scalar":
-                return _add_call(tx, "item", self)
-            if kind == "lengths":
-                copy = _add_call(tx, "clone", self)
-                return variables.ListVariable(
-                    [copy], mutation_type=variables.base.ValueMutationNew()
-                )
-        return stock(self, tx, name, args, kwargs)
-
-    return call_method
+def _call_method(
+    stock: Any, observer: Observer, self: Any, tx: Any, name: str, args: Any, kwargs: Any
+) -> Any:
+    plain = type(self) is variables.TensorVariable and not args and not kwargs
+    if name in ("item", "tolist") and plain and tx.output.current_tracer.parent is None:
+        captures = tx.one_graph or torch._dynamo.config.capture_scalar_outputs
+        kind = observer.read_back(name, self.as_proxy().node, list(stack_of(tx)), captures)
+        if isinstance(kind, GuardedValue):
+            guard_value(tx.output.shape_env, kind)
+            return variables.ConstantVariable.create(kind.value)
+        if kind == "scalar":
+            return _add_call(tx, "item", self)
+        if kind == "lengths":
+            copy = _add_call(tx, "clone", self)
+            return variables.ListVariable([copy], mutation_type=variables.base.ValueMutationNew())
+    return stock(self, tx, name, args, kwargs)
 
 
 def _add_call(tx: Any, method: str, tensor: Any) -> Any:
@@ -243,27 +278,29 @@ def _add_call(tx: Any, method: str, tensor: Any) -> Any:
         tx.fake_mode.allow_scalar_outputs = allowed
 
 
-def _create_proxy(stock: Any) -> Any:
-    def create_proxy(self: Any, *args: Any, **kwargs: Any) -> Any:
-        proxy = stock(self, *args, **kwargs)
-        if observer := _observer(self.output_graph):
-            observer.created(proxy.node, stack_of(self.output_graph.current_tx))
-        return proxy
-
-    return create_proxy
+def _create_proxy(stock: Any, observer: Observer, self: Any, *args: Any, **kwargs: Any) -> Any:
+    proxy = stock(self, *args, **kwargs)
+    observer.created(proxy.node, stack_of(self.output_graph.current_tx))
+    return proxy
 
 
-def _check_side_effect(stock: Any) -> Any:
-    def check_allowed_side_effect(self: Any, item: Any) -> Any:
-        output = self.output_graph_weakref()
-        if (observer := _observer(output)) and observer.speculating:
-            instruction = output.current_tx.current_instruction.opname
-            new_cell = isinstance(item, variables.CellVariable) and instruction != "STORE_DEREF"
-            if instruction not in _TEMPORARIES and not new_cell:
-                tx = output.current_tx
-                appends = type(item) is variables.ListVariable and item.source is None
-                local = type(item) is variables.ConstDictVariable and made_by_the_frame(tx, item)
-                observer.side_effect(tx.f_code, appends, local)
-        return stock(self, item)
+def _check_side_effect(stock: Any, observer: Observer, self: Any, item: Any) -> Any:
+    if observer.speculating:
+        tx = self.output_graph_weakref().current_tx
+        instruction = tx.current_instruction.opname
+        new_cell = isinstance(item, variables.CellVariable) and instruction != "STORE_DEREF"
+        if instruction not in _TEMPORARIES and not new_cell:
+            appends = type(item) is variables.ListVariable and item.source is None
+            local = type(item) is variables.ConstDictVariable and made_by_the_frame(tx, item)
+            observer.side_effect(tx.f_code, appends, local)
+    return stock(self, item)
 
-    return check_allowed_side_effect
+
+_READ_BACK_HOOKS: dict[str, Any] = {
+    "torch._dynamo.variables:TensorVariable.call_method"
+    "(self, tx, name, args, kwargs)": _call_method,
+    "torch._dynamo.output_graph:SubgraphTracer.create_proxy"
+    "(self, kind, target, args, kwargs)": _create_proxy,
+    "torch._dynamo.side_effects:SideEffects.check_allowed_side_effect"
+    "(self, item)": _check_side_effect,
+}

@@ -1,81 +1,99 @@
-"""Lets transformers take its uncompiled path while one of our backends traces it.
+"""Gives `is_compiling()` and its like the answer that they have in the uncompiled program.
 
-The library asks whether it is being traced, and then builds a mask that hides nothing, or repeats
-K and V. In the modules below, that question gets the answer no. Where the code then branches on a
-tensor, the branch is foreseen and guarded. With other names in the library, nothing happens.
+Code that asks takes another path when traced: it builds a mask that hides nothing, leaves a fast
+path, or picks another algorithm. Where the uncompiled path then branches on a tensor, the value is
+computed early and guarded. What Dynamo cannot trace there runs uncompiled.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-from torch import fx
+import torch
 
-from fuserope.compat.frames import Frame, stack_of
-from fuserope.compat.value_guards import GuardedValue, guard_capturing, guard_value, is_capturing
-from fuserope.compat.versions import private
+from fuserope.compat.artifacts import is_packaging
+from fuserope.compat.frames import stack_of
+from fuserope.compat.hooks import (
+    FUNCTION_CALL,
+    PathObserver,
+    break_graph,
+    exc,
+    may_break,
+    variables,
+)
+from fuserope.compat.value_guards import guard_capturing, guard_value, is_capturing
 
-variables = private("torch._dynamo.variables")
-MASKS = "transformers.masking_utils", "transformers.modeling_attn_mask_utils"
-KERNELS = "transformers.integrations.sdpa_attention", "transformers.integrations.moe"
-_WATCHED = frozenset((*MASKS, *KERNELS))
-_OF_EXPORT = "is_torchdynamo_exporting", "is_exporting"
-"""Before torch 2.14, every trace passes for an export. All of the library is told otherwise."""
-_QUESTIONS = "is_tracing", "is_torchdynamo_compiling", *_OF_EXPORT
-_NEEDS_THE_TRUTH = ("_can_use_grouped_mm",)
-"""There, eager's op has no fake implementation."""
+MAX_UNROLLED = 32
+"""Dynamo unrolls loops, so one over the tokens of a scan would take hours to compile."""
 _TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
 
 
-class PathObserver(Protocol):
-    def reports_not_tracing(self, frame: Frame) -> bool:
-        """Whether to tell this frame that it runs uncompiled."""
-
-    def branch(self, condition: fx.Node, frame: Frame, may_break: bool) -> GuardedValue | None:
-        """The value of a condition. None leaves it to Dynamo, which breaks the graph."""
-
-
-def stepper(stock: Callable[[Any], bool], observer_of: Callable[[Any], PathObserver | None]) -> Any:
-    """Wraps the method that traces one bytecode instruction."""
-
-    def step(self: Any) -> bool:
-        module = str(self.f_globals.get("__name__"))
-        asks = module.startswith("transformers.") and self.instruction_pointer is not None
-        if not asks or not (observer := observer_of(self)):
-            return stock(self)
-        instruction, watched = self.instructions[self.instruction_pointer], module in _WATCHED
-        if watched and instruction.opname.startswith(_TESTS) and "NONE" not in instruction.opname:
-            _decide(self, observer)
-        going_on = stock(self)
-        questions = _QUESTIONS if watched else _OF_EXPORT
-        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in questions:
-            _answer(self, observer, instruction.argval)
-        return going_on
-
-    return step
+def _call_function(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
+    function = self.value
+    if function is torch.cuda.is_current_stream_capturing:
+        capturing = is_capturing()
+        # transformers' `is_tracing` only avoids read-backs, and their guards fail in a capture.
+        if capturing or not any(frame.code.co_name == "is_tracing" for frame in stack_of(tx)):
+            guard_capturing()
+        return variables.ConstantVariable.create(capturing)
+    asks = variables.torch.tracing_state_functions().get(function)
+    about_export = function is torch.compiler.is_exporting
+    if asks and paths.reports_not_tracing(list(stack_of(tx)), about_export):
+        return variables.ConstantVariable.create(False)
+    return stock(self, tx, *args)
 
 
-def _no(tensor: Any = None) -> bool:
-    return False
+def _call_skipped(stock: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
+    """transformers' `is_tracing` also asks XPU, which Dynamo does not trace."""
+    if self.value is torch.xpu.is_current_stream_capturing and not torch.xpu.is_initialized():
+        return variables.ConstantVariable.create(False)
+    return stock(self, *args)
 
 
-def _answer(tx: Any, observer: PathObserver, question: str) -> None:
-    if tx.f_code.co_name in _NEEDS_THE_TRUTH:
-        return
-    if question == "is_tracing" and is_capturing():  # eager says yes then too
-        guard_capturing()
-    elif observer.reports_not_tracing(next(stack_of(tx))):
-        place = -2 if type(tx.stack[-1]).__name__ == "NullVariable" else -1
-        tx.stack[place] = variables.UserFunctionVariable(_no)  # type: ignore[arg-type]
+def _step(stock: Any, paths: PathObserver, tx: Any) -> Any:
+    """Traces one bytecode instruction."""
+    if tx.instruction_pointer is None or not paths.has_asked(tx.f_code):
+        return stock(tx)
+    name = tx.instructions[tx.instruction_pointer].opname
+    on_path = paths.is_on_path(next(stack_of(tx)))
+    if on_path and name.startswith(_TESTS) and "NONE" not in name:
+        _decide(paths, tx)
+    if on_path and name == "FOR_ITER" and may_break(tx) and _length(tx.stack[-1]) > MAX_UNROLLED:
+        break_graph(paths, "the uncompiled program runs a long loop here", tx.parent is None)
+    try:
+        return stock(tx)
+    except (exc.Unsupported, exc.UserError, exc.SpeculationRestartAnalysis):
+        if on_path:
+            paths.note_break(list(stack_of(tx)), "Dynamo cannot trace the uncompiled path here")
+        raise
 
 
-def _decide(tx: Any, observer: PathObserver) -> None:
+def _length(iterator: Any) -> int:
+    return iterator.len if type(iterator).__name__ == "RangeIteratorVariable" else 0
+
+
+def _decide(paths: PathObserver, tx: Any) -> None:
+    """Replace a tensor that is about to be tested by its value, if that can be known now."""
     condition = tx.stack[-1].realize()
-    if not isinstance(condition, variables.TensorVariable):
-        return
-    may_break = not (tx.output.root_tx.one_graph or tx.output.root_tx.error_on_graph_break)
-    node, frame = condition.as_proxy().node, next(stack_of(tx))
-    if seen := observer.branch(node, frame, may_break):
-        guard_value(tx.output.shape_env, seen)
-        tx.stack[-1] = variables.ConstantVariable.create(seen.value)
+    is_tensor = isinstance(condition, variables.TensorVariable)
+    if is_tensor and (known := paths.evaluate(condition.as_proxy().node)):
+        guard_value(tx.output.shape_env, known)
+        if known.inputs and is_packaging():  # an artifact is often run without its guards
+            _assert_in_graph(tx, condition, known.value)
+        tx.stack[-1] = variables.ConstantVariable.create(known.value)
+
+
+def _assert_in_graph(tx: Any, condition: Any, value: Any) -> None:
+    holds = condition if value else condition.call_method(tx, "logical_not", [], {})
+    text = f"fuserope compiled the path for which {tx.f_code.co_name} finds its test {bool(value)}"
+    message = variables.ConstantVariable.create(text)
+    variables.TorchInGraphFunctionVariable(torch._assert_async).call_function(
+        tx, [holds, message], {}
+    )
+
+
+HOOKS = {
+    FUNCTION_CALL: _call_function,
+    "torch._dynamo.variables:SkipFunctionVariable.call_function(self, tx)": _call_skipped,
+    "torch._dynamo.symbolic_convert:InstructionTranslatorBase.step(self)": _step,
+}

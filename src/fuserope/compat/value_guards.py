@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from fuserope.compat.artifacts import is_packaging
+from fuserope.compat.artifacts import dump_graph, is_packaging, load_graph
 from fuserope.compat.symbols import expression, has_guards
 from fuserope.compat.tracing import python_source
 from fuserope.compat.versions import signature_mismatch
@@ -33,10 +34,12 @@ class GuardedValue(NamedTuple):
     """The nodes of Dynamo's graph that `recipe` copies."""
     waits: bool
     """Whether reading it waits for a GPU."""
+    written: Sequence[fx.Node]
+    """The placeholders that the graph has written to so far. No input may overlap them."""
 
 
 def can_install_guards() -> bool:
-    """A guard that runs Python cannot be saved."""
+    """Whether any function can be a guard. In an artifact, only one that can be pickled can."""
     return has_guards() and not is_packaging() and not signature_mismatch(*NEEDED)
 
 
@@ -44,44 +47,74 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def guard_value(shapes: Any, seen: GuardedValue) -> None:
-    """Keep the compiled frame for calls that give the same value.
+def overlap(inputs: Sequence[Any], written: Sequence[torch.Tensor]) -> bool:
+    """Whether the storage of a tensor among `inputs` meets that of a `written` one."""
 
-    All versions of a frame share one read-back, and a CUDA graph's capture gets none.
-    """
-    arguments = ", ".join(_source(shapes, node) for node in seen.inputs)
-    name = "___foreseen_" + hashlib.sha256((seen.recipe.code + arguments).encode()).hexdigest()[:12]
-    run, expected, waits = seen.recipe.forward, seen.value, seen.waits
+    def spans(values: Sequence[Any]) -> list[tuple[int, int]]:
+        memories = (x.untyped_storage() for x in values if isinstance(x, torch.Tensor))
+        return [(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in memories]
 
-    def holds(frame: dict[str, Any], *inputs: Any) -> bool:
-        if waits and is_capturing():
+    pairs = itertools.product(spans(written), spans(inputs)) if written else ()
+    return any(start < other_end and other < end for (start, end), (other, other_end) in pairs)
+
+
+class _GivesValue:
+    """All versions of a frame share one read-back, and a CUDA graph's capture gets none."""
+
+    def __init__(self, name: str, recipe: fx.GraphModule | bytes, value: Any, waits: bool) -> None:
+        self.recipe = load_graph(recipe) if isinstance(recipe, bytes) else recipe
+        self.name, self.value, self.waits = name, value, waits
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.name, dump_graph(self.recipe), self.value, self.waits)
+
+    def __call__(self, frame: dict[str, Any], inputs: Any, written: Any) -> bool:
+        if (self.waits and is_capturing()) or overlap(inputs, written):
             return False
-        if name not in frame:  # Dynamo makes this dictionary anew for each call
-            frame[name] = run(*inputs).tolist()
-        return bool(frame[name] == expected)
+        if self.name not in frame:  # Dynamo makes this dictionary anew for each call
+            frame[self.name] = self.recipe.forward(*inputs).tolist()
+        return bool(frame[self.name] == self.value)
 
-    if seen.inputs:
-        install_guard(
-            name, holds, f"L, {arguments}", f"fuserope expects {expected} from {arguments}"
+
+def guard_value(shapes: Any, known: GuardedValue) -> None:
+    """Keep the compiled frame for calls that give the same value."""
+    if known.inputs:
+        inputs, written = (
+            ", ".join(_source(shapes, node) for node in nodes)
+            for nodes in (known.inputs, known.written)
         )
+        name = "___value_" + hashlib.sha256((known.recipe.code + inputs).encode()).hexdigest()[:12]
+        check = _GivesValue(name, known.recipe, known.value, known.waits)
+        text = f"fuserope compiled the path for which a test of {inputs} gives {known.value}"
+        install_guard(name, check, f"L, [{inputs}], [{written}]", text)
 
 
 def guard_capturing() -> None:
-    install_guard("___is_capturing", is_capturing, "", "a CUDA graph is being captured")
+    condition = f"___is_capturing() == {is_capturing()}"
+    text = f"a CUDA graph is {'' if is_capturing() else 'not '}being captured"
+    _install(make_guard([condition], text, {"___is_capturing": is_capturing}))
 
 
 def install_guard(name: str, check: Callable[..., bool], arguments: str, text: str) -> None:
     """Keep the frame being compiled for the calls in which `check(arguments)` is true."""
-    from torch._dynamo import guards, source
-
-    scope = {**guards._get_closure_vars(), name: check}
-    call = f"{name}({arguments})"
-    create = functools.partial(_add_check, call=call, text=text, scope=scope)
-    guards.install_guard(source.GlobalStateSource().make_guard(create))
+    _install(make_guard([f"{name}({arguments})"], text, {name: check}))
 
 
-def _add_check(builder: Any, guard: Any, call: str, text: str, scope: dict[str, Any]) -> None:
-    builder.add_python_lambda_leaf_guard_to_root([call], [text], closure_vars=scope)
+def _install(guard: Any) -> None:
+    torch._dynamo.guards.install_guard(guard)
+
+
+def make_guard(conditions: Sequence[str], text: str, scope: Mapping[str, Any]) -> Any:
+    """A guard of Python expressions over `scope` and the frame. It runs after Dynamo's own."""
+    create = functools.partial(_add_check, conditions=conditions, text=text, scope=scope)
+    return torch._dynamo.source.GlobalStateSource().make_guard(create)
+
+
+def _add_check(
+    builder: Any, guard: Any, conditions: Sequence[str], text: str, scope: Mapping[str, Any]
+) -> None:
+    names = {**torch._dynamo.guards._get_closure_vars(), **scope}
+    builder.add_python_lambda_leaf_guard_to_root(conditions, [text], closure_vars=names)
 
 
 def _source(shapes: Any, node: fx.Node) -> str:

@@ -101,9 +101,16 @@ def publish(
 def publish_late(miss: Missed) -> None:
     """Warn of a miss that shows only at run time, and add it to the open reports."""
     warnings.warn(f"fuserope: {miss.detail}", RuntimeWarning, stacklevel=1)
+    publish_miss(miss)
+
+
+def publish_miss(miss: Missed) -> None:
+    """For what belongs to no graph."""
+    log.info("%s at %s: %s", miss.reason, text.place(miss.location), miss.detail)
     with _LOCK:
         for recorder in _recorders:
-            if recorder.thread in (None, threading.get_ident()):
+            mine = recorder.thread in (None, threading.get_ident())
+            if mine and miss not in recorder.report.missed:
                 recorder.report.missed.append(miss)
 
 

@@ -1,0 +1,105 @@
+"""Keeps `torch.utils.checkpoint` in Dynamo's graph as the call that the program made.
+
+Dynamo's own op ignores `use_reentrant` and `preserve_rng_state`, and leaves the random generators
+to AOTAutograd. Run as it is, it recomputes a dropout with another mask.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from fuserope.compat.hooks import FUNCTION_CALL, PathObserver, break_graph, variables
+from fuserope.compat.tracing import HigherOrderOperator
+
+_in_reentrant: ContextVar[bool] = ContextVar("in_reentrant_checkpoint", default=False)
+_GRAD_MODE = "a reentrant checkpoint runs first without gradients, and this one uses the grad mode"
+
+
+class _Checkpoint(HigherOrderOperator):
+    def __call__(self, body: fx.GraphModule, *args: Any, inputs: Any, **options: Any) -> Any:
+        """`args` is all that `body` reads. `inputs` are the tensors that the program passed."""
+        numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+        places = [numbers.get(id(x)) for x in args]
+
+        def run(others: list[Any], *tensors: Tensor) -> Any:
+            return body(*(x if at is None else tensors[at] for x, at in zip(others, places)))
+
+        others = [x if at is None else None for x, at in zip(args, places)]
+        context_fn = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+        return checkpoint(run, others, *inputs, context_fn=context_fn, **options)
+
+
+with contextlib.suppress(ImportError):  # then Dynamo has no checkpoint to replace either
+    wrap_checkpoint = _Checkpoint("wrap_checkpoint")
+
+
+def _call_checkpoint(
+    stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
+    tracer = tx.output.current_tracer
+    inputs = [x.as_proxy() for x in args[1:] if isinstance(x, variables.TensorVariable)]
+    reentrant = "use_reentrant" not in kwargs or kwargs["use_reentrant"].as_python_constant()
+    reentrant = reentrant is not False and torch.is_grad_enabled()
+    if reentrant and not any(x.node.meta["example_value"].requires_grad for x in inputs):
+        break_graph(paths, "no input of this reentrant checkpoint needs a gradient")
+    if "context_fn" in kwargs and not _only_selects(kwargs["context_fn"]):
+        break_graph(paths, "the `context_fn` of this checkpoint may change what its body computes")
+    token = _in_reentrant.set(reentrant or _in_reentrant.get())
+    try:
+        result = stock(self, tx, args, kwargs)
+    finally:
+        _in_reentrant.reset(token)
+    node = next(x for x in reversed(tracer.graph.nodes) if x.target is self.value)
+    if reentrant:
+        _check_reentrant(paths, tx.output.nn_modules[node.args[0].target], result)
+    if tracer.parent:
+        inputs = list(map(tracer.maybe_lift_tracked_freevar_to_input, inputs))
+    node.target = wrap_checkpoint
+    node.update_kwarg("inputs", [x.node for x in inputs])
+    return result
+
+
+def _only_selects(context_fn: Any) -> bool:
+    """Whether it is for selective checkpointing, which chooses what to save and nothing else."""
+    function = getattr(context_fn, "func", context_fn).realize()
+    code = (
+        getattr(function.as_python_constant(), "__code__", None)
+        if function.is_python_constant()
+        else None
+    )
+    return bool(code and "create_selective_checkpoint_contexts" in (code.co_name, *code.co_names))
+
+
+def _check_reentrant(paths: PathObserver, body: fx.GraphModule, result: Any) -> None:
+    parts = result.items if isinstance(result, variables.TupleVariable) else [result]
+    if not all(isinstance(x, variables.TensorVariable) or x.is_python_constant() for x in parts):
+        break_graph(paths, "this reentrant checkpoint returns tensors that autograd does not see")
+    if any(node.target is torch._C._set_grad_enabled for node in body.graph.nodes):
+        break_graph(paths, _GRAD_MODE)
+
+
+def _call_function(stock: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
+    if self.value is torch.is_grad_enabled and _in_reentrant.get():
+        break_graph(paths, _GRAD_MODE)
+    return stock(self, *args)
+
+
+def _check_side_effect(stock: Any, paths: PathObserver, self: Any, item: Any) -> Any:
+    """transformers and kernels set this stand-in for a `ContextVar` in a layer, and reset it."""
+    kind = item.value_type if isinstance(item, variables.UserDefinedObjectVariable) else object
+    return kind.__name__ == "CompileableContextVar" or stock(self, item)
+
+
+HOOKS = {
+    "torch._dynamo.variables.higher_order_ops:CheckpointHigherOrderVariable._call_function"
+    "(self, tx, args, kwargs)": _call_checkpoint,
+    FUNCTION_CALL: _call_function,
+    "torch._dynamo.side_effects:SideEffects.check_allowed_side_effect"
+    "(self, item)": _check_side_effect,
+}

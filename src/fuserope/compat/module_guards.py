@@ -1,0 +1,83 @@
+"""The guards that Dynamo leaves out to save time: on hooks, and on the metadata of weights.
+
+It ignores a hook that is added after compiling. It also skips a tensor while the dict that holds
+it is unchanged, and so misses `.half()`, `.to(...)` and `.data = ...`. Turning its own guards on
+costs several times as much as the one function that is generated here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from fuserope.compat.value_guards import make_guard
+
+NEEDED = (
+    "torch._C._dynamo.guards:TensorGuards",
+    "torch._dynamo.guards:GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT",
+    "torch._dynamo.source:LocalSource",
+)
+Sizes = Sequence[Sequence[int | None]]
+
+
+def guard_modules(output: Any) -> None:
+    """Add both guards to the `OutputGraph` of a frame that has been traced."""
+    hooks: dict[str, None] = {}
+    tensors = {}
+    for guard in output.guards:
+        source, kind = guard.originating_source, guard.create_fn_name()
+        if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.member.endswith("_hooks"):
+            hooks[f"{source.base.name}.__dict__[{source.member!r}]"] = None
+        elif kind == "TENSOR_MATCH" and not isinstance(source, torch._dynamo.source.LocalSource):
+            frame = {"L": output.local_scope, "G": output.global_scope}
+            tensor = eval(source.name, frame, torch._dynamo.guards._get_closure_vars())
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+                tensors[id(tensor)] = source, tensor
+    conditions = [f"not {table}" for table in hooks]
+    scope: dict[str, Any] = {"___count_global_hooks": _count_global_hooks}
+    if hooks:
+        conditions.append(f"___count_global_hooks() == {_count_global_hooks()}")
+    if tensors:
+        layouts = [output.input_source_to_sizes_strides[x] for x, _ in tensors.values()]
+        sizes, strides = ([_static(x[key]) for x in layouts] for key in ("size", "stride"))
+        scope["___same_metadata"] = _SameMetadata(sizes, strides)
+        conditions.append(f"___same_metadata({', '.join(x.name for x, _ in tensors.values())})")
+    if conditions:
+        text = "fuserope expects no new hook, and the same dtype, device and layout of each weight"
+        output.guards.add(make_guard(conditions, text, scope))
+
+
+def _count_global_hooks() -> tuple[int, ...]:
+    return (
+        len(modules._global_forward_hooks),
+        len(modules._global_forward_pre_hooks),
+        len(modules._global_backward_hooks),
+        len(modules._global_backward_pre_hooks),
+    )
+
+
+def _static(numbers: Sequence[Any]) -> list[int | None]:
+    return [n if type(n) is int else None for n in numbers]
+
+
+class _SameMetadata:
+    """Compares tensors with those of its first call, which Dynamo has checked in full."""
+
+    def __init__(self, sizes: Sizes, strides: Sizes) -> None:
+        self.sizes, self.strides = sizes, strides
+        self.guards: Any = None
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.sizes, self.strides)
+
+    def __call__(self, *tensors: Tensor) -> bool:
+        if self.guards is None:
+            kind: Any = torch._C._dynamo.guards.TensorGuards
+            self.guards = kind(
+                *tensors, dynamic_dims_sizes=self.sizes, dynamic_dims_strides=self.strides
+            )
+        return bool(self.guards.check(*tensors))
