@@ -37,19 +37,21 @@ class InductorPass(CustomGraphPass):
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self.options = own_options(options, exact=False)
 
-    def __call__(self, graph: fx.Graph) -> None:
+    def _passes(self, graph: fx.Graph) -> list[Pass]:
         checks: list[Check] = [check_storable]
         if not (self.options.exact or self.options.strict):
             checks.append(leave_to_inductor)
-        passes: list[Pass] = [inline_definitions, *HOISTS, partial(fuse, checks=checks)]
+        return [inline_definitions, *HOISTS, partial(fuse, checks=checks)]
+
+    def __call__(self, graph: fx.Graph) -> None:
         context = Context(replace(self.options, glue=False))
         module = graph.owning_module or fx.GraphModule({}, graph)
-        module = rewritten_copy(module, [*passes, decompose], context, write_in_place)
+        module = rewritten_copy(module, [*self._passes(graph), decompose], context, write_in_place)
         if _nodes(module.graph) != _nodes(graph):
             _refill(graph, module.graph)
 
     def uuid(self) -> str:
-        text = repr((source_digest(), self.options, definitions_digest()))
+        text = repr((type(self), source_digest(), self.options, definitions_digest()))
         return hashlib.sha256(text.encode()).hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,6 +61,14 @@ class InductorPass(CustomGraphPass):
     def __setstate__(self, state: dict[str, Any]) -> None:
         load_definitions(state.pop("definitions", {}))
         self.__dict__ = state
+
+
+class _ForwardPass(InductorPass):
+    """Leaves a backward graph to Inductor, which fuses a rotation with the sums around it."""
+
+    def _passes(self, graph: fx.Graph) -> list[Pass]:
+        backward = any(x.name.startswith("tangents") for x in graph.find_nodes(op="placeholder"))
+        return [] if backward else super()._passes(graph)
 
 
 def _nodes(graph: fx.Graph) -> list[tuple[str, Any]]:
@@ -108,7 +118,7 @@ def compile_with_inductor(
             run_passes(module, inputs, [localise, *HOISTS, hoist_mask_bias], context, original)
         context.remarks[:0] = captured
     try:  # The pass does not run on a cache hit, so a report needs a miss.
-        ours = InductorPass({"fuserope.strict": strict})
+        ours = _ForwardPass({"fuserope.strict": strict})
         return inductor.compile(module, inputs, ours, cached=not wants_graphs())
     except Exception as error:
         if strict or isinstance(error, DYNAMO_SIGNALS):
