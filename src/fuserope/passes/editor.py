@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Container, Iterable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,9 +14,10 @@ from torch import Tensor, fx
 
 from fuserope.compat.dtensor import shard
 from fuserope.compat.symbols import expression
-from fuserope.compat.tracing import size_node, without_guards
+from fuserope.compat.tracing import enable_python_dispatcher, size_node, without_guards
 from fuserope.graph.examples import call, example, set_example, substitute, tensors_in
 from fuserope.graph.flow import Flow, Storage, storages
+from fuserope.graph.operands import free_symbols
 from fuserope.graph.trace import Mode
 from fuserope.graph.walk import reached
 
@@ -153,7 +155,13 @@ class Editor:
 def evaluate(node: fx.Node, mode: Mode) -> Any:
     """Run `node` on the fake values of its arguments."""
     fake: Any = next(x for other in node.graph.nodes for x in tensors_in(example(other)))
-    with without_guards(shard(fake).fake_mode), mode.without_autograd():  # type: ignore[attr-defined]
+    given = tensors_in([example(source) for source in node.all_input_nodes])
+    symbolic = free_symbols(*(size for x in given for size in x.shape))
+    with (
+        without_guards(shard(fake).fake_mode),  # type: ignore[attr-defined]
+        mode.without_autograd(),
+        enable_python_dispatcher() if symbolic else nullcontext(),  # some C++ ops take no symbols
+    ):
         torch.set_grad_enabled(mode.grad)
         return call(node, *fx.map_arg((node.args, node.kwargs), example))
 
