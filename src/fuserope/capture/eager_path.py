@@ -20,6 +20,7 @@ from torch import fx
 from fuserope.capture.guarded_values import evaluate_early
 from fuserope.capture.tracing_branches import Effect, branch_at
 from fuserope.compat.dynamo_patch import is_graph_break, skip_frame
+from fuserope.compat.flex_attention import COMPILES_UNLESS_TRACED
 from fuserope.compat.frames import Frame
 from fuserope.compat.value_guards import GuardedValue
 from fuserope.ir.remarks import Location, Missed, Reason
@@ -36,6 +37,7 @@ _SAME_VALUES = {
     ("transformers.utils.import_utils", "torch_compilable_check"),
     ("transformers.utils.generic", "_register_model_output_pytree_node"),
     ("transformers.integrations.moe", "_can_use_grouped_mm"),
+    COMPILES_UNLESS_TRACED,
 }
 """Functions whose traced path has the same bits, and whose uncompiled path cannot be traced."""
 _ADVICE = "Allow the graph break. The option `fuserope.exact`: False avoids it, with other bits."

@@ -6,7 +6,6 @@ to AOTAutograd. Run as it is, it recomputes a dropout with another mask.
 
 from __future__ import annotations
 
-import contextlib
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,29 +13,32 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from fuserope.compat.hooks import FUNCTION_CALL, PathObserver, break_graph, variables
-from fuserope.compat.tracing import HigherOrderOperator
+from fuserope.compat.hooks import (
+    FUNCTION_CALL,
+    SIDE_EFFECT,
+    PathObserver,
+    break_graph,
+    higher_order_op,
+    last_call,
+    variables,
+)
 
 _in_reentrant: ContextVar[bool] = ContextVar("in_reentrant_checkpoint", default=False)
 _GRAD_MODE = "a reentrant checkpoint runs first without gradients, and this one uses the grad mode"
 
 
-class _Checkpoint(HigherOrderOperator):
-    def __call__(self, body: fx.GraphModule, *args: Any, inputs: Any, **options: Any) -> Any:
-        """`args` is all that `body` reads. `inputs` are the tensors that the program passed."""
-        numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
-        places = [numbers.get(id(x)) for x in args]
+@higher_order_op
+def wrap_checkpoint(body: fx.GraphModule, *args: Any, inputs: Any, **options: Any) -> Any:
+    """`args` is all that `body` reads. `inputs` are the tensors that the program passed."""
+    numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+    places = [numbers.get(id(x)) for x in args]
 
-        def run(others: list[Any], *tensors: Tensor) -> Any:
-            return body(*(x if at is None else tensors[at] for x, at in zip(others, places)))
+    def run(others: list[Any], *tensors: Tensor) -> Any:
+        return body(*(x if at is None else tensors[at] for x, at in zip(others, places)))
 
-        others = [x if at is None else None for x, at in zip(args, places)]
-        context_fn = body.meta.get("_checkpoint_context_fn", noop_context_fn)
-        return checkpoint(run, others, *inputs, context_fn=context_fn, **options)
-
-
-with contextlib.suppress(ImportError):  # then Dynamo has no checkpoint to replace either
-    wrap_checkpoint = _Checkpoint("wrap_checkpoint")
+    others = [x if at is None else None for x, at in zip(args, places)]
+    context_fn = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+    return checkpoint(run, others, *inputs, context_fn=context_fn, **options)
 
 
 def _call_checkpoint(
@@ -55,7 +57,7 @@ def _call_checkpoint(
         result = stock(self, tx, args, kwargs)
     finally:
         _in_reentrant.reset(token)
-    node = next(x for x in reversed(tracer.graph.nodes) if x.target is self.value)
+    node = last_call(tracer, self.value)
     if reentrant:
         _check_reentrant(paths, tx.output.nn_modules[node.args[0].target], result)
     if tracer.parent:
@@ -100,6 +102,5 @@ HOOKS = {
     "torch._dynamo.variables.higher_order_ops:CheckpointHigherOrderVariable._call_function"
     "(self, tx, args, kwargs)": _call_checkpoint,
     FUNCTION_CALL: _call_function,
-    "torch._dynamo.side_effects:SideEffects.check_allowed_side_effect"
-    "(self, item)": _check_side_effect,
+    SIDE_EFFECT: _check_side_effect,
 }

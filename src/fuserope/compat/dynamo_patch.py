@@ -25,6 +25,7 @@ from torch import fx
 from fuserope.compat import (
     checkpoint,
     dynamo_rewrites,
+    flex_attention,
     inner_compiles,
     library_paths,
     module_guards,
@@ -33,7 +34,7 @@ from fuserope.compat import (
 from fuserope.compat.artifacts import saving_for
 from fuserope.compat.collector import young_objects_only
 from fuserope.compat.frames import Frame, made_by_the_frame, stack_of
-from fuserope.compat.hooks import PathObserver, exc, unwrap, variables
+from fuserope.compat.hooks import SIDE_EFFECT, PathObserver, exc, unwrap, variables
 from fuserope.compat.imports import when_imported
 from fuserope.compat.value_guards import GuardedValue, guard_value
 from fuserope.compat.versions import private, signature_mismatch
@@ -49,7 +50,7 @@ _NEEDED = (
 )
 _PATH_HOOKS = [
     hook
-    for part in (library_paths, dynamo_rewrites, inner_compiles, checkpoint)
+    for part in (library_paths, dynamo_rewrites, inner_compiles, flex_attention, checkpoint)
     for hook in part.HOOKS.items()
 ]
 # These instructions change only the temporaries of a comprehension or of a call.
@@ -301,6 +302,5 @@ _READ_BACK_HOOKS: dict[str, Any] = {
     "(self, tx, name, args, kwargs)": _call_method,
     "torch._dynamo.output_graph:SubgraphTracer.create_proxy"
     "(self, kind, target, args, kwargs)": _create_proxy,
-    "torch._dynamo.side_effects:SideEffects.check_allowed_side_effect"
-    "(self, item)": _check_side_effect,
+    SIDE_EFFECT: _check_side_effect,
 }

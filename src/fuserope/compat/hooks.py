@@ -6,7 +6,7 @@ the frame's `PathObserver`, and then the method's own arguments.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any, NoReturn, Protocol
 
@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from fuserope.compat.frames import Frame, stack_of
+from fuserope.compat.tracing import HigherOrderOperator
 from fuserope.compat.value_guards import GuardedValue
 from fuserope.compat.versions import private
 
@@ -21,6 +22,7 @@ exc, variables = private("torch._dynamo.exc"), private("torch._dynamo.variables"
 FUNCTION_CALL = (
     "torch._dynamo.variables:TorchInGraphFunctionVariable.call_function(self, tx, args, kwargs)"
 )
+SIDE_EFFECT = "torch._dynamo.side_effects:SideEffects.check_allowed_side_effect(self, item)"
 
 
 class PathObserver(Protocol):
@@ -56,6 +58,27 @@ def break_graph(paths: PathObserver, cause: str, skip_frame: bool = False) -> No
     """Leave the current instruction to Python, or with `skip_frame` the whole function."""
     paths.note_break(current_stack(), cause)
     raise exc.Unsupported(cause, "fuserope", skip_frame)
+
+
+def value_of(output: Any, source: Any) -> Any:
+    """The real object that one of Dynamo's sources stands for."""
+    frame = {"L": output.local_scope, "G": output.global_scope}
+    return eval(source.name, frame, torch._dynamo.guards._get_closure_vars())
+
+
+def higher_order_op(function: Callable[..., Any]) -> Any:
+    """Registers an op that calls `function`, so that graphs which use it can be saved."""
+    try:
+        name = function.__name__
+        return type(name, (HigherOrderOperator,), {"__call__": staticmethod(function)})(name)
+    except ImportError:
+        return function
+
+
+def last_call(tracer: Any, op: Any) -> fx.Node:
+    """The node that Dynamo has just made for `op`."""
+    node: fx.Node = next(x for x in reversed(tracer.graph.nodes) if x.target is op)
+    return node
 
 
 def unwrap(compiler: Any) -> tuple[Any, Mapping[str, Any]]:

@@ -1,16 +1,17 @@
 """Calls what the program has compiled with another backend, rather than tracing into it.
 
-Its bits are that backend's. `torch.compile(flex_attention)` is the usual case: only Inductor has
-its kernel, and the traced op runs the dense formula.
+In the uncompiled program that code has the other backend's bits.
 """
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from fuserope.compat import flex_attention
 from fuserope.compat.hooks import (
     FUNCTION_CALL,
     PathObserver,
@@ -27,14 +28,22 @@ def _is_foreign(paths: PathObserver, function: Any) -> bool:
     """Whether `function` is a result of `torch.compile` that may change the bits."""
     if not (inspect.isfunction(function) and hasattr(function, "get_compiler_config")):
         return False
-    callback = inspect.getclosurevars(function).nonlocals.get("callback")
-    return not (callback and paths.is_exact(*unwrap(callback)))
+    return not paths.is_exact(*_backend_of(function))
 
 
-def _call_wrapper(stock: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
-    if _is_foreign(paths, self.wrapper_obj):
-        break_graph(paths, _CAUSE)
-    return stock(self, *args)
+def _backend_of(function: Any) -> tuple[Any, Mapping[str, Any]]:
+    return unwrap(inspect.getclosurevars(function).nonlocals.get("callback"))
+
+
+def _call_wrapper(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
+    if not _is_foreign(paths, self.wrapper_obj):
+        return stock(self, tx, *args)
+    backend, function = _backend_of(self.wrapper_obj)[0], self.wrapper_obj.__wrapped__
+    if function in flex_attention.FUNCTIONS and type(backend) is torch._TorchCompileInductorWrapper:
+        inner = variables.UserFunctionVariable(function)
+        settings = {"options": backend.config, "dynamic": backend.dynamic}
+        return flex_attention.trace_compiled(tx, inner, *args, **settings)
+    break_graph(paths, _CAUSE)
 
 
 def _call_method(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from fuserope.compat.hooks import value_of
 from fuserope.compat.value_guards import make_guard
 
 NEEDED = (
@@ -33,8 +34,7 @@ def guard_modules(output: Any) -> None:
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.member.endswith("_hooks"):
             hooks[f"{source.base.name}.__dict__[{source.member!r}]"] = None
         elif kind == "TENSOR_MATCH" and not isinstance(source, torch._dynamo.source.LocalSource):
-            frame = {"L": output.local_scope, "G": output.global_scope}
-            tensor = eval(source.name, frame, torch._dynamo.guards._get_closure_vars())
+            tensor = value_of(output, source)
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
                 tensors[id(tensor)] = source, tensor
     conditions = [f"not {table}" for table in hooks]
