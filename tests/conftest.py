@@ -7,7 +7,7 @@ import torch
 
 import fuserope  # noqa: F401  registers the backend in a source tree
 from fuserope.kernels import lower
-from fuserope.kernels.custom_ops import prepare
+from fuserope.kernels.custom_ops import plan_op, prepare
 from fuserope.kernels.exact import verify
 from fuserope.kernels.target import interpreting
 
@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
 def fresh_compiler():
     torch.compiler.reset()
     lower.lowerings.clear()
+    for op in plan_op._OPS.values():  # or earlier tests would decide which regions get C++ loops
+        op.runner._calls = 0
     torch.manual_seed(0)
 
 

@@ -84,7 +84,7 @@ def _extreme(name: str, sign: str) -> Arithmetic:
         "interpreter": f"tl.where({first}, {{0}}, {{1}})",
         "any": f"tl.{name}({{}}, {{}}, tl.PropagateNan.ALL)",
     }
-    return Arithmetic(reference, triton, f"{first} ? {{0}} : {{1}}")
+    return Arithmetic(reference, triton)
 
 
 ENTRIES = {

@@ -11,13 +11,14 @@ import torch
 from fuserope.ir.primitives import arithmetic, logic
 from fuserope.kernels.codegen.code import Code
 
-STORED = {
-    torch.bfloat16: "uint16_t",
+NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+"""These are held as floats. Each has the functions `load_`, `round_` and `store_`."""
+STORED = dict.fromkeys(NARROW, "uint16_t") | {
     torch.float32: "float",
     torch.float64: "double",
     torch.bool: "uint8_t",
 }
-HELD = STORED | {torch.bfloat16: "float", torch.bool: "bool"}
+HELD = STORED | dict.fromkeys(NARROW, "float") | {torch.bool: "bool"}
 """The type of a variable."""
 OPERATIONS = {
     **{op: entry.cpp for op, entry in arithmetic.ENTRIES.items() if entry.cpp},
@@ -35,8 +36,26 @@ template <class To, class From> inline To as(From x) {
 }
 inline float number(uint32_t x) { return as<float>(x); }
 inline uint32_t bits(float x) { return as<uint32_t>(x); }
-inline float to_bf16(float x) {
+
+inline float load_bf16(uint32_t x) { return number(x << 16); }
+inline uint32_t store_bf16(float x) { return bits(x) >> 16; }
+inline float round_bf16(float x) {
     return number(x != x ? 0x7FC00000 : (bits(x) + 0x7FFF + (bits(x) >> 16 & 1)) & 0xFFFF0000);
+}
+
+// Compilers do not vectorise their own float16. The exponents' biases differ by 112.
+inline float load_fp16(uint32_t x) {
+    uint32_t infinite = (x & 0x7C00) == 0x7C00 ? 0x70000000 : 0;
+    return number((x & 0x8000) << 16 | (x & 0x7FFF) << 13 | infinite) * 0x1p112f;
+}
+inline uint32_t store_fp16(float x) {
+    return (bits(x) >> 16 & 0x8000) | (bits(x * 0x1p-112f) >> 13 & 0x7FFF);
+}
+inline float round_fp16(float x) {  // adding a number 2^13 times as large drops 13 bits
+    float size = __builtin_fabsf(x), bounded = size < 0x1p16f ? size : 0x1p16f;
+    float large = number(bits(bounded > 0x1p-14f ? bounded : 0x1p-14f) & 0x7F800000) * 0x1p13f;
+    size = size + large - large;
+    return __builtin_copysignf(size > 65504 ? __builtin_inff() : size, x);
 }
 
 // Some compilers contract despite their flags. None can look through an unknown `zero`.
@@ -102,13 +121,3 @@ class CppCode(Code):
 
 def literal(number: float) -> str:
     return number.hex().replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
-
-
-def widened(element: str, dtype: torch.dtype) -> str:
-    """An element of memory, as a number."""
-    return f"number(uint32_t({element}) << 16)" if dtype == torch.bfloat16 else element
-
-
-def narrowed(number: str, dtype: torch.dtype) -> str:
-    """A number that is already rounded to `dtype`, as an element of memory."""
-    return f"bits({number}) >> 16" if dtype == torch.bfloat16 else number

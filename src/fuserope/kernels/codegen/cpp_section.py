@@ -19,7 +19,7 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Var
 from fuserope.ir.plan import Layout
 from fuserope.ir.values import Unsupported, in_order
-from fuserope.kernels.codegen.cpp_code import HELD, OPERATIONS, CppCode, literal, narrowed, widened
+from fuserope.kernels.codegen.cpp_code import HELD, NARROW, OPERATIONS, CppCode, literal
 from fuserope.kernels.schedule.lanes import lanes_of
 from fuserope.kernels.schedule.sections import Assignment, Section
 
@@ -28,6 +28,10 @@ MAX_COLUMNS = 4096
 
 def _has_lanes(term: Expr) -> bool:
     return any(map(lanes_of, term.vars))
+
+
+def _converted(step: str, text: str, dtype: torch.dtype) -> str:
+    return f"{step}_{NARROW[dtype]}({text})" if dtype in NARROW else text
 
 
 def _check_reads(group: Sequence[Assignment], written: set[int]) -> None:
@@ -151,7 +155,7 @@ class LoopPrinter:
             word = f"bits({values.pop(low)}) >> 16 | (bits({values.pop(high)}) & 0xFFFF0000)"
             self.code.line(f"*(Pair*)&{self._element(low)} = {word};")
         for place, value in values.items():
-            self.code.line(f"{self._element(place)} = {narrowed(value, place.dtype)};")
+            self.code.line(f"{self._element(place)} = {_converted('store', value, place.dtype)};")
 
     def _pairs(self, accesses: Iterable[Expr]) -> dict[Expr, Expr]:
         """Neighbours in bfloat16 are one 32-bit word, which needs no shuffle to take apart."""
@@ -197,7 +201,7 @@ class LoopPrinter:
             first, selection = self.halves[term]
             return f"number(*(Pair*)&{self._element(first)} {selection})"
         if term.op == "load":
-            return widened(self._element(term), term.dtype)
+            return _converted("load", self._element(term), term.dtype)
         if term.op in ("number", "nothing"):
             return literal(float(term.attrs.number if term.attrs else 0))
         if term.op == "argument":
@@ -209,6 +213,6 @@ class LoopPrinter:
         if term.op not in OPERATIONS:
             raise Unsupported(f"C++ loops have no {term.op}")
         text = OPERATIONS[term.op].format(*map(self._term, term.args))
-        if term.dtype == torch.bfloat16:
-            return text if term.op in ("neg", "select") else f"to_bf16({text})"
-        return f"opaque({text}, zero)" if term.op == "mul" else text
+        if term.op == "mul" and term.dtype not in NARROW:
+            return f"opaque({text}, zero)"
+        return text if term.op in ("neg", "select") else _converted("round", text, term.dtype)

@@ -18,7 +18,7 @@ from fuserope.kernels.target import runs_kernels
 
 LARGE_ELEMENTS = 2**20
 """With so many in its results, a region's loops are built before its first call."""
-HOT_CALLS = 256
+HOT_CALLS = 1000
 """Any other region waits for so many calls, since a build takes some tenths of a second."""
 
 

@@ -20,6 +20,8 @@ from fuserope.kernels.exact.orders import columns
 
 _VECTOR_BYTES = 32, 16
 """Sums use AVX2 even where there is AVX-512."""
+MAX_ROW = GRAIN_SIZE // 2
+"""A row is kept on the stack, and ATen's threads would share a much longer one."""
 COMPLEX_VECTOR = 8
 """ATen multiplies so many complex numbers without contraction. It may contract in fewer."""
 
@@ -42,7 +44,7 @@ def reads_other_dtypes(value: Value) -> bool:
 def _orders(value: Value) -> list[Cascade]:
     """`SumKernel.cpp`. Threads never share a row, and take columns in runs of 128 bytes."""
     (x,), (strides,) = value.args, value.attrs
-    if x.dtype.itemsize == 2:
+    if x.dtype.itemsize == 2 or not isinstance(x.shape[-1], int) or x.shape[-1] > MAX_ROW:
         return []
     if strides[-1] == 1:
         lanes = (size // x.dtype.itemsize for size in _VECTOR_BYTES)
