@@ -88,6 +88,8 @@ def main():
             print(f"\n{name}\n{results.table(found['suites'].get(name, []))}", flush=True)
     if swept := found["suites"].get("sweep"):
         print(results.sweep_summary(swept))
+    if on_cpu := found["suites"].get("cpu"):
+        print(results.cpu_summary(on_cpu))
     if charted := [r for name in ("models", "other-models") for r in found["suites"].get(name, [])]:
         results.chart(charted, found["machine"], options.out / "models.png")
     notice(f"wrote {options.out}" + "".join(f"\nfailed: {name}" for name in found["failed"]))

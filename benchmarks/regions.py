@@ -8,6 +8,7 @@ from benchmarks import peers, timing
 from benchmarks.cases import REGIONS, Contender
 from benchmarks.timing import WITH_INDUCTOR
 from fuserope.check.timing import copy_floor_us, device_us, input_sets
+from fuserope.kernels.custom_ops.cpu_loops import HOT_CALLS
 
 TUNED = {"combo_kernels": True, "coordinate_descent_tuning": True}
 
@@ -43,31 +44,49 @@ def moved_bytes(region, args, results):
     return sum(x.nbytes for x in (*read, *results)) + region.written(*args)
 
 
-def measure(region, names, device="cuda"):
-    make = partial(make_inputs, region, device)
-    rivals, records = contenders(region, device, names), {}
-    want = region.eager(*make(0))
+def first_calls(region, rivals, make):
+    """A record for each contender with its accuracy, and the bytes that the region must move."""
+    want, records = region.eager(*make(0)), {}
     moved = moved_bytes(region, make(), want)
     for name, (function, adapt) in rivals.items():
         accuracy = timing.accuracy(function(*adapt(*make(0))), want)
         records[name] = {"case": region.name, "contender": name, "mb": moved / 1e6, **accuracy}
-    del want
+    return records, moved
+
+
+def measure(region, names):
+    make, rivals = partial(make_inputs, region, "cuda"), contenders(region, "cuda", names)
+    records, moved = first_calls(region, rivals, make)
     yield
-    if device == "cuda":
-        sets, floor = input_sets(make, moved), copy_floor_us(moved)
-        for name, (function, adapt) in rivals.items():
-            us = device_us(function, [adapt(*args) for args in sets])
-            records[name] |= {"us": us, "times_floor": us / floor}
-        del sets
-    else:
-        calls = {name: partial(f, *adapt(*make())) for name, (f, adapt) in rivals.items()}
-        repeats = min(max(int(5e7 // moved), 1), 50)
-        for name, us in timing.wall_us(calls, repeats, rounds=7 if moved > 1e8 else 101).items():
-            records[name]["us"] = us
-        del calls
+    sets, floor = input_sets(make, moved), copy_floor_us(moved)
+    for name, (function, adapt) in rivals.items():
+        us = device_us(function, [adapt(*args) for args in sets])
+        records[name] |= {"us": us, "times_floor": us / floor}
+    del sets
     yield list(records.values())
-    for name, (function, adapt) in rivals.items() if device == "cuda" else ():
+    for name, (function, adapt) in rivals.items():
         records[name]["launches"] = len(timing.launches(partial(function, *adapt(*make()))))
+
+
+def measure_on_cpu(region):
+    """Minima, since other work on the machine only ever adds time.
+
+    A small region gets its C++ loops after many calls. Its bits and its time are taken after those.
+    """
+    make = partial(make_inputs, region, "cpu")
+    rivals = contenders(region, "cpu", ("eager", "inductor", "fuserope"))
+    args = make()
+    small = sum(x.nbytes for x in args) < 1e7
+    for _ in range(HOT_CALLS * small):
+        rivals["fuserope"].function(*args)
+    del args
+    records, _ = first_calls(region, rivals, make)
+    yield
+    calls = {name: partial(rival.function, *make()) for name, rival in rivals.items()}
+    for name, us in timing.wall_us(calls, 1, 500 if small else 5, min).items():
+        records[name]["us"] = us
+    del calls
+    yield list(records.values())
 
 
 def jobs():
@@ -76,4 +95,4 @@ def jobs():
 
 
 def cpu_jobs():
-    return [partial(measure, region, ("inductor", "fuserope"), "cpu") for region in REGIONS]
+    return [partial(measure_on_cpu, region) for region in REGIONS]

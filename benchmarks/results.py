@@ -60,6 +60,22 @@ def sweep_summary(records):
     )
 
 
+def cpu_summary(records):
+    cases = by_case(records)
+
+    def speedups(rival):
+        return {name: case[rival]["us"] / case["fuserope"]["us"] for name, case in cases.items()}
+
+    exact = sum(not case["fuserope"]["differ"] for case in cases.values())
+    ropes = [ratio for name, ratio in speedups("inductor").items() if "delta" not in name]
+    text = f"cpu: {exact} of {len(cases)} regions have eager's bits"
+    text += f"; at worst {min(speedups('eager').values()):.2f}x eager"
+    if ropes:
+        mean = statistics.geometric_mean(ropes)
+        text += f"; RoPE {mean:.2f}x Inductor (geometric mean of {len(ropes)})"
+    return text
+
+
 def chart(records, machine, path):
     from matplotlib.figure import Figure
 

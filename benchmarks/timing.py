@@ -27,8 +27,8 @@ def compiled(function, contender, **settings):
     return compile_as(contender, copy, **{"dynamic": False, **settings})
 
 
-def wall_us(calls, repeats, rounds=7):
-    """For each named call, the median over `rounds` of its mean wall time, with queued GPU work.
+def wall_us(calls, repeats, rounds=7, summary=statistics.median):
+    """For each named call, the `summary` of `rounds` mean wall times, with queued GPU work.
 
     The calls take turns, in alternating order, so that a drifting clock treats them alike.
     """
@@ -43,7 +43,7 @@ def wall_us(calls, repeats, rounds=7):
                 calls[name]()
             wait()
             times[name].append((time.perf_counter() - start) * 1e6 / repeats)
-    return {name: statistics.median(values) for name, values in times.items()}
+    return {name: summary(values) for name, values in times.items()}
 
 
 def once_us(call):
