@@ -47,10 +47,9 @@ def _call_wrapper(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: An
 
 
 def _call_method(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
-    owner = (
-        self.obj.value_type if isinstance(self.obj, variables.UserDefinedObjectVariable) else None
-    )
-    if _is_foreign(paths, inspect.getattr_static(owner, self.fn.__name__, None)):
+    subject = self.im_self if hasattr(self, "im_self") else self.obj  # renamed in torch 2.16
+    owner = subject.value_type if isinstance(subject, variables.UserDefinedObjectVariable) else None
+    if _is_foreign(paths, inspect.getattr_static(owner, self.get_function().__name__, None)):
         # Dynamo has unwrapped the method, and would call the plain one after a graph break.
         break_graph(paths, _CAUSE, skip_frame=tx.parent is None)
     return stock(self, tx, *args)
