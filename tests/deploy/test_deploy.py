@@ -212,7 +212,8 @@ SAVE_AND_LOAD = {
         "check(torch.compiler.load_compiled_function(open(path + '/f', 'rb')))",
     ),
     "precompile": (
-        "check(torch.compile(rope, backend=backend, options=options)); torch.compiler.save_cache_artifacts()",
+        "check(torch.compile(rope, backend=backend, options=options))\n"
+        "torch.compiler.save_cache_artifacts()",
         "with torch.compiler.set_stance('fail_on_recompile'):\n"
         "    check(torch.compile(rope, backend=backend, options=options))",
     ),

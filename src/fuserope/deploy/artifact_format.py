@@ -6,7 +6,8 @@ import io
 import json
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -39,32 +40,47 @@ def dump(
         index |= {"ops": ops, "runtime": asdict(spec)}
         graphs["rewritten"] = artifacts.dump_graph(Snapshot(module).as_module())
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as file:
-        file.writestr("index.json", json.dumps(index, default=str))
-        for name, data in graphs.items():
-            file.writestr(name, data)
+        for name, data in {"index.json": json.dumps(index, default=str), **graphs}.items():
+            file.writestr(zipfile.ZipInfo(name), data)  # with a fixed date
     return buffer.getvalue()
 
 
 def load(data: bytes) -> Run:
     """Where no rewritten graph is stored, the original one is compiled on its first call."""
     if data.startswith(pickle.PROTO):
-        return artifacts.compiled_again(_original_of_version_1(data))
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as file:
-            parts = {name: file.read(name) for name in file.namelist()}
-        index = json.loads(parts["index.json"])
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise ValueError(f"a saved artifact is truncated or damaged: {error!r}") from error
-    if index["version"] != VERSION:
-        found = f"a saved artifact has version {index['version']!r}"
-        raise ValueError(f"{found}, and this fuserope reads versions 1 and {VERSION}")
+        with _reading():
+            return artifacts.compiled_again(_original_of_version_1(data))
+    index, parts = _unzip(data)
     original = partial(artifacts.load_graph, parts["original"])
-    if "rewritten" not in parts:
+    if "ops" not in index:
         return artifacts.compiled_again(original())
     ops = [plan_op(name, load_op(text)[1]) for name, text in index["ops"].items()]
     with building(op.runner for op in ops):
         module = artifacts.load_graph(parts["rewritten"])
     return entry_point(module, RuntimeSpec.from_dict(index["runtime"]), original)
+
+
+def _unzip(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The index and the graphs, each checked against its checksum."""
+    with _reading():
+        file = zipfile.ZipFile(io.BytesIO(data))
+        index = json.loads(file.read("index.json"))
+        version = index["version"]
+    if version != VERSION:
+        found = f"a saved artifact has version {version!r}"
+        raise ValueError(f"{found}, and this fuserope reads versions 1 and {VERSION}")
+    with _reading():
+        names = ["original", "rewritten"] if "ops" in index else ["original"]
+        return index, {name: file.read(name) for name in names}
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    """A damaged zip file or pickle can raise almost anything."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"a saved artifact is truncated or damaged: {error!r}") from error
 
 
 class _Version1(pickle.Unpickler):
