@@ -10,8 +10,7 @@ import torch
 from fuserope.ir import values
 from fuserope.ir.plan import Layout, Output, Plan
 from fuserope.ir.sizes import symbol
-from fuserope.kernels.launch.executable import Executable
-from fuserope.kernels.lower import lower
+from fuserope.kernels.custom_ops.runner import Operands, Runner
 from fuserope.testing import assert_fuses, assert_refuses
 
 from support.compare import assert_as_eager, reasons
@@ -166,11 +165,10 @@ def test_no_kernel_is_launched_for_sizes_that_leave_its_tensors(start, kernel_de
     part = values.narrow(values.tensor_input(0, (8,), torch.float32), 0, symbol(0), 4)
     layouts = [Layout((size,), (1,), torch.float32) for size in (8, 4)]
     plan = Plan(kernel_device, (layouts[0],), 0, 1, (Output(part, layouts[1]),))
-    kernels = Executable(plan, lambda p, sizes, to, _: lower(p, sizes, {}, to), lambda _: None)
-    x = torch.arange(8.0, device=kernel_device)
-    assert kernels.run([x, 4])[0].tolist() == [4, 5, 6, 7]
+    runner, x = Runner("slice", plan), torch.arange(8.0, device=kernel_device)
+    assert runner(x, 4).tolist() == [4, 5, 6, 7]
     with pytest.raises(values.Unsupported, match="outside a tensor"):
-        kernels.run([x, start])
+        runner.checked(Operands(x.device, plan.inputs, (start,), ()))
 
 
 def test_an_empty_batch_is_no_decode_step():

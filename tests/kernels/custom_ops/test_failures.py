@@ -62,7 +62,8 @@ def test_a_bad_kernel_is_dropped_with_one_warning(fault, kernel_device, monkeypa
     with pytest.warns(RuntimeWarning, match="fuserope") as caught:
         for _ in range(2):
             report = assert_refuses(three_layers, *arguments(kernel_device), reason=reason)
-    assert len(report.missed) == 3
+    glue = fault != "result"  # it is tried on the same nodes, and a failure to run is a miss too
+    assert [miss.reason for miss in report.missed] == [reason] * (3 + glue)
     assert sum("fuserope" in str(warning.message) for warning in caught) == 1
 
 
