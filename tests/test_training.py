@@ -11,18 +11,15 @@ from support.zoo import CASES
 
 
 @pytest.mark.parametrize("name", every_other(["qwen3", "flux"]))
-@pytest.mark.parametrize("backend", ["fuserope_eager", "fuserope"])
-def test_the_loss_curve_is_eagers(backend, name, device, deterministic):
-    if (backend, name, device) == ("fuserope", "flux", "cpu"):
-        pytest.skip("Inductor takes minutes to build it for the CPU")
+def test_the_loss_curve_is_eagers(name, device, deterministic):
     model, _, loss = task(name, device)
     eager = loss_curve(model, loss)
     model, _, loss = task(name, device)
     with fuserope.record() as report:
-        curve = loss_curve(torch.compile(model, backend=backend), loss)
+        curve = loss_curve(torch.compile(model, backend="fuserope"), loss)
     assert_fused(report, 2)
     assert_follows(curve, eager)
-    assert backend == "fuserope" or torch.equal(curve, eager)
+    assert torch.equal(curve, eager)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -36,7 +33,7 @@ def test_gradient_checkpointing_in_transformers(reentrant, device, deterministic
         return [p.grad for p in model.parameters()]
 
     with fuserope.record() as report:
-        got = gradients("fuserope_eager")
+        got = gradients("fuserope")
     assert report.fused and not report.missed, str(report)
     torch.testing.assert_close(got, gradients(None), rtol=0, atol=0)
 
@@ -57,7 +54,7 @@ def test_trainer_ends_with_eagers_weights(device, deterministic, tmp_path):
         return [step["loss"] for step in trainer.state.log_history[:-1]], list(model.parameters())
 
     with fuserope.record() as report:
-        losses, weights = train(torch_compile_backend="fuserope_eager")
+        losses, weights = train(torch_compile_backend="fuserope")
     want_losses, want_weights = train()
     assert report.fused and report.glue and losses == want_losses and losses[-1] < losses[0]
     assert all(map(torch.equal, weights, want_weights))
@@ -73,7 +70,7 @@ def test_a_lora_on_flux_ends_with_eagers_weights(device, deterministic):
         return [loss_curve(wrap(model), loss), *model.parameters()]
 
     with fuserope.record() as report:
-        got = train(lambda model: torch.compile(model, backend="fuserope_eager"))
+        got = train(lambda model: torch.compile(model, backend="fuserope"))
     assert report.fused and all(map(torch.equal, got, train(lambda model: model)))
 
 
@@ -87,6 +84,6 @@ def test_every_gradient_has_eagers_bits(name, dynamic, device, deterministic, ca
         return torch.autograd.grad(loss, weights, materialize_grads=True)
 
     with fuserope.record() as report, caplog.at_level("INFO", "fuserope"):
-        got = gradients(torch.compile(model, backend="fuserope_eager", dynamic=dynamic))
+        got = gradients(torch.compile(model, backend="fuserope", dynamic=dynamic))
     assert report.glue and not report.missed and "runs unfused" not in caplog.text
     assert all(map(torch.equal, got, gradients(model)))

@@ -14,13 +14,8 @@ def tensors(device, *shapes, grad=False):
     return [torch.randn(shape, device=device, requires_grad=grad) for shape in shapes]
 
 
-def assert_close_to_eager(scenario, function, **settings):
-    return assert_as_eager(scenario, function, tolerance=1e-4, **settings)
-
-
 @pytest.mark.parametrize("norm", [lambda x: x, lambda x: rms(x.double()).float()])
-@pytest.mark.parametrize("backend", ["fuserope_eager", "fuserope"])
-def test_a_rotation_that_is_written_back(backend, norm, device):
+def test_a_rotation_that_is_written_back(norm, device):
     def function(x, w, cos, sin):
         q = x @ w
         q[..., :4] = rope(norm(q[..., :4]), cos, sin)
@@ -31,7 +26,7 @@ def test_a_rotation_that_is_written_back(backend, norm, device):
         (w,) = tensors(device, (8, 8), grad=True)
         return torch.autograd.grad(run(x, w, cos, sin).square().sum(), w)
 
-    assert assert_close_to_eager(scenario, function, backend=backend).fused
+    assert assert_as_eager(scenario, function).fused
 
 
 def test_an_input_that_the_caller_overwrites_before_the_backward_pass(device):
@@ -42,7 +37,7 @@ def test_an_input_that_the_caller_overwrites_before_the_backward_pass(device):
         x.zero_()
         return torch.autograd.grad(y.sum(), leaf)
 
-    report = assert_close_to_eager(scenario, lambda x, cos, sin: rope(rms(x.double()), cos, sin))
+    report = assert_as_eager(scenario, lambda x, cos, sin: rope(rms(x.double()), cos, sin))
     assert report.fused[0].norm
 
 
@@ -90,7 +85,7 @@ def test_the_gradient_of_a_returned_intermediate(function, device):
         y, z = run(*tensors(device, (3, 4, 8), grad=True), *tensors(device, (4, 8), (4, 8)))
         return torch.autograd.grad(y.sum() + z.square().sum(), y)
 
-    assert len(assert_close_to_eager(scenario, function).fused) == 1
+    assert len(assert_as_eager(scenario, function).fused) == 1
 
 
 def test_q_and_k_go_backward_one_after_the_other(device):
@@ -106,7 +101,7 @@ def test_q_and_k_go_backward_one_after_the_other(device):
         k.sum().backward()
         return untouched, wq.grad, wk.grad
 
-    assert len(assert_close_to_eager(scenario, function).fused) == 1
+    assert len(assert_as_eager(scenario, function).fused) == 1
 
 
 def test_q_and_k_that_meet_share_a_backward_call_and_a_missing_gradient_stays_none(device):
@@ -122,7 +117,7 @@ def test_q_and_k_that_meet_share_a_backward_call_and_a_missing_gradient_stays_no
         return found, q.grad, k.grad
 
     calls = []
-    assert_close_to_eager(scenario, function)
+    assert_as_eager(scenario, function)
     assert sum(n for name, n in calls[1].items() if "FusedRegionBackward" in name) == 1
 
 
@@ -151,7 +146,7 @@ def test_a_table_that_only_an_unused_result_needs_is_overwritten(device):
         (x,) = tensors(device, (3, 5, 8), grad=True)
         return torch.autograd.grad(run(x, *tensors(device, (5, 4), (5, 4)))[1].sum(), x)
 
-    assert assert_close_to_eager(scenario, function).fused
+    assert assert_as_eager(scenario, function).fused
 
 
 def test_a_tensor_that_is_only_compared_passes_no_gradient_on():
@@ -159,7 +154,7 @@ def test_a_tensor_that_is_only_compared_passes_no_gradient_on():
         return (x * 2).masked_fill(gate > 0, 1)
 
     x, gate = torch.randn(4), torch.randn(4, requires_grad=True)
-    assert not torch.compile(masked, backend="fuserope_eager")(x, gate).requires_grad
+    assert not torch.compile(masked, backend="fuserope")(x, gate).requires_grad
 
 
 def test_an_input_that_only_an_unused_result_needs_may_be_overwritten():
@@ -173,7 +168,7 @@ def test_an_input_that_only_an_unused_result_needs_may_be_overwritten():
         given.detach().mul_(2)
         return torch.autograd.grad(first.sum(), x)[0]
 
-    assert torch.equal(gradient(torch.compile(both, backend="fuserope_eager")), gradient(both))
+    assert torch.equal(gradient(torch.compile(both, backend="fuserope")), gradient(both))
 
 
 def test_a_write_through_data_reaches_the_gradient_as_in_eager(device):
@@ -200,3 +195,26 @@ def test_a_region_that_saves_nothing_is_passed_twice(device):
         return [torch.autograd.grad(y.sum(), x)[0] for y in run(x)]
 
     assert assert_as_eager(scenario, function).glue
+
+
+@pytest.mark.parametrize("overwritten", ["input", "intermediate", "result"])
+def test_overwriting_what_eager_has_saved_raises_as_in_eager(overwritten, device):
+    def function(x, w):
+        given = x.cumsum(0)
+        inner = given * w + 1
+        result = (inner * w).tanh()
+        {"input": given, "intermediate": inner, "result": result}[overwritten].mul_(2)
+        return result.cumsum(0)
+
+    for run in (function, torch.compile(function, backend="fuserope")):
+        y = run(*tensors(device, (5, 8), (8,), grad=True))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def test_a_result_can_be_written_in_place(device):
+    def scenario(run):
+        x, w = tensors(device, (5, 8), (8,), grad=True)
+        return torch.autograd.grad(run(x, w).mul_(2).square().sum(), (x, w))
+
+    assert assert_as_eager(scenario, lambda x, w: F.silu(x * w).transpose(0, 1) + x.T.exp()).glue

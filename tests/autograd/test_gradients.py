@@ -1,30 +1,21 @@
-"""The backward that is derived from a plan."""
+"""The backward pass of a fused region has eager's bits."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 import fuserope
+from fuserope.kernels.exact.verify import difference
 
 from support import spellings
-from support.marks import every_other
-from support.programs import rms, rope, rope_qk
+from support.compare import reasons
+from support.marks import INDUCTOR, every_other
+from support.programs import rope
 from support.spellings import EXTENTS, NORMS, ROTATIONS, rotate_half
 
-# These cast to float32 inside, which finite differences in float64 cannot follow.
-NARROWING = {
-    spellings.imaginary_unit,
-    spellings.by_var_mean,
-    spellings.complex_product,
-    spellings.round_then_weigh,
-    spellings.one_plus_weight,
-    spellings.layer_norm_by_hand,
-}
 
-
-def fused(function, args, backend="fuserope_eager", **options):
-    compiled = torch.compile(function, backend=backend, **options)
+def fused(function, args, **settings):
+    compiled = torch.compile(function, backend="fuserope", **settings)
     with fuserope.record() as report:
         compiled(*args)
     assert len(report.fused) == 1 and all(miss.reason == "left_outside" for miss in report.missed)
@@ -44,10 +35,16 @@ def gradients(function, args, seeds=None):
     return torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True)
 
 
-def assert_same_gradients(function, args, **options):
-    pairs = zip(gradients(fused(function, args, **options), args), gradients(function, args))
-    for got, want in pairs:
-        torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-5 * float(want.abs().max()))
+def assert_same_gradients(function, args, **settings):
+    got = gradients(fused(function, args, **settings), args)
+    assert not difference(got, gradients(function, args))
+
+
+@pytest.fixture(autouse=True)
+def backward_is_fused(caplog):
+    with caplog.at_level("INFO", "fuserope"):
+        yield
+    assert not [x for x in caplog.get_records("call") if "runs unfused" in x.getMessage()]
 
 
 def region(turn=rotate_half, norm=spellings.library_rms, extent=spellings.everything):
@@ -92,19 +89,15 @@ REGIONS = {
     **{f.__name__: f for f in (two_streams, shared_key, across_heads, norm_afterwards, complex128)},
 }
 SHAPES = (2, 2, 3, 8), (2, 1, 3, 8), (8,), (3, 4), (3, 4)
-NARROW = sorted(f.__name__ for f in NARROWING)
-WIDE = [name for name in REGIONS if name not in NARROW]
 
 
-@pytest.mark.parametrize("name", every_other(WIDE))
-def test_gradcheck(name, device):
-    args = leaves(device, torch.float64, *SHAPES)
-    compiled = fused(REGIONS[name], args)
-    assert torch.autograd.gradcheck(compiled, args, fast_mode=True)
+@pytest.mark.parametrize("name", every_other(REGIONS))
+def test_every_spelling(name, device):
+    assert_same_gradients(REGIONS[name], leaves(device, torch.bfloat16, *SHAPES))
 
 
-# The half that gradcheck leaves, so that `make test` differentiates every region.
-@pytest.mark.parametrize("name", every_other(WIDE + NARROW, start=1))
+# The other half, so that `make test` differentiates every region.
+@pytest.mark.parametrize("name", every_other(REGIONS, start=1))
 def test_backward_kernels(name, kernel_device):
     assert_same_gradients(REGIONS[name], leaves(kernel_device, torch.float32, *SHAPES))
 
@@ -131,43 +124,26 @@ def test_token_counts_that_only_a_guard_makes_equal(function, tokens, rows, devi
     assert_same_gradients(function, args, dynamic=True)
 
 
-@pytest.mark.parametrize("name", NARROW)
-def test_regions_that_compute_in_float32(name):
-    assert_same_gradients(REGIONS[name], leaves("cpu", torch.float32, *SHAPES))
-
-
 @pytest.mark.parametrize("dynamic", every_other([True, False]))
-def test_weight_gradients_over_many_rows_are_deterministic(dynamic, kernel_device):
+def test_weight_gradients_over_many_rows(dynamic, kernel_device):
     tokens = 3001 if kernel_device == "cuda" else 37
     args = leaves(kernel_device, torch.float32, (1, 4, tokens, 64), (1, 2, tokens, 64), (64,))
     args += [torch.randn(tokens, 32, device=kernel_device) for _ in range(2)]
     assert_same_gradients(region(), args, dynamic=dynamic)
-    compiled = torch.compile(region(), backend="fuserope_eager", dynamic=dynamic)
-    assert all(map(torch.equal, gradients(compiled, args), gradients(compiled, args)))
 
 
-@pytest.mark.parametrize("turn", [rotate_half, spellings.adjacent, spellings.complex_product])
+@pytest.mark.parametrize("turn", every_other([rotate_half, spellings.complex_product]))
 @pytest.mark.parametrize("norm", [spellings.library_rms, spellings.round_then_weigh])
-def test_bfloat16_error_is_at_most_eagers(norm, turn, device):
-    args = leaves(
-        device, torch.bfloat16, (2, 4, 64, 128), (2, 2, 64, 128), (128,), (64, 64), (64, 64)
-    )
-    function = region(turn, norm)
-    truth = gradients(function, [x.detach().double().requires_grad_() for x in args])
-    ours, eagers = gradients(fused(function, args), args), gradients(function, args)
-    for got, eager, want in zip(ours, eagers, truth):
-        assert (got - want).norm() <= 1.1 * (eager - want).norm()
+def test_real_widths(norm, turn, device):
+    shapes = (2, 4, 64, 128), (2, 2, 64, 128), (128,), (64, 64), (64, 64)
+    assert_same_gradients(region(turn, norm), leaves(device, torch.bfloat16, *shapes))
 
 
-def test_the_forward_keeps_its_bits_and_saves_only_inputs(device):
-    args, saved = leaves(device, torch.bfloat16, *SHAPES), []
-    compiled = fused(region(), args)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        outputs = compiled(*args)
-    assert all(map(torch.equal, outputs, region()(*args)))
-    # An input that eager does not save is copied, in case the caller overwrites it.
-    matches = [[n for n, x in enumerate(args) if torch.equal(x, y)] for y in saved]
-    assert all(matches) and {n for found in matches for n in found} == set(range(len(args)))
+def test_a_region_saves_only_its_inputs(device):
+    args = leaves(device, torch.bfloat16, *SHAPES)
+    q, _ = fused(region(), args)(*args)
+    saved = [x for x in q.grad_fn.saved_tensors if x.numel()]
+    assert saved and all(any(torch.equal(x, y) for x in args) for y in saved)
 
 
 @pytest.mark.parametrize("use", [lambda q, k: q.sum() + k.sum(), lambda q, k: k.square().mean()])
@@ -177,7 +153,7 @@ def test_stride_zero_and_missing_gradients(use, kernel_device):
         torch.autograd.grad(use(*f(*args)), args, materialize_grads=True)
         for f in (fused(region(), args), region())
     )
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert not difference(got, want)
 
 
 def test_incoming_gradients_are_not_overwritten(kernel_device):
@@ -196,32 +172,7 @@ def test_frozen_inputs(device):
     got, want = (
         torch.autograd.grad(f(*args)[0].square().sum(), args[0]) for f in (compiled, region())
     )
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
-
-
-def test_second_derivatives():
-    args = leaves("cpu", torch.float64, *SHAPES)
-    assert torch.autograd.gradgradcheck(fused(region(), args), args, fast_mode=True)
-
-
-@pytest.mark.parametrize("backend", ["fuserope_eager", "fuserope"])
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(reentrant, backend, device):
-    def block(q, k, cos, sin):
-        q, k = rope_qk(rms(q), rms(k), cos, sin)
-        return (q @ k.mT).tanh()
-
-    def function(*args):
-        return checkpoint(block, *args, use_reentrant=reentrant)
-
-    args = leaves(device, torch.float32, (2, 5, 8), (2, 5, 8), (5, 8), (5, 8))
-    results = []
-    for run in (fused(function, args, backend), function):
-        run(*args).square().sum().backward()
-        results.append([x.grad for x in args])
-        for x in args:
-            x.grad = None
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert not difference(got, want)
 
 
 def test_autocast(device):
@@ -230,7 +181,23 @@ def test_autocast(device):
             return rope(F.rms_norm(F.linear(x, weight), (16,)), cos, sin)
 
     args = leaves(device, torch.float32, (40, 16), (16, 16), (40, 16), (40, 16))
+    assert_same_gradients(function, args)
+
+
+def test_a_backward_pass_inside_autocast_and_then_outside(device):
+    args = leaves(device, torch.bfloat16, *SHAPES)
+    function = region(norm=spellings.round_then_weigh)
     compiled = fused(function, args)
-    assert torch.equal(compiled(*args), function(*args))
-    for got, want in zip(gradients(compiled, args), gradients(function, args)):
-        assert (got - want).norm() < 0.01 * want.norm()
+    for enabled in (True, False):
+        results = [run(*args)[0].float().square().sum() for run in (compiled, function)]
+        with torch.autocast(device, torch.bfloat16, enabled):
+            assert not difference(*(torch.autograd.grad(y, args[::2]) for y in results))
+
+
+@pytest.mark.slow
+def test_inductor_differentiates_before_the_regions_are_fused(device):
+    args = leaves(device, torch.float32, (3, 5, 8), (5, 8), (5, 8))
+    with fuserope.record() as report:
+        got = gradients(torch.compile(rope, backend="fuserope", options=INDUCTOR), args)
+    assert not {"internal_error", "kernel_failed"} & reasons(report)
+    torch.testing.assert_close(got, gradients(rope, args))

@@ -1,12 +1,12 @@
 """Whether autograd adds up every gradient in the same order once a region is one node.
 
-It runs nodes from the latest to the earliest, and adds each share as it comes. Two shares commute.
+It runs nodes from the latest to the earliest, and adds each term as it comes. Two terms commute.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import fx
 
@@ -24,35 +24,40 @@ _REORDERED = "gradients would be added up in another order"
 
 
 class Accumulation:
-    def __init__(self, info: GraphInfo, found: Extraction) -> None:
-        self.info, self.flow, self.found = info, info.flow, found
+    def __init__(
+        self,
+        info: GraphInfo,
+        found: Extraction,
+        tracked: Callable[[fx.Node], bool] = needs_gradient,
+    ) -> None:
+        self.info, self.flow, self.found, self.tracked = info, info.flow, found, tracked
         self.inside, self.anchor = set(found.region.nodes), found.placement.anchor
 
-    def apart(self, groups: Sequence[Sequence[int]]) -> frozenset[int]:
-        """The inputs that may have got a share before the region's."""
+    def shared_inputs(self, groups: Sequence[Sequence[int]]) -> tuple[int, ...]:
+        """The inputs that may have got a gradient from elsewhere before the region's."""
 
         def is_shared(node: fx.Node) -> bool:
             given = any(_comes_from_outside(self.flow, x) for x in self._same(node))
             given |= sum(node in behind for behind in self._behind(groups)) > 1
             return given or any(user > self.anchor for user in self._users(node, inside=False))
 
-        tracked = zip(self.found.inputs, self.found.needs_grad)
-        return frozenset(slot for slot, (x, on) in enumerate(tracked) if on and is_shared(x))
+        inputs = enumerate(zip(self.found.inputs, self.found.needs_grad))
+        return tuple(slot for slot, (x, on) in inputs if on and is_shared(x))
 
     def check(self, groups: Sequence[Sequence[int]]) -> None:
-        """Raises `Refusal`."""
+        """Raise `Refusal` if any gradient would be summed in another order."""
         if problem := next(self._problems(groups), None):
             guilty, *spare = problem
             drop = next((x for x in spare if x not in self.found.region.core), spare[0])
             raise Refusal(Reason.GRADIENT_DIFFERS, _REORDERED, guilty, drop)
 
     def _problems(self, groups: Sequence[Sequence[int]]) -> Iterator[tuple[fx.Node, ...]]:
-        """Each is the guilty node, and the nodes of the region without which it would be none."""
+        """Yield each reordered node, followed by nodes of the region whose removal would help."""
         exports, inputs = self.found.placement.exports, self.found.inputs
-        for a, b in itertools.combinations(filter(needs_gradient, inputs), 2):
+        for a, b in itertools.combinations(filter(self.tracked, inputs), 2):
             if example(a) is example(b):
                 yield b, max(self._users(b, inside=True))
-        for node in filter(needs_gradient, (*inputs, *self.found.region.nodes)):
+        for node in filter(self.tracked, (*inputs, *self.found.region.nodes)):
             ours, theirs = self._users(node, inside=True), self._users(node, inside=False)
             if not (ours and theirs):
                 continue
@@ -64,7 +69,7 @@ class Accumulation:
             elif min(theirs) < max(ours):
                 yield min(theirs), max(ours), node
         for node in self.found.placement.delayed:
-            if sum(map(needs_gradient, self.info.sources(node))) > 1:
+            if sum(map(self.tracked, self.info.sources(node))) > 1:
                 yield node, self.anchor
         for first, second in itertools.combinations(self._behind(groups), 2):
             for node in sorted(first & second, reverse=True):
@@ -85,7 +90,7 @@ class Accumulation:
 
         exports = self.found.placement.exports
         ends = ([exports[number] for number in group] for group in groups)
-        return [set(filter(needs_gradient, reached(nodes, sources))) for nodes in ends]
+        return [set(filter(self.tracked, reached(nodes, sources))) for nodes in ends]
 
     def _same(self, node: fx.Node) -> set[fx.Node]:
         """The nodes that return the very tensor, as a cast with nothing to do does."""
@@ -96,10 +101,10 @@ class Accumulation:
         return set(reached([node], neighbours))
 
     def _users(self, node: fx.Node, inside: bool) -> list[fx.Node]:
-        """Those that pass a gradient back. A view that only outsiders use is one of them."""
+        """The users that pass a gradient back. A view that is used only outside is outside."""
         same = self._same(node)
         users = {user for x in same for user in x.users if self.info.uses_data(user, x)}
-        passing = (u for u in users - same if not tensors_in(example(u)) or needs_gradient(u))
+        passing = (u for u in users - same if not tensors_in(example(u)) or self.tracked(u))
         return [user for user in passing if self._is_ours(user) == inside]
 
     def _is_ours(self, node: fx.Node) -> bool:

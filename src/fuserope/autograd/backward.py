@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from fuserope.autograd.derivative import Derivative, saved_by_eager
-from fuserope.autograd.history import Gradients, History
-from fuserope.compat.retracing import Retracer, own_autograd
+from fuserope.autograd.derivative import Derivative, Forward, Gradients, present, refilled
+from fuserope.compat.autograd import is_plain, is_transformed
+from fuserope.compat.dispatch import autocast_off, is_autocasting
+from fuserope.compat.retracing import Retracer, isolated
 from fuserope.conditions import Conditions
-from fuserope.ir.plan import Plan
+from fuserope.graph.trace import Mode
+from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.exact import samples
@@ -29,19 +31,30 @@ from fuserope.kernels.reference import laid_out
 log = logging.getLogger("fuserope")
 
 MAX_VERSIONS = 16
+Fuse = Callable[[fx.GraphModule], fx.GraphModule]
+"""Returns a fused copy of a graph of ATen ops."""
 _Strides = tuple[Any, ...]
 """Each is a number, `("dense", dim)` for the extent of that dimension, or `("symbol", factor)`."""
 
 
+class Saved(NamedTuple):
+    """What is left of a fused call. Slots count its tensors, and then its outputs."""
+
+    tensors: Mapping[int, Tensor]
+    scalars: Sequence[Any]
+
+
 class _Version(NamedTuple):
     holds: Callable[[Sequence[int]], bool]
-    plain: fx.GraphModule | None
-    fused: fx.GraphModule | None
+    module: fx.GraphModule | None
     """None if the trace does not have eager's bits."""
 
 
-class ExactBackward:
-    """`fuse` rewrites a copy of a graph of ATen ops. Slots are those of `History`."""
+class Backward:
+    """The backward pass of one autograd node, for all calls of a fused op.
+
+    With `all_outputs`, each backward pass brings a gradient for all of the node's outputs.
+    """
 
     def __init__(
         self,
@@ -49,138 +62,138 @@ class ExactBackward:
         plan: Plan,
         device: torch.device,
         scalars: Sequence[Any],
-        fuse: Callable[[fx.GraphModule], fx.GraphModule],
+        fuse: Fuse,
+        all_outputs: bool,
     ) -> None:
         self.derivative, self.plan, self.device, self.fuse = derivative, plan, device, fuse
-        self.count = len(plan.inputs)
+        self.count = count = len(plan.inputs)
         self.layouts = [*plan.inputs, *(output.layout for output in plan.outputs)]
         self._versions: dict[Hashable, list[_Version]] = {}
-        self._calls: LruCache[tuple[_Version | None, list[int]]] = LruCache(256)
-        with own_autograd():
-            retracer, sizes = Retracer(()), Hints(scalars[plan.numbers :])
-            with retracer.mode:
-                args = [*(self._blank(slot, sizes) for slot in range(self.count)), *scalars]
-                incoming = [self._blank(self.count + n, sizes) for n in derivative.outputs]
-                self.saved_by_eager = saved_by_eager(
-                    derivative.original, args, derivative.needs_grad
-                )
-            module, self.targets = derivative.graph(retracer, args, incoming)
-        slots = [*range(self.count), *[-1] * len(incoming)]
-        slots += [self.count + number for number in derivative.saveable]
+        self._calls: LruCache[tuple[fx.GraphModule | None, list[int]]] = LruCache(256)
+        with isolated(), autocast_off(), (retracer := Retracer()).mode:
+            args = [*(self.blank(slot, scalars) for slot in range(count)), *scalars]
+            incoming = [self.blank(count + n, scalars) for n in derivative.outputs]
+            self.survey = derivative.survey(args, incoming)
+            module = derivative.graph(retracer, args, incoming)
+        slots = [*range(count), *[-1] * len(incoming), *(count + n for n in derivative.saveable)]
         inputs = zip(slots, module.graph.find_nodes(op="placeholder"))
-        self.saved = [slot for slot, node in inputs if node.users and slot >= 0]
+        needed = {slot for slot, node in inputs if node.users and slot >= 0}
+        # Saving what eager saves gives eager's error after a write, and its second gradients.
+        own = {*slots, *(count + n for n in derivative.outputs if all_outputs)}
+        self.saved = sorted(needed | (self.survey.saved & own))
+        self.extra = {n for n in self.saved if not (all_outputs and n in self.survey.saved)}
+        """The saved slots that eager may never read, so that a program may overwrite them."""
 
-    @property
-    def history(self) -> History:
-        pull = torch.compiler.disable(self._pull)
-        return History(self.derivative.outputs, self.targets, self.saved, pull)
+    def blank(self, slot: int, scalars: Sequence[Any]) -> Tensor:
+        return blank(self.layouts[slot], scalars[self.plan.numbers :], self.device)
 
-    def _blank(self, slot: int, sizes: Hints) -> Tensor:
-        shape, strides, dtype = self.layouts[slot].resolved(sizes)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+    def restored(self, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> Saved:
+        """Give the saved tensors the planned strides, which a copy may have lost."""
+        at, pairs = Hints(scalars[self.plan.numbers :]), zip(self.saved, tensors)
+        return Saved({n: laid_out(x, self.layouts[n].resolved(at)[1]) for n, x in pairs}, scalars)
 
-    def _pull(
-        self, kept: Sequence[Tensor], incoming: Gradients, scalars: Sequence[Any]
-    ) -> Gradients:
-        incoming = [x if x is None else x.resolve_conj().resolve_neg() for x in incoming]
-        layouts = (x if x is None else x.stride() for x in incoming)
-        key = repr(scalars), torch.is_grad_enabled(), *layouts
-        # A copy, or a hook that has moved it to the CPU, can have changed a saved tensor's strides.
-        at = Hints(scalars[self.plan.numbers :])
-        kept = [laid_out(x, self.layouts[n].resolved(at)[1]) for n, x in zip(self.saved, kept)]
-        tensors = [*kept, *incoming]
-        version, sizes = self._calls.get_or_make(key, lambda: self._version(tensors, scalars))
-        # With gradients on, this pass is to be differentiated too.
-        module = version and (version.plain if torch.is_grad_enabled() else version.fused)
-        if module:
-            return module.forward(*self._arguments(sizes, tensors))  # type: ignore[no-any-return]
-        if torch.is_grad_enabled():
-            raise RuntimeError("fuserope cannot differentiate the backward pass of this region")
-        with own_autograd():
-            return self._by_autograd(tensors, scalars)
-
-    def _arguments(self, sizes: Sequence[Any], tensors: Gradients) -> list[Any]:
-        known, incoming = dict(zip(self.saved, tensors)), tensors[len(self.saved) :]
-        outputs = (known.get(self.count + number) for number in self.derivative.saveable)
-        present = (gradient for gradient in incoming if gradient is not None)
-        return [*sizes, *map(known.get, range(self.count)), *present, *outputs]
-
-    def _by_autograd(self, tensors: Gradients, scalars: Sequence[Any]) -> Gradients:
-        known: dict[int, Any] = dict(zip(self.saved, tensors))
-        sizes = Hints(scalars[self.plan.numbers :])
+    def recompute(self, saved: Saved, record: bool = False) -> Forward:
+        """Run the original nodes under autograd, with zeros for the inputs that were not saved."""
+        known, scalars = saved
         inputs = [
-            known[n] if n in known else self._blank(n, sizes).zero_() for n in range(self.count)
+            known[n] if n in known else self.blank(n, scalars).zero_() for n in range(self.count)
         ]
-        outputs = {slot - self.count: x for slot, x in known.items() if slot >= self.count}
-        found = self.derivative.run([*inputs, *scalars], tensors[len(self.saved) :], outputs)[1]
-        return [gradient for _, gradient in found]
+        outputs = {
+            n: known[self.count + n] for n in self.derivative.saveable if self.count + n in known
+        }
+        return self.derivative.forward([*inputs, *scalars], outputs, record)
 
-    def _version(
-        self, tensors: Gradients, scalars: Sequence[Any]
-    ) -> tuple[_Version | None, list[int]]:
-        sizes = [x for x in scalars if type(x) is int]
-        incoming, symbolic = tensors[len(self.saved) :], bool(self.plan.symbols)
+    def __call__(self, saved: Saved, incoming: Gradients) -> Gradients:
+        """Return a gradient for each of `survey.targets`."""
+        tensors = *saved.tensors.values(), *present(incoming)
+        complete = len(saved.tensors) == len(self.saved)
+        if complete and all(map(is_plain, tensors)) and not is_transformed():
+            incoming = [x if x is None else x.resolve_conj().resolve_neg() for x in incoming]
+            strides = (x if x is None else x.stride() for x in incoming)
+            key = repr(saved.scalars), is_autocasting() and Mode.current(), *strides
+            module, sizes = self._calls.get_or_make(key, lambda: self._find(saved, incoming))
+            if module:
+                return self._run(module, sizes, saved, incoming)
+        return self._unfused(saved, incoming)
+
+    def _unfused(self, saved: Saved, incoming: Gradients) -> Gradients:
+        return self.derivative.backward(self.recompute(saved), incoming)
+
+    def _run(
+        self, module: fx.GraphModule, sizes: Sequence[int], saved: Saved, incoming: Gradients
+    ) -> Gradients:
+        inputs = map(saved.tensors.get, range(self.count))
+        outputs = (saved.tensors.get(self.count + n) for n in self.derivative.saveable)
+        with autocast_off():  # the trace has the casts
+            return module.forward(*sizes, *inputs, *present(incoming), *outputs)  # type: ignore[no-any-return]
+
+    def _find(self, saved: Saved, incoming: Gradients) -> tuple[fx.GraphModule | None, list[int]]:
+        """Find or build the graph for this call, and return it with the sizes that it takes."""
+        sizes, symbolic = [x for x in saved.scalars if type(x) is int], bool(self.plan.symbols)
         patterns = [x if x is None else _pattern(x, sizes, symbolic) for x in incoming]
-        floats = repr([x for x in scalars if type(x) is not int])
-        versions = self._versions.setdefault((floats, *patterns), [])
-        if not (version := next((v for v in versions if v.holds(sizes)), None)):
-            room = sum(map(len, self._versions.values())) < MAX_VERSIONS
-            if room or torch.is_grad_enabled():
-                with own_autograd():
-                    versions.append(version := self._derive(tensors, scalars, sizes, patterns))
-        return version, sizes
+        floats = repr([x for x in saved.scalars if type(x) is not int])
+        versions = self._versions.setdefault((floats, Mode.current().autocast, *patterns), [])
+        version = next((v for v in versions if v.holds(sizes)), None)
+        if not version and sum(map(len, self._versions.values())) < MAX_VERSIONS:
+            with isolated():
+                versions.append(version := self._build(saved, incoming, sizes, patterns))
+        return version.module if version else None, sizes
 
-    def _derive(
-        self, tensors: Gradients, scalars: Sequence[Any], sizes: list[int], patterns: list[Any]
+    def _build(
+        self, saved: Saved, incoming: Gradients, sizes: list[int], patterns: list[Any]
     ) -> _Version:
         retracer = Retracer(sizes)
         symbols = iter(retracer.sizes)
-        traced = [next(symbols) if type(x) is int else x for x in scalars]
-        at = Hints(traced[self.plan.numbers :])
+        scalars = [next(symbols) if type(x) is int else x for x in saved.scalars]
         with retracer.mode:
-            inputs = [self._blank(slot, at) for slot in range(self.count)]
-            blanks = (self._blank(self.count + number, at) for number in self.derivative.outputs)
-            incoming = [
+            inputs = [self.blank(slot, scalars) for slot in range(self.count)]
+            blanks = (self.blank(self.count + n, scalars) for n in self.derivative.outputs)
+            fakes = [
                 p if p is None else _with_strides(x, p, symbols) for x, p in zip(blanks, patterns)
             ]
-        plain = None
         try:
-            plain, _ = self.derivative.graph(retracer, [*inputs, *traced], incoming)
-            fused = self.fuse(plain)
-            problem = self._difference(fused, tensors, scalars, sizes)
+            traced = self.derivative.graph(retracer, [*inputs, *scalars], fakes)
+            with autocast_off():
+                module = self.fuse(traced)
+            problem = self._verify(module, sizes, saved, incoming)
         except Exception as error:
             problem = repr(error)
         if problem:
             log.info("a backward pass runs unfused: %s", problem)
-        return _Version(retracer.validity(), plain, None if problem else fused)
+        return _Version(retracer.validity(), None if problem else module)
 
-    def _difference(
-        self, module: fx.GraphModule, tensors: Gradients, scalars: Sequence[Any], sizes: list[int]
+    def _verify(
+        self, module: fx.GraphModule, sizes: list[int], saved: Saved, incoming: Gradients
     ) -> str:
-        present = [x for x in tensors if x is not None]
+        """Compare the graph with autograd. One draw will do: each kernel has had its own check."""
+        tensors, mode = [*saved.tensors.values(), *present(incoming)], Mode.current()
 
-        def on_present(run: Callable[[Gradients], Gradients]) -> Run:
+        def on_samples(run: Callable[[Saved, Gradients], Gradients]) -> Run:
             def call(given: list[Tensor]) -> list[Tensor]:
-                rest = iter(given)
-                found = run([x if x is None else next(rest) for x in tensors])
+                sample = Saved(dict(zip(self.saved, given)), saved.scalars)
+                with mode.autocasting():
+                    found = run(sample, refilled(incoming, given[len(self.saved) :]))
                 return [torch.empty(0) if x is None else x for x in found]
 
             return call
 
-        absent = tuple(x is None for x in tensors)
-        subject = module.code, id(self), repr(scalars), absent
         return verify(
-            Conditions.now(subject, self.device, *present),
-            on_present(lambda given: module.forward(*self._arguments(sizes, given))),
-            on_present(lambda given: self._by_autograd(given, scalars)),
-            partial(samples.noise_like, present),
+            Conditions.now(module, self.device, *tensors),
+            on_samples(partial(self._run, module, sizes)),
+            on_samples(self._unfused),
+            partial(samples.noise_like, tensors),
             elements=0,
             persist=False,
         )
 
 
+def blank(layout: Layout, sizes: Sequence[Any], device: torch.device) -> Tensor:
+    shape, strides, dtype = layout.resolved(Hints(sizes))
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def _pattern(x: Tensor, sizes: list[int], symbolic: bool) -> _Strides:
-    """A stride that follows from no other becomes a new symbol, which is added to `sizes`."""
+    """Describe the strides of `x`. One that follows from no other adds a symbol to `sizes`."""
     extents = {
         size * step: dim for dim, (size, step) in enumerate(zip(x.shape, x.stride())) if size > 1
     }

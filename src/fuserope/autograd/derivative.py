@@ -7,19 +7,22 @@ It computes again what it needs from the region's inputs, and from results that 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.graph import saved_tensors_hooks
 
-from fuserope.compat.retracing import Retracer, edges_into
+from fuserope.compat.autograd import edges_into, plain_recording, running_node
+from fuserope.compat.retracing import Retracer
 from fuserope.compat.symbols import expression
 from fuserope.compat.tracing import size_node, storage_key
 from fuserope.graph.examples import example, substitute
-from fuserope.regions.original import Original
 
 aten = torch.ops.aten
 _SIZES = (
@@ -28,79 +31,167 @@ _SIZES = (
     aten.sym_numel.default,
     aten.sym_storage_offset.default,
 )
+Gradients = Sequence[Tensor | None]
+
+
+class Forward(NamedTuple):
+    """A run of the region's nodes that autograd has recorded."""
+
+    leaves: list[Tensor]
+    results: list[Tensor]
+    saved: list[Tensor]
+    """The tensors that autograd has saved, in that order."""
+    packed: list[Tensor]
+    """For each of those, the detached alias that the backward pass gets."""
+
+
+class Survey(NamedTuple):
+    """What autograd does for the region's nodes. Slots count the inputs, and then the outputs."""
+
+    targets: list[int]
+    """The input that each gradient goes to. Autograd adds those of one input in this order."""
+    saved: set[int]
+    """The slots whose memory it saves."""
+    saves_intermediates: bool
+    paths: dict[int, frozenset[int]]
+    """For each input, the saved tensors that are read on its gradient's way. The longest first."""
 
 
 @dataclass(frozen=True)
 class Derivative:
-    original: Original
+    original: Callable[[Sequence[Any], Mapping[int, Tensor]], list[Tensor]]
     needs_grad: Sequence[bool]
     outputs: Sequence[int]
-    apart: Collection[int]
-    """The inputs that may get gradients from elsewhere first. Each use gives them its own."""
-    saveable: Collection[int]
+    shared: Collection[int]
+    """The inputs that may get a gradient from elsewhere first, so that ours are not summed."""
+    saveable: Sequence[int]
     """The outputs that no one writes to later."""
 
-    def run(
+    def forward(
         self,
         args: Sequence[Any],
-        incoming: Sequence[Tensor | None],
-        saved: Mapping[int, Tensor] = {},
-    ) -> tuple[list[Tensor], list[tuple[int, Tensor | None]]]:
-        """The region's results, and each gradient with the input that it goes to.
+        outputs: Mapping[int, Tensor] = {},
+        record: bool = False,
+        on_unpack: Callable[[int], None] = lambda _: None,
+    ) -> Forward:
+        """Run the nodes. An input that leads only to the known `outputs` may hold anything.
 
-        With `saved` outputs, the inputs that lead only to those may hold anything.
+        With `record`, list the saved tensors, and call `on_unpack` with the number of each that a
+        backward pass reads.
         """
-        leaves = [x.detach().requires_grad_(on) for x, on in zip(args, self.needs_grad)]
-        results = self.original([*leaves, *args[len(leaves) :]], saved)
-        ends = [results[number] for number in self.outputs]
-        edges = edges_into(ends, leaves)
-        shares: dict[tuple[int, int], Tensor | None] = {}
+        saved, packed = list[Tensor](), list[Tensor]()
 
-        def note(key: int, made: Sequence[Tensor | None], _: Any) -> None:
+        def pack(x: Tensor) -> tuple[int, Tensor]:
+            saved.append(x)
+            packed.append(x.detach())
+            return len(saved) - 1, packed[-1]
+
+        def unpack(item: tuple[int, Tensor]) -> Tensor:
+            on_unpack(item[0])
+            return item[1]
+
+        with plain_recording(), saved_tensors_hooks(pack, unpack) if record else nullcontext():
+            leaves = [x.detach().requires_grad_(on) for x, on in zip(args, self.needs_grad)]
+            results = self.original([*leaves, *args[len(leaves) :]], outputs)
+        found = Forward(leaves, results, saved.copy(), packed.copy())
+        del saved[:], packed[:]  # the graph holds the hooks, so this would be a cycle
+        return found
+
+    def backward(
+        self,
+        forward: Forward,
+        incoming: Gradients,
+        of_saved: Mapping[int, Tensor] = {},
+        create_graph: bool = False,
+    ) -> Gradients:
+        """Run autograd, and return a gradient for each of `Survey.targets`.
+
+        `incoming` are the gradients of `outputs`, and `of_saved` those of saved tensors. Unless an
+        input is `shared`, its first gradient is the sum of them all.
+        """
+        edges, shares = self._edges(forward), dict[tuple[int, int], Tensor | None]()
+
+        def note(key: int, made: Gradients, _: Any) -> None:
             shares.update(((key, position), share) for position, share in enumerate(made))
 
-        for node in {node for node, _, slot in edges if slot in self.apart}:
+        for node in {node for node, _, slot in edges if slot in self.shared}:
             node.register_hook(partial(note, id(node)))
-        slots = sorted({slot for *_, slot in edges})
-        roots, given = zip(*((x, g) for x, g in zip(ends, incoming) if g is not None))
-        sums = torch.autograd.grad(roots, [leaves[n] for n in slots], given, allow_unused=True)
-        found: list[tuple[int, Tensor | None]] = [
-            *((slot, total) for slot, total in zip(slots, sums) if slot not in self.apart),
-            *((slot, shares.get((id(node), at))) for node, at, slot in edges if slot in self.apart),
+        pairs = [(forward.results[n], g) for n, g in zip(self.outputs, incoming) if g is not None]
+        roots, given = zip(*pairs, *((forward.saved[n], g) for n, g in of_saved.items()))
+        leaves = {slot: forward.leaves[slot] for *_, slot in edges}
+        with torch.autograd.set_multithreading_enabled(False):
+            found = torch.autograd.grad(
+                roots, [*leaves.values()], given, create_graph=create_graph, allow_unused=True
+            )
+        sums = dict(zip(leaves, found))
+        return [
+            shares.get((id(node), position)) if slot in self.shared else sums.pop(slot, None)
+            for node, position, slot in edges
         ]
-        return results, found
 
-    def graph(
-        self, retracer: Retracer, args: Sequence[Any], incoming: Sequence[Tensor | None]
-    ) -> tuple[fx.GraphModule, list[int]]:
-        """Also returns the input that each of its results goes to.
+    def _edges(self, forward: Forward) -> list[tuple[Any, int, int]]:
+        return edges_into([forward.results[n].grad_fn for n in self.outputs], forward.leaves)
 
-        It takes the retracer's sizes, the region's tensors, the gradients that are present, and
-        the `saveable` outputs.
+    def survey(self, args: Sequence[Any], incoming: Gradients) -> Survey:
+        """Watch a forward and a backward pass on fake tensors."""
+        readers: dict[int, Any] = {}
+        forward = self.forward(args, {}, True, lambda n: readers.update({n: running_node()}))
+        self.backward(forward, incoming)
+        read = [forward.saved[number] for number in readers]
+        memory, paths = set(map(storage_key, read)), defaultdict(set)
+        for number, node in readers.items():
+            for *_, slot in edges_into([node], forward.leaves):
+                paths[slot].add(number)
+        slots = enumerate((*forward.leaves, *forward.results))
+        return Survey(
+            [slot for *_, slot in self._edges(forward)],
+            {slot for slot, x in slots if storage_key(x) in memory},
+            any(x.grad_fn for x in read),
+            {slot: frozenset(paths[slot]) for slot in sorted(paths, key=lambda n: -len(paths[n]))},
+        )
+
+    def graph(self, retracer: Retracer, args: Sequence[Any], incoming: Gradients) -> fx.GraphModule:
+        """Trace the backward pass, with the recomputation that it needs.
+
+        The graph takes the retracer's sizes, the region's tensors, the gradients that are present,
+        and the `saveable` outputs.
         """
-        count, sizes, targets = len(self.needs_grad), retracer.sizes, list[int]()
+        count, sizes = len(self.needs_grad), retracer.sizes
 
-        def backward(*flat: Any) -> list[Any]:
-            tensors, given = flat[len(sizes) :][:count], iter(flat[len(sizes) + count :])
-            present = [g if g is None else next(given) for g in incoming]
-            results, found = self.run([*tensors, *args[count:]], present)
-            targets.extend(slot for slot, _ in found)
-            return [*(results[n] for n in self.saveable), *(gradient for _, gradient in found)]
+        def joint(*flat: Any) -> Any:
+            tensors, given = flat[len(sizes) :][:count], flat[len(sizes) + count :]
+            forward = self.forward([*tensors, *args[count:]], record=True)
+            gradients = self.backward(forward, refilled(incoming, given))
+            return [*(forward.results[n] for n in self.saveable), *gradients]
 
-        flat = [*sizes, *args[:count], *(g for g in incoming if g is not None)]
-        module = retracer.trace(backward, flat)
-        _cut(module.graph, len(self.saveable))
-        return fx.GraphModule(module, module.graph), targets
+        module = retracer.trace(joint, [*sizes, *args[:count], *present(incoming)])
+        return cut(module, len(self.saveable))
 
 
-def _cut(graph: fx.Graph, saved: int) -> None:
-    """The first results become arguments, and what only they or their sizes need is erased."""
+def present(tensors: Gradients) -> list[Tensor]:
+    return [x for x in tensors if x is not None]
+
+
+def refilled(tensors: Gradients, others: Iterable[Tensor]) -> Gradients:
+    """Return `tensors` with `others` in the places of those that are present."""
+    rest = iter(others)
+    return [x if x is None else next(rest) for x in tensors]
+
+
+def cut(module: fx.GraphModule, count: int) -> fx.GraphModule:
+    """Turn the first `count` results into further arguments, and erase what only they need."""
+    graph = module.graph
     output, inputs = graph.output_node(), graph.find_nodes(op="placeholder")
     results: Any = output.args[0]
-    output.args = (list(results[saved:]),)
+    output.args, last = (list(results[count:]),), inputs[-1]
+    for number, result in enumerate(results[:count]):
+        with graph.inserting_after(last):
+            last = graph.placeholder(f"saved{number}")
+        last.meta = dict(result.meta)
+        result.replace_all_uses_with(last)
     symbols = {expression(example(x)): x for x in inputs if isinstance(example(x), torch.SymInt)}
     for node in list(graph.nodes):
-        if node.target is aten.detach.default:  # autograd's own, which hides a second derivative
+        if node.target in (aten.detach.default, aten.alias.default):  # from unpacking a tensor
             node.replace_all_uses_with(node.all_input_nodes[0])
         elif node.target in _SIZES:
             with graph.inserting_before(node):
@@ -109,19 +200,5 @@ def _cut(graph: fx.Graph, saved: int) -> None:
                 substitute(user, node, size)
             if isinstance(size, fx.Node):
                 size.meta["val"] = example(node)
-    last = inputs[-1]
-    for number, result in enumerate(results[:saved]):
-        with graph.inserting_after(last):
-            last = graph.placeholder(f"saved{number}")
-        last.meta = dict(result.meta)
-        result.replace_all_uses_with(last)
     graph.eliminate_dead_code()
-
-
-def saved_by_eager(eager: Original, args: Sequence[Any], needs_grad: Sequence[bool]) -> set[int]:
-    """The inputs that autograd keeps for the original nodes."""
-    saved: set[int] = set()
-    tensors = [x.detach().requires_grad_(needed) for x, needed in zip(args, needs_grad)]
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(storage_key(x)), lambda x: x):
-        eager([*tensors, *args[len(tensors) :]])
-    return {slot for slot, x in enumerate(tensors) if storage_key(x) in saved}
+    return fx.GraphModule(module, graph)

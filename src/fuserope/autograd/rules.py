@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from functools import cached_property, reduce
 from operator import or_
+from typing import Any
 
 from torch import fx
 
+from fuserope.compat.autograd import saves_tensors
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Storage, storages
 from fuserope.graph.node_info import GraphInfo
@@ -30,7 +32,7 @@ class GradientRules:
         self.info, self.flow = info, info.flow
 
     def check(self, found: Extraction) -> None:
-        """Raises `Refusal`."""
+        """Raise `Refusal` if autograd could tell the fused call from the nodes."""
         if not self.flow.facts[found.placement.anchor].mode.grad:
             return
         noun = found.region.noun
@@ -53,41 +55,43 @@ class GradientRules:
                 raise Refusal(Reason.GRADIENT_DIFFERS, why, export)
 
     def backward_groups(self, found: Extraction) -> tuple[tuple[int, ...], ...]:
-        """The outputs that need a gradient, apart where they can go backward one after the other.
+        """Group the outputs that need a gradient by the autograd node that they will share.
 
-        Q and K that meet in attention stay together. So do two of which one reaches every result of
-        the graph that the other does.
+        Outputs that eager can go backward from one after the other get a node each. Q and K that
+        meet in attention share one.
         """
         exports, groups = found.placement.exports, list[list[int]]()
-        live = [number for number, on in enumerate(self._live(found)) if on]
-        if len(live) < 2:
-            return (tuple(live),) if live else ()
-        ends = [self._ends[export] for export in exports]
-        for n in live:
-            nested = (g for g in groups if all(ends[n] & ends[m] in (ends[n], ends[m]) for m in g))
-            if group := next(nested, None):
+        for n in (number for number, on in enumerate(self._live(found)) if on):
+            fitting = (g for g in groups if all(self._may_share(exports[n], exports[m]) for m in g))
+            if group := next(fitting, None):
                 group.append(n)
             else:
                 groups.append([n])
         return tuple(map(tuple, groups))
 
-    def go_back_together(self, found: Extraction, groups: Sequence[Sequence[int]]) -> bool:
-        """If not, eager may never look at a tensor that it has saved for one output of a group."""
-        exports = found.placement.exports
-        return all(len({self._ends[exports[n]] for n in group}) == 1 for group in groups)
+    def _may_share(self, a: fx.Node, b: fx.Node) -> bool:
+        """Whether eager needs `retain_graph` for two backward passes that reach one each."""
+        narrow, wide = sorted((a, b), key=lambda node: self._ends[node].bit_count())
+        if self._ends[narrow] in (0, self._ends[wide]):
+            return True
+        if self._ends[narrow] & ~self._ends[wide]:
+            return False
+        behind = reached([example(wide).grad_fn], _next_nodes)  # both passes would run these
+        return any(map(saves_tensors, behind))
 
-    def inputs_to_copy(self, found: Extraction, saved: Set[int], extra: Set[int]) -> set[fx.Node]:
-        """The `saved` inputs that may be written before the backward pass, which would then raise.
+    def go_back_together(self, found: Extraction, group: Sequence[int]) -> bool:
+        """Whether each backward pass that reaches one of these outputs reaches them all."""
+        return len({self._ends[found.placement.exports[n]] for n in group}) == 1
 
-        A caller can have meant to overwrite only the `extra` ones, which eager does not save.
-        """
-        inputs = found.inputs
+    def overwritable(self, found: Extraction) -> list[int]:
+        """The inputs that the graph or its caller may write to before the backward pass."""
         returned = self.flow.facts[self.flow.graph.output_node()].reads
-        copied = {inputs[n] for n in saved if self._is_written_later(inputs[n], found)}
-        for given in (inputs[n] for n in extra):
-            if any(s in returned or self.flow.is_foreign(s) for s in storages(given)):
-                copied.add(given)
-        return copied
+        return [
+            slot
+            for slot, x in enumerate(found.inputs)
+            if self._is_written_later(x, found)
+            or any(s in returned or self.flow.is_foreign(s) for s in storages(x))
+        ]
 
     def saveable(self, found: Extraction) -> list[int]:
         """The outputs that keep the value that they were made with."""
@@ -154,6 +158,10 @@ class GradientRules:
             for source in node.all_input_nodes:
                 receive(source, ends)
         return by_node
+
+
+def _next_nodes(node: Any) -> list[Any]:
+    return [following for following, _ in node.next_functions] if node else []
 
 
 def _differentiable(plan: Plan, needed: Sequence[bool]) -> list[bool]:

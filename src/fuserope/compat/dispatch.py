@@ -76,4 +76,5 @@ def _same_addresses(tensors: list[torch.Tensor], addresses: list[int], places: l
 
 
 same_addresses = private("torch._C._tensors_data_ptrs_at_indices_equal", _same_addresses)
+is_autocasting = private("torch._C._is_any_autocast_enabled", lambda: True)
 is_profiling = private("torch._C._autograd._profiler_enabled", lambda: True)

@@ -112,8 +112,3 @@ def size_node(graph: fx.Graph, expr: sympy.Expr, symbols: Mapping[sympy.Symbol, 
     proxies: Any = {symbol: fx.Proxy(symbols[symbol], tracer) for symbol in expr.free_symbols}
     result = _sympy_interp(_NodeAnalysis, proxies, expr)
     return result.node if isinstance(result, fx.Proxy) else result
-
-
-def size_at(expr: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
-    """The values may be symbolic themselves."""
-    return _sympy_interp(_PythonAnalysis, dict(values), expr)

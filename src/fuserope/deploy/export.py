@@ -11,7 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from fuserope.compat.exporting import with_graph
-from fuserope.deploy.make_portable import check_storable, make_portable
+from fuserope.deploy.make_portable import check_storable, keeps_gradient_order, make_portable
 from fuserope.graph.examples import example, refresh_examples
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context, Pass
@@ -33,6 +33,12 @@ def rewrite(
     shares the weights. `options` are the `fuserope.*` ones.
     """
     context = Context(own_options(options))
+    given = program.graph_module if isinstance(program, ExportedProgram) else program
+    if not isinstance(given, fx.GraphModule):
+        kind = type(program).__name__
+        raise TypeError(f"rewrite needs an ExportedProgram or a GraphModule, not {kind}")
+    if all(example(node) is None for node in given.graph.nodes):
+        raise ValueError("the graph has no fake values; trace it with `make_fx` or `torch.export`")
     layouts = BEFORE_GLUE if context.options.glue else []
     passes: list[Pass] = [
         correct_strides,
@@ -40,16 +46,10 @@ def rewrite(
         localise,
         *HOISTS,
         *layouts,
-        partial(fuse, checks=[check_storable]),
+        partial(fuse, checks=[check_storable, keeps_gradient_order(given)]),
     ]
-    if isinstance(program, ExportedProgram):
-        return with_graph(program, rewritten_copy(program.graph_module, passes, context))
-    if not isinstance(program, fx.GraphModule):
-        kind = type(program).__name__
-        raise TypeError(f"rewrite needs an ExportedProgram or a GraphModule, not {kind}")
-    if all(example(node) is None for node in program.graph.nodes):
-        raise ValueError("the graph has no fake values; trace it with `make_fx` or `torch.export`")
-    return rewritten_copy(program, passes, context)
+    module = rewritten_copy(given, passes, context)
+    return with_graph(program, module) if isinstance(program, ExportedProgram) else module
 
 
 def own_options(given: Mapping[str, Any] | None, exact: bool = True) -> Options:
@@ -66,6 +66,7 @@ def rewritten_copy(
     passes: Sequence[Pass],
     context: Context,
     prepare: Callable[[fx.Graph], None] | None = None,
+    differentiable: bool = True,
 ) -> fx.GraphModule:
     """Run `prepare` and then `passes` on a copy of `given`, and report it."""
     module = Snapshot(given).as_module()
@@ -78,5 +79,5 @@ def rewritten_copy(
             refresh_examples(module, ())
             prepare(module.graph)
         run_passes(module, (), passes, context, original)
-    make_portable(module)
+    make_portable(module, differentiable)
     return module

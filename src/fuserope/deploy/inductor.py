@@ -46,7 +46,8 @@ class InductorPass(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         context = Context(replace(self.options, glue=False))
         module = graph.owning_module or fx.GraphModule({}, graph)
-        module = rewritten_copy(module, [*self._passes(graph), decompose], context, write_in_place)
+        passes = [*self._passes(graph), decompose]
+        module = rewritten_copy(module, passes, context, write_in_place, differentiable=False)
         if _nodes(module.graph) != _nodes(graph):
             _refill(graph, module.graph)
 

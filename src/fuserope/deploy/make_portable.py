@@ -6,28 +6,34 @@ Before:  y = rope_<digest>(x, cos, s0)          After:  y = rope_stored(text, [x
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 
 import torch
 from torch import fx
 
+from fuserope.autograd.accumulation import Accumulation
+from fuserope.autograd.rules import needs_gradient
 from fuserope.compat.tracing import graph_modules
 from fuserope.deploy.stored_ops import MAX_RESULTS, portable_call
 from fuserope.graph.examples import example, set_example, tensors_in
 from fuserope.graph.node_info import GraphInfo
+from fuserope.graph.walk import reached
+from fuserope.ir.plan import STEPS
 from fuserope.ir.remarks import Reason
 from fuserope.kernels.custom_ops.plan_op import runner_of
-from fuserope.passes.fuse import dispensable
+from fuserope.passes.fuse import Check, dispensable
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.region import Refusal
 
 
-def make_portable(root: fx.GraphModule) -> None:
+def make_portable(root: fx.GraphModule, differentiable: bool) -> None:
+    """The calls of a `differentiable` graph also carry the nodes that they replace."""
     for module in graph_modules(root):
         graph = module.graph
         for node in list(graph.nodes):
             if not (runner := runner_of(node.target)):
                 continue
-            node.target, node.args = portable_call(runner, node.args)
+            node.target, node.args = portable_call(runner, node.args, differentiable)
             if runner.plan.written:
                 continue
             if len(results := tensors_in(example(node))) == 1:
@@ -37,6 +43,34 @@ def make_portable(root: fx.GraphModule) -> None:
                 node.replace_all_uses_with(first, lambda user: user is not first)  # noqa: B023
             set_example(node, results)
         module.recompile()
+
+
+def keeps_gradient_order(given: fx.GraphModule) -> Check:
+    """A check that autograd will add the gradients of a rewritten `given` in eager's order.
+
+    The rewrite runs without gradients, so it follows the arguments and weights that need one.
+    """
+    names = {
+        node.name for node in given.graph.nodes if node.op == "placeholder" and needs_gradient(node)
+    }
+    names |= {name for name, weight in given.named_parameters() if weight.requires_grad}
+
+    def users(node: fx.Node) -> Iterator[fx.Node]:
+        passing = (user for user in node.users if user.target is not torch.ops.aten.detach.default)
+        return (
+            x
+            for x in passing
+            if any(y.is_floating_point() or y.is_complex() for y in tensors_in(example(x)))
+        )
+
+    def check(info: GraphInfo, found: Extraction) -> None:
+        graph = info.flow.graph
+        sources = *graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")
+        tracked = set(reached((x for x in sources if {x.name, x.target} & names), users))
+        if found.plan.kind not in STEPS and not found.plan.written:
+            Accumulation(info, found, tracked.__contains__).check([])
+
+    return check
 
 
 def check_storable(info: GraphInfo, found: Extraction) -> None:

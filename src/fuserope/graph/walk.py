@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
-from torch import fx
+Node = TypeVar("Node")
 
 
-def reached(
-    starts: Iterable[fx.Node], following: Callable[[fx.Node], Iterable[fx.Node]]
-) -> Iterator[fx.Node]:
+def reached(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
     """`starts`, and all that `following` leads to from them: each once, and the nearest first."""
     queue = list(dict.fromkeys(starts))
     seen = set(queue)

@@ -91,12 +91,14 @@ def loads(text: str) -> Plan:
         return _plan(rows)
 
 
-def dump_op(given: Plan) -> str:
+def dump_op(given: Plan, nodes: Any = None) -> str:
+    """`nodes` is further JSON data, which the checksum covers too."""
     head = {
         "version": VERSION,
-        "name": _name(given.kind, digest(given)),
+        "name": _name(given.kind, digest(given) + _digest_of_nodes(nodes)),
         "exact": True,
         "inductor": False,
+        **({"nodes": nodes} if nodes else {}),
     }
     return json.dumps({**head, "plan": json.loads(dumps(given))}, separators=(",", ":"))
 
@@ -109,7 +111,7 @@ def load_op(text: str) -> tuple[str, Plan]:
             raise ValueError(f"{found}, and this fuserope reads version {VERSION}")
         found_plan, flags = _plan(data["plan"]), (data["exact"], data["inductor"])
         # Version 1 also hashes which attempt at a kernel gave the op.
-        hashed = _digest(json.dumps(data["plan"]))
+        hashed = _digest(json.dumps(data["plan"])) + _digest_of_nodes(data.get("nodes"))
         names = (_name(found_plan.kind, hashed, *flags, *x) for x in ([], ["cautious"], [True]))
         if data["name"] not in names:
             raise ValueError(f"a stored plan is damaged: it is not the one of {data['name']!r}")
@@ -118,6 +120,10 @@ def load_op(text: str) -> tuple[str, Plan]:
 
 def _name(kind: str, hashed: str, exact: bool = True, inductor: bool = False, *attempt: Any) -> str:
     return f"{kind}_{_digest(repr([hashed, False, (), exact, inductor, *attempt]))[:12]}"
+
+
+def _digest_of_nodes(nodes: Any) -> str:
+    return "" if nodes is None else _digest(json.dumps(nodes))
 
 
 def _digest(text: str) -> str:

@@ -114,7 +114,7 @@ def _has_strides(x: Tensor, strides: tuple[int, ...]) -> bool:
 
 
 def _fills_its_memory(x: Tensor) -> bool:
-    return x.untyped_storage().nbytes() == x.nbytes
+    return x.untyped_storage().nbytes() == x.numel() * x.itemsize
 
 
 def laid_out(x: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -67,7 +67,7 @@ def fuse(flow: Flow, context: Context, checks: Sequence[Check] = ()) -> None:
         remarks += outside(glue.info, glue.why_outside)
 
 
-def _fused_copy(module: fx.GraphModule) -> fx.GraphModule:
+def fused_copy(module: fx.GraphModule) -> fx.GraphModule:
     """Fuse a copy of a region's backward graph, which is all glue."""
     copy = Snapshot(module).as_module()
     refresh_examples(copy, ())
@@ -130,7 +130,7 @@ class _Fuser:
             Accumulation(self.info, found).check(self.gradients.backward_groups(found))
         op, source = self._prepare(found)
         target = (
-            differentiated(op, found, self.gradients, _fused_copy) if any(found.needs_grad) else op
+            differentiated(op, found, self.gradients, fused_copy) if any(found.needs_grad) else op
         )
         region, words = found.region, self.pattern.describe(found)
         place, names = (

@@ -20,7 +20,7 @@ from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import symbol
 from fuserope.ir.values import Unsupported, Value
-from fuserope.regions.original import Original
+from fuserope.regions.original import Original, copy_nodes
 from fuserope.regions.region import Placement, Refusal, Region
 
 
@@ -58,7 +58,7 @@ class Extraction:
         """What eager gives for the plan's outputs. It still works once the nodes are gone."""
         given, symbols = [*self.inputs, *self.numbers], list(self.symbols.free)
         nodes, exports = self.region.nodes, self.placement.exports
-        return Original(self.flow, nodes, given, symbols, self.region.aliases, exports)
+        return Original(copy_nodes(self.flow, nodes, given, symbols, self.region.aliases, exports))
 
 
 def translate(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -11,50 +11,27 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.symbols import expression
-from fuserope.compat.tracing import size_at
+from fuserope.compat.tracing import size_node
 from fuserope.graph.constants import constant
 from fuserope.graph.examples import call, example
 from fuserope.graph.flow import Flow
 from fuserope.graph.operands import concrete, free_symbols, guessed
+from fuserope.graph.trace import Mode
 
-_Sizes = Mapping[sympy.Symbol, Any]
+AUTOCAST = "autocast"
+"""The key in a node's `meta` for the `Mode.autocast` that it runs under."""
+_Sizes = Mapping[sympy.Symbol, fx.Node]
 
 
 class Original:
-    """Holds copies of the nodes, because the graph may be rewritten before it is called.
+    """Interprets a graph that takes the op's arguments and returns the plan's outputs."""
 
-    `given` are the nodes behind the call's tensors and numbers, and `symbols` its sizes.
-    """
-
-    def __init__(
-        self,
-        flow: Flow,
-        nodes: Sequence[fx.Node],
-        given: Sequence[fx.Node],
-        symbols: Sequence[sympy.Symbol],
-        aliases: Mapping[fx.Node, fx.Node],
-        exports: Sequence[fx.Node],
-    ) -> None:
-        graph = fx.Graph()
-        copies = {node: graph.placeholder("x") for node in given}
-        self.given, self.symbols = list(copies.values()), symbols
-        self.others: dict[fx.Node, Callable[[_Sizes], Any]] = {}
-
-        def argument(node: fx.Node) -> fx.Node:
-            while node in aliases:
-                node = aliases[node]
-            if node not in copies:
-                copies[node] = graph.placeholder("x")
-                self.others[copies[node]] = _stand_in(flow, node, symbols)
-            return copies[node]
-
-        for node in nodes:
-            copies[node] = graph.node_copy(node, argument)
-            copies[node].meta = {}
-        self.modes = {copies[node]: flow.facts[node].mode for node in nodes}
-        self.results = [copies[node] for node in exports]
-        self.last_use = {x: node for node in self.modes for x in node.all_input_nodes}
-        self.last_use |= {node: node for node in self.results}
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph, self.given = graph, graph.find_nodes(op="placeholder")
+        calls = (node for node in graph.nodes if node.op.startswith("call"))
+        self.modes = {node: Mode(False, False, node.meta.get(AUTOCAST, ())) for node in calls}
+        self.results: Any = graph.output_node().args[0]
+        self.last_use = {x: node for node in graph.nodes for x in node.all_input_nodes}
 
     def run(self, *args: Any) -> list[Tensor]:
         """Run the nodes in the place of the op, with no autograd graph."""
@@ -63,12 +40,11 @@ class Original:
 
     def __call__(self, args: Sequence[Any], patches: Mapping[int, Tensor] = {}) -> list[Tensor]:
         """Takes the op's arguments. The results in `patches` get those values once they exist."""
-        sizes = dict(zip(self.symbols, args[len(self.given) :]))
-        known = dict(zip(self.given, args)) | {n: make(sizes) for n, make in self.others.items()}
+        known = dict(zip(self.given, args))
         tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
         patched = {node: patches[n] for n, node in enumerate(self.results) if n in patches}
         for mode, nodes in itertools.groupby(self.modes, self.modes.__getitem__):
-            with mode.autocasting(), torch.set_grad_enabled(tracked):
+            with mode.autocasting(), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
                 for node in nodes:
                     known[node] = call(node, *fx.map_arg((node.args, node.kwargs), known.get))
                     if node in patched:
@@ -78,25 +54,51 @@ class Original:
         return [known[node] for node in self.results]
 
 
-def _stand_in(flow: Flow, node: fx.Node, free: Collection[sympy.Symbol]) -> Callable[[_Sizes], Any]:
+def copy_nodes(
+    flow: Flow,
+    nodes: Sequence[fx.Node],
+    given: Sequence[fx.Node],
+    symbols: Sequence[sympy.Symbol],
+    aliases: Mapping[fx.Node, fx.Node],
+    exports: Sequence[fx.Node],
+) -> fx.Graph:
+    """Copy `nodes` to a graph of their own, which outlives the rewrite.
+
+    `given` are the nodes behind the call's tensors and numbers, and `symbols` its sizes.
+    """
+    graph = fx.Graph()
+    copies: dict[fx.Node, Any] = {node: graph.placeholder("x") for node in given}
+    sizes = {symbol: graph.placeholder("size") for symbol in symbols}
+
+    def argument(node: fx.Node) -> Any:
+        while node in aliases:
+            node = aliases[node]
+        if node not in copies:
+            copies[node] = _stand_in(graph, flow, node, sizes)
+        return copies[node]
+
+    for node in nodes:
+        copies[node] = graph.node_copy(node, argument)
+        copies[node].meta = {AUTOCAST: flow.facts[node].mode.autocast}
+    graph.output([copies[node] for node in exports])
+    return graph
+
+
+def _stand_in(graph: fx.Graph, flow: Flow, node: fx.Node, sizes: _Sizes) -> Any:
     """Makes what is no argument of the op: a size, a constant, or a tensor that lends its type."""
     if not isinstance(fake := example(node), Tensor):
-        return _formula(fake, free)
-    device, dtype = fake.device, fake.dtype
+        return _formula(graph, fake, sizes)
+    options: dict[str, Any] = {"dtype": fake.dtype, "device": fake.device}
     if found := constant(flow, node):
-        data = found[0].tolist()
-        return lambda _: torch.tensor(data, dtype=dtype).to(device)
-    shape, strides = _formula(fake.shape, free), _formula(fake.stride(), free)
-    return lambda at: torch.empty_strided(shape(at), strides(at), dtype=dtype, device=device)
+        return graph.call_function(torch.tensor, (found[0].tolist(),), options)
+    layout = _formula(graph, (fake.shape, fake.stride()), sizes)
+    return graph.call_function(torch.ops.aten.empty_strided.default, layout, options)
 
 
-def _formula(value: Any, free: Collection[sympy.Symbol]) -> Callable[[_Sizes], Any]:
+def _formula(graph: fx.Graph, value: Any, sizes: _Sizes) -> Any:
     if isinstance(value, (tuple, list)):
-        parts = [_formula(item, free) for item in value]
-        return lambda at: tuple(part(at) for part in parts)
-    if not (isinstance(value, torch.SymInt) and free_symbols(value) & set(free)):
-        fixed = concrete(value)
-        return lambda _: fixed
-    pinned = {s: guessed(s, value) for s in free_symbols(value) - set(free)}
-    formula = expression(value).xreplace(pinned)
-    return lambda at: size_at(formula, at)
+        return tuple(_formula(graph, item, sizes) for item in value)
+    if not (isinstance(value, torch.SymInt) and free_symbols(value) & set(sizes)):
+        return concrete(value)
+    pinned = {s: guessed(s, value) for s in free_symbols(value) - set(sizes)}
+    return size_node(graph, expression(value).xreplace(pinned), sizes)

@@ -10,7 +10,9 @@ import torch
 from torch import fx
 
 from fuserope.compat.artifacts import compiled_again
+from fuserope.compat.tracing import graph_modules
 from fuserope.conditions import settings
+from fuserope.graph.source_lines import location
 from fuserope.runtime.cuda_graphs import Replays
 from fuserope.runtime.guard import guarded
 from fuserope.runtime.program import program
@@ -27,7 +29,9 @@ def entry_point(
     if spec.capturing:
         run = Replays(run, lambda: program(module, spec, branching=True), spec)
     if spec.inputs is not None:
-        run = guarded(run, original, spec.inputs)
+        nodes = (node for part in graph_modules(module) for node in part.graph.nodes)
+        saves = next((location(x) for x in nodes if hasattr(x.target, "has_history")), None)
+        run = guarded(run, original, spec.inputs, saves)
     if not spec.settings:
         return run
     device, expected = torch.device(spec.settings[0]), spec.settings[1]

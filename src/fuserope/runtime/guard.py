@@ -1,7 +1,8 @@
 """Runs the original graph for a call that breaks what the rewrite has assumed.
 
-Dynamo's guards miss two things. Inputs that were apart while tracing may overlap in a later call,
-so that a write to one changes another. And forward-mode AD may be on, which our ops do not follow.
+Dynamo's guards miss three things. Inputs that were apart while tracing may overlap in a later call,
+so that a write to one changes another. Forward-mode AD may be on, which our ops do not follow. And
+saved-tensor hooks may be on, which must get the tensors that eager saves.
 """
 
 from __future__ import annotations
@@ -17,12 +18,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuserope.compat.autograd import in_dual_level
+from fuserope.compat.autograd import has_user_hooks, in_dual_level
 from fuserope.compat.dispatch import same_addresses
 from fuserope.compat.tracing import FakeTensor, inner_tensors
 from fuserope.compat.value_guards import can_install_guards, install_guard
 from fuserope.conditions import settings
+from fuserope.ir.remarks import Location, Missed, Reason
 from fuserope.ir.sizes import byte_length
+from fuserope.report.recording import publish_late
 from fuserope.runtime.spec import InputMemory
 
 Run = Callable[..., Any]
@@ -30,8 +33,16 @@ Run = Callable[..., Any]
 MAX_MOVING = 16
 
 
-def guarded(rewritten: Run, original: Callable[[], Run], inputs: Sequence[InputMemory]) -> Run:
-    """`original` makes the function that runs the original nodes, when that is first needed."""
+def guarded(
+    rewritten: Run,
+    original: Callable[[], Run],
+    inputs: Sequence[InputMemory],
+    saves: Location | None,
+) -> Run:
+    """`original` makes the function that runs the original nodes, when that is first needed.
+
+    `saves` is the place of a fused call that has a backward pass, if there is one.
+    """
     fallback = functools.cache(original)
     overlaps = _Overlaps(inputs) if len(inputs) > 1 and any(x.written for x in inputs) else None
 
@@ -40,9 +51,17 @@ def guarded(rewritten: Run, original: Callable[[], Run], inputs: Sequence[InputM
         message = f"fuserope: a call runs the original, unfused graph, because {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
+    @functools.cache
+    def report_hooks(place: Location) -> None:
+        detail = "a call runs the original, unfused graph, because saved-tensor hooks are on"
+        advice = "Nothing: the hooks get eager's tensors. `torch.utils.checkpoint` stays fused."
+        publish_late(Missed(place, "", Reason.GRADIENT_DIFFERS, "", detail, advice))
+
     def run(*args: Any) -> Any:
         if in_dual_level():
             warn("forward-mode AD is on")
+        elif saves and has_user_hooks():
+            report_hooks(saves)
         elif overlaps and overlaps.occur_in(args):
             warn("it writes to an input that overlaps another one")
         else:
