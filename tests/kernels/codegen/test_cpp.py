@@ -198,6 +198,11 @@ def test_a_state_that_is_read_in_another_order_is_not_overwritten_early(any_size
     assert_fuses(reversed_keys, *delta_inputs("cpu", values=32))
 
 
+def test_a_region_that_transposes_is_left_to_aten(any_size):
+    x, cos, sin = arguments(40)
+    assert not source(rope, x, cos.mT.contiguous().mT, sin)
+
+
 def test_a_large_region_gets_loops_at_once():
     assert source(rope, *arguments(cpu_loops.LARGE_ELEMENTS // (4 * 64), 64))
 

@@ -24,6 +24,8 @@ from fuserope.kernels.schedule.lanes import lanes_of
 from fuserope.kernels.schedule.sections import Assignment, Section
 
 MAX_COLUMNS = 4096
+MAX_STEP = 16
+"""A vector loop with a longer step reads a cache line for each element, and loses to ATen."""
 
 
 def _has_lanes(term: Expr) -> bool:
@@ -110,6 +112,10 @@ class LoopPrinter:
             for term in self._unknown(needed):
                 if term.vars.isdisjoint(variables[-1:]):
                     self._term(term)
+                elif term.op == "load":
+                    step = dict(self._address(term).terms).get(variables[-1], 0)
+                    if not isinstance(step, int) or abs(step) > MAX_STEP:
+                        raise Unsupported("C++ loops would transpose without tiles")
             with self._loops(variables[-1:], "simd"):
                 yield
 
