@@ -135,7 +135,7 @@ def test_generate_with_a_static_cache(options, device):
         settings = {"mode": None, "options": options | CUDA_GRAPHS} if options else {}
         got = generate(model, prompt, backend="fuserope", fullgraph=True, **settings)
     assert_fused(report, 2)
-    assert all(any("index_copy" in name for name in call.nodes) for call in report.fused)
+    assert [call.plan.count("write ") for call in report.fused] == [2, 2]
     tolerance = 1e-4 if options else 0
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
 

@@ -7,6 +7,7 @@ After:   index_put_(cache[0], slots, k); y = attend(q, cache)
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,8 @@ class _NoChain(Exception):
 
 def write_in_place(graph: fx.Graph) -> None:
     """The fake values must tell which nodes share memory, and do not afterwards."""
+    for previous, scatter in itertools.pairwise([x for x in graph.nodes if x.target in _SCATTERS]):
+        _move_up(scatter, previous)
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
         cache, new = copy.all_input_nodes if len(copy.all_input_nodes) == 2 else (copy, copy)
         try:
@@ -48,6 +51,19 @@ def write_in_place(graph: fx.Graph) -> None:
                 _convert(step, step in updates)
             copy.replace_all_uses_with(cache)
             graph.erase_node(copy)
+
+
+def _move_up(scatter: fx.Node, previous: fx.Node) -> None:
+    """Put `scatter` and what it needs right after `previous`, unless it depends on that.
+
+    Inductor moves each node next to its user, which puts readers of K before the write of V.
+    """
+    needed = set(reached([scatter], lambda x: (y for y in x.all_input_nodes if y >= previous)))
+    between = list(reached([previous.next], lambda x: [x.next] if x < scatter else []))
+    readers = set(scatter.all_input_nodes[0].users) - needed
+    if previous not in needed and not any(x.is_impure() or x in readers for x in between):
+        for node in sorted(needed, reverse=True):
+            previous.append(node)
 
 
 def _versions(node: fx.Node, start: fx.Node) -> Iterator[fx.Node]:
