@@ -57,7 +57,7 @@ def _call_checkpoint(
         result = stock(self, tx, args, kwargs)
     finally:
         _in_reentrant.reset(token)
-    node = last_call(tracer, self.value)
+    node: Any = last_call(tracer, self.value)
     if reentrant:
         _check_reentrant(paths, tx.output.nn_modules[node.args[0].target], result)
     if tracer.parent:

@@ -34,9 +34,8 @@ def call_inductor(body: fx.GraphModule, *args: Any, **settings: Any) -> Any:
         return body(*args)
     if "compiled" not in body.meta:
         if (key := (_structure(body), repr(settings))) not in _compiled:
-            options = dict(settings.get("options", {}))
-            function = _retraceable(body).forward
-            _compiled[key] = torch.compile(function, **settings | {"options": options})
+            settings["options"] = dict(settings.get("options", {}))
+            _compiled[key] = torch.compile(_retraceable(body).forward, **settings)
         body.meta["compiled"] = _compiled[key]
     return body.meta["compiled"](*args)
 

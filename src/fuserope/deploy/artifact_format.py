@@ -40,7 +40,7 @@ def dump(
         index |= {"ops": ops, "runtime": asdict(spec)}
         graphs["rewritten"] = artifacts.dump_graph(Snapshot(module).as_module())
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as file:
-        for name, data in {"index.json": json.dumps(index, default=str), **graphs}.items():
+        for name, data in {"index.json": json.dumps(index, default=str).encode(), **graphs}.items():
             file.writestr(zipfile.ZipInfo(name), data)  # with a fixed date
     return buffer.getvalue()
 

@@ -6,7 +6,6 @@ would store its results in that layout, and a later convolution or sum would run
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -97,13 +96,14 @@ def _real_strides(node: fx.Node, mode: Mode, tracked: bool) -> list[Any]:
         return zeros.as_strided(shape, strides).requires_grad_(tracked and x.requires_grad)
 
     with suppress(RuntimeError, ValueError, IndexError), real_execution(), mode.without_autograd():
-        with torch.set_grad_enabled(tracked), torch.autograd.graph.saved_tensors_hooks(id, id):
+        hooks = torch.autograd.graph.saved_tensors_hooks(id, torch.as_tensor)  # they keep nothing
+        with torch.set_grad_enabled(tracked), hooks:
             results = call(node, *fx.map_arg((node.args, node.kwargs), real))
         return [x.stride() for x in tensors_in(results)]
     return []
 
 
-def _adopt(fake: Tensor, real: Sequence[int], node: fx.Node) -> bool:
+def _adopt(fake: Tensor, real: tuple[int, ...], node: fx.Node) -> bool:
     """Returns whether `fake` has changed. With dynamic sizes, each stride must follow from them."""
     if concrete(fake.stride()) == real or not concrete(fake.numel()):
         return False
