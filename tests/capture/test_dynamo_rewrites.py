@@ -125,6 +125,9 @@ def inner_compiles():
         def forward(self, x):
             return x.sin()
 
+    class Holder:
+        static = staticmethod(torch.compile(lambda x: x.sin(), backend=one_more))
+
     class Decorated(nn.Module):
         forward = torch.compile(lambda self, x: x.sin(), backend=one_more)
 
@@ -134,9 +137,14 @@ def inner_compiles():
 
     function, in_place, layer = torch.compile(lambda x: x.sin(), backend=one_more), Layer(), Layer()
     in_place.compile(backend=one_more)
-    decorated = Decorated()
+    decorated, holder = Decorated(), Holder()
+    holder.function = layer.function = function
     return {
         "function": function,
+        "attribute": lambda x: holder.function(x),
+        "attribute of a module": lambda x: layer.function(x),
+        "static method": lambda x: holder.static(x),
+        "of a class": lambda x: Holder.static(x),
         "partial": functools.partial(function),
         "module": torch.compile(layer, backend=one_more),
         "Module.compile": in_place,
@@ -175,7 +183,7 @@ def test_flex_attention_runs_the_kernel_that_the_program_chose(compiled, device)
         return attend(x * 2, x, x, lambda s, b, h, q, k: s + slope[h] * (k - q), mask) + x
 
     x, slope = torch.randn(1, 2, 160, 16, device=device), torch.rand(2, device=device)
-    assert_as_eager(lambda run: run(x, slope), model, fullgraph=not compiled)
+    assert_as_eager(lambda run: run(x, slope), model, fullgraph=True)
 
 
 @pytest.mark.slow
@@ -185,4 +193,22 @@ def test_flex_attention_of_transformers(device):
     model = AutoModel.from_config(config, attn_implementation="flex_attention").to(device).eval()
     tokens = torch.randint(64, (1, 300), device=device)
     with torch.no_grad():
-        assert assert_as_eager(lambda run: run(tokens, use_cache=False)[0], model).fused
+        scenario = lambda run: [run(x, use_cache=False)[0] for x in (tokens, tokens[:, :200])]  # noqa: E731
+        assert len(assert_as_eager(scenario, model, fullgraph=True).fused) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_flex_attention_has_eagers_gradients(checkpointed, deterministic):
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=64, num_hidden_layers=2, num_key_value_heads=2, **sizes)
+    model = AutoModel.from_config(config, attn_implementation="flex_attention", dtype="bfloat16")
+    model, tokens = model.cuda().train(), torch.randint(64, (2, 300), device="cuda")
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+
+    def scenario(run):
+        y = run(tokens, use_cache=False)[0]
+        return y, torch.autograd.grad(y.float().square().sum(), list(model.parameters()))
+
+    assert assert_as_eager(scenario, model, fullgraph=True).fused

@@ -18,6 +18,7 @@ from fuserope.compat.hooks import (
     break_graph,
     current_stack,
     unwrap,
+    value_of,
     variables,
 )
 
@@ -62,6 +63,16 @@ def _call_module(stock: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
     return stock(self, *args)
 
 
+def _build(
+    stock: Any, paths: PathObserver, tx: Any, value: Any, source: Any = None, *args: Any, **kw: Any
+) -> Any:
+    """Dynamo unwraps a compiled function that is an attribute of an object."""
+    unwrapped = getattr(source, "member", None) == "_torchdynamo_inline"
+    if unwrapped and _is_foreign(paths, wrapper := value_of(tx.output, source.base)):
+        value, source = wrapper, source.base
+    return stock(tx, value, source, *args, **kw)
+
+
 def _wrap_module(stock: Any, paths: PathObserver, self: Any, module: Any) -> Any:
     if isinstance(module, torch._dynamo.OptimizedModule) and _is_foreign(paths, module.forward):
         paths.note_break(current_stack(), _CAUSE)
@@ -82,5 +93,6 @@ HOOKS = {
     f"{_VARIABLES}.functions:UserMethodVariable.{_CALL}": _call_method,
     f"{_VARIABLES}.nn_module:UnspecializedNNModuleVariable.{_CALL}": _call_module,
     f"{_VARIABLES}.builder:VariableBuilder.wrap_module(self, value)": _wrap_module,
+    f"{_VARIABLES}:VariableTracker.build(tx, value, source)": _build,
     FUNCTION_CALL: _call_function,
 }
