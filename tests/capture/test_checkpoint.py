@@ -58,6 +58,22 @@ def test_dropout_is_recomputed_as_in_eager(kind, autocast, device):
     assert_as_eager(step(device, autocast), model, fullgraph=True)
 
 
+@pytest.mark.slow
+def test_a_saved_artifact_keeps_the_checkpoint(tmp_path):
+    example = torch.randn(8, 16, requires_grad=True), torch.randn(16, 16, requires_grad=True)
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        compiled = torch.compile(checkpointed, backend="fuserope", fullgraph=True)
+        compiled.aot_compile((example, {})).save_compiled_function(str(tmp_path / "saved"))
+    with open(tmp_path / "saved", "rb") as file:
+        loaded = torch.compiler.load_compiled_function(file)
+    results = [(torch.manual_seed(0), step("cpu")(run))[1] for run in (loaded, checkpointed)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def checkpointed(x, weight):
+    return checkpoint(layer, x, weight, use_reentrant=False)
+
+
 def test_one_checkpoint_inside_another(device):
     def model(x, weight):
         inner = lambda y: checkpoint(torch.mul, layer(y, weight), x, use_reentrant=False)  # noqa: E731

@@ -8,8 +8,9 @@ from torch._dynamo import convert_frame, variables
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.testing import CompileCounter
 
+import fuserope
 from fuserope import backend
-from fuserope.compat import dynamo_patch, hooks
+from fuserope.compat import dynamo_patch, dynamo_rewrites, hooks
 
 from support.varlen import compile_and_compare, hoists, longest, packed, stalls, stand_in
 
@@ -68,6 +69,13 @@ def test_an_unknown_signature_is_left_alone(monkeypatch):
     with pytest.warns(RuntimeWarning, match=r"uncompiled.*has no `compile_frame\(code"):
         _, report = compile_and_compare(tower, packed(5, 7))
     assert not report.graphs
+
+
+def test_a_hook_that_fails_leaves_the_frame_uncompiled(monkeypatch):
+    monkeypatch.setattr(dynamo_rewrites, "variables", None)
+    with fuserope.record() as report:
+        assert torch.compile(lambda x: x + 1, backend="fuserope")(torch.ones(1)) == 2
+    assert not report.graphs and [miss.reason for miss in report.missed] == ["internal_error"]
 
 
 def test_a_backend_that_fails_on_the_capture_gets_the_stock_graphs():

@@ -90,6 +90,45 @@ def test_numpy_on_constants_and_sizes_stays_in_the_graph():
     assert_as_eager(lambda run: run(torch.randn(4, 7)), scale, fullgraph=True)
 
 
+def test_a_numpy_float_meets_a_tensor_as_a_python_number():
+    def model(x, a):
+        steps = torch.arange(64) * -(np.log(10000.0) / 64)
+        return steps, a * x, x / a, a / x, x.abs() ** a, x.sum() * a
+
+    scenario = lambda run: [run(torch.randn(64).bfloat16(), np.float64(a)) for a in (0.3, 0.5)]  # noqa: E731
+    assert_as_eager(scenario, model)
+
+
+def test_arithmetic_that_dynamo_fails_on_runs_uncompiled():
+    scenario = lambda run: [run(torch.ones(2), a) for a in (0.3, 0.7)]  # noqa: E731
+    assert_as_eager(scenario, lambda x, a: x + a % 0.07)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+def test_a_cached_random_tensor_is_drawn_once():
+    def scenario(run):
+        noise.cache_clear()
+        return run(torch.ones(4)), run(torch.ones(4))
+
+    noise = functools.lru_cache(lambda size: torch.randn(size))
+    assert_as_eager(scenario, lambda x: x + noise(4))
+
+
+@pytest.mark.parametrize("asserts", [False, True])
+def test_the_program_handles_the_error_of_an_op(asserts):
+    def model(x):
+        try:
+            if asserts:
+                assert_positive(x)
+            return torch.linalg.cholesky(x * x if asserts else x)
+        except (RuntimeError, AssertionError):
+            return x * 0
+
+    exec("def assert_positive(x): assert x.sum() > 0", scope := {})  # not rewritten by pytest
+    assert_positive = scope["assert_positive"]
+    assert_as_eager(lambda run: [run(torch.eye(3) * sign) for sign in (1, -1)], model)
+
+
 @pytest.mark.parametrize("foreach", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_optimizer_keeps_its_formulas(foreach, device):
     def scenario(run):

@@ -120,6 +120,7 @@ def test_other_backends_are_left_alone():
     assert observe(compiled, batch("cpu"))[1][0][3] == [2, 1, 6, 6]
 
 
+@pytest.mark.slow
 def test_the_path_is_kept_with_the_capture_off():
     model = build("llama", "cpu")
     compiled = torch.compile(model, backend="fuserope", options={"fuserope.capture": False})
@@ -246,7 +247,8 @@ def test_torchs_encoder_keeps_its_fast_path(padded, device):
     assert ("graph_break" in reasons(report)) == padded
 
 
-@pytest.mark.parametrize("tokens", [4, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tokens", [4, 100])
+@pytest.mark.slow
 def test_a_scan_keeps_its_order_and_a_long_one_is_not_unrolled(tokens):
     config = AutoConfig.for_model("mamba", vocab_size=50, hidden_size=16, num_hidden_layers=1)
     model, ids = AutoModel.from_config(config).eval(), torch.randint(50, (2, tokens))

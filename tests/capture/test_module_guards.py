@@ -75,6 +75,33 @@ def test_another_instance_has_a_hook():
         assert_as_eager(scenario, lambda m: m(TOKENS), options={"fuserope.capture": False})
 
 
+def test_the_forward_of_a_class_is_replaced():
+    class Layer(nn.Module):
+        pass
+
+    def scenario(run):
+        Layer.forward = lambda self, x: x.sin()
+        before = run(torch.ones(2))
+        Layer.forward = lambda self, x: x.cos()
+        return before, run(torch.ones(2))
+
+    assert_as_eager(scenario, nn.Sequential(Layer()))
+
+
+def test_a_buffer_and_a_plain_attribute_change_their_dtypes():
+    holder = nn.Module()
+
+    def scenario(run):
+        holder.buffer, holder.plain = nn.Buffer(torch.rand(8)), torch.rand(8)
+        results = [run(x := torch.rand(8).bfloat16()), run(x)]
+        for tensor in (holder.buffer, holder.plain):
+            tensor.data = tensor.data.bfloat16()
+            results.append(run(x))
+        return results
+
+    assert_as_eager(scenario, lambda x: x * holder.buffer + holder.plain)
+
+
 def replace_data(model, change):
     model.embed.weight.data = change(model.embed.weight.data)
 

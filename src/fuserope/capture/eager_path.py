@@ -11,18 +11,25 @@ from __future__ import annotations
 import itertools
 import linecache
 import re
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from torch import fx
+from torch import SymFloat, fx
 
 from fuserope.capture.guarded_values import evaluate_early
+from fuserope.capture.read_backs.handlers import recovers
 from fuserope.capture.tracing_branches import Effect, branch_at
 from fuserope.compat.dynamo_patch import is_graph_break, skip_frame
 from fuserope.compat.flex_attention import COMPILES_UNLESS_TRACED
 from fuserope.compat.frames import Frame
+from fuserope.compat.hooks import break_graph
 from fuserope.compat.value_guards import GuardedValue
+from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.source_lines import location, target_name
+from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.remarks import Location, Missed, Reason
 
 _PASSES_ON = re.compile(r"(\w*_)?is_\w*(compiling|tracing|capturing)")
@@ -40,6 +47,11 @@ _SAME_VALUES = {
     COMPILES_UNLESS_TRACED,
 }
 """Functions whose traced path has the same bits, and whose uncompiled path cannot be traced."""
+_CHECKS_VALUES = re.compile(
+    r"_assert_async|multinomial|(linalg_)?(cholesky|inv(erse)?|solve|lu_factor|eig\w*|svd\w*|lstsq)"
+)
+_PACKAGE = str(Path(__file__).parents[1])
+_BUG = "Report this as a bug, with your version of torch."
 _ADVICE = "Allow the graph break. The option `fuserope.exact`: False avoids it, with other bits."
 
 
@@ -59,6 +71,7 @@ class EagerPath:
         """For the id of a code object, the lines that depend on a "no"."""
         self.first_asked: Location | None = None
         self.has_checks = False
+        self.last_call: fx.Node | None = None
         self.breaks: dict[Location, Missed] = {}
         self.evaluated: list[fx.Node] = []
 
@@ -92,21 +105,29 @@ class EagerPath:
             self.evaluated += known.steps
         return known
 
+    def is_random(self, node: fx.Node) -> bool:
+        return bool((trace := Tracer().trace(node, Mode.current())) and trace.random)
+
+    def created(self, node: fx.Node, stack: Iterable[Frame]) -> None:
+        """A graph has no `except`, so an op whose error the program expects stays out of it."""
+        self.last_call = node
+        if _CHECKS_VALUES.fullmatch(target_name(node)) and any(map(recovers, stack)):
+            break_graph(self, "the program handles the error that this call may raise")
+
     def note_break(self, stack: Sequence[Frame], cause: str) -> None:
         frame = next((x for x in stack if not _module(x).startswith("torch._dynamo")), stack[0])
         self.note(_location(frame), cause)
 
-    def note(self, location: Location, cause: str) -> None:
-        if location not in self.breaks:
+    def note(self, place: Location, cause: str) -> None:
+        if place not in self.breaks:
             detail = f"the graph breaks to keep the uncompiled program's bits: {cause}"
-            self.breaks[location] = Missed(location, "", Reason.GRAPH_BREAK, "", detail, _ADVICE)
-            self.publish(self.breaks[location])
+            self.breaks[place] = Missed(place, "", Reason.GRAPH_BREAK, "", detail, _ADVICE)
+            self.publish(self.breaks[place])
 
     def retry(self, error: Exception, summary: str, may_break: bool) -> bool:
         """After a failed trace, returns whether to try again. Never falls back on a "yes"."""
         if may_break:
-            if self.first_asked and not is_graph_break(error):
-                self.note(self.first_asked, f"the uncompiled path does not compile ({summary})")
+            if not is_graph_break(error) and self._note_failure(error, summary):
                 raise skip_frame(summary) from error
         elif self.has_checks:
             self.skips_checks = True
@@ -116,6 +137,30 @@ class EagerPath:
             hint = f"fuserope cannot make one graph. At {miss.location}, {miss.detail}. {_ADVICE}"
             error.args = (f"{hint}\n\n{error}",)
         return False
+
+    def _note_failure(self, error: Exception, summary: str) -> bool:
+        """Returns whether the uncompiled program may well run. Else the error is its own."""
+        *_, last = traceback.extract_tb(error.__traceback__)
+        if last.filename.startswith(_PACKAGE):
+            place = Location(last.filename, last.lineno or 0, last.line or "")
+            detail = f"this runs uncompiled, because of {error!r}"
+            self.publish(Missed(place, "", Reason.INTERNAL_ERROR, "", detail, _BUG))
+        elif self.first_asked:
+            self.note(self.first_asked, f"the uncompiled path does not compile ({summary})")
+        elif self.last_call and _has_failed_on_numbers(self.last_call):
+            self.note(location(self.last_call), f"Dynamo fails on this arithmetic ({summary})")
+        else:
+            return False
+        return True
+
+
+def _has_failed_on_numbers(node: fx.Node) -> bool:
+    given = [example(source) for source in node.all_input_nodes]
+    return (
+        example(node) is None
+        and any(isinstance(x, SymFloat) for x in given)
+        and not tensors_in(given)
+    )
 
 
 def _module(frame: Frame) -> str:

@@ -15,7 +15,7 @@ import logging
 import operator
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Literal, NoReturn
@@ -170,7 +170,9 @@ class Capture:
         self.sites[site], self.expected = None, site
         return "scalar" if scalar else "lengths"
 
-    def created(self, node: fx.Node, stack: Iterable[Frame]) -> None:
+    def created(self, node: fx.Node, stack: Sequence[Frame]) -> None:
+        if self.paths and node.op.startswith("call"):
+            self.paths.created(node, stack)
         if self.sites and node.op.startswith("call") and any(map(has_handler, stack)):
             self._fail(list(self.sites)[-1], "a `try` or a `with` may handle an error after it")
         if self.expected:

@@ -13,7 +13,7 @@ import inspect
 import logging
 import pkgutil
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import CodeType
@@ -23,6 +23,7 @@ import torch
 from torch import fx
 
 from fuserope.compat import (
+    autograd_function,
     checkpoint,
     dynamo_rewrites,
     flex_attention,
@@ -48,11 +49,8 @@ _NEEDED = (
     *module_guards.NEEDED,
     *(f"torch._dynamo.config:{name}" for name in dynamo_rewrites.CONFIG),
 )
-_PATH_HOOKS = [
-    hook
-    for part in (library_paths, dynamo_rewrites, inner_compiles, flex_attention, checkpoint)
-    for hook in part.HOOKS.items()
-]
+_PARTS = library_paths, dynamo_rewrites, inner_compiles, flex_attention, checkpoint
+_PATH_HOOKS = [hook for part in (*_PARTS, autograd_function) for hook in part.HOOKS.items()]
 # These instructions change only the temporaries of a comprehension or of a call.
 _TEMPORARIES = {"FOR_ITER", "LIST_APPEND", "LIST_EXTEND", "DICT_MERGE", "DICT_UPDATE", "MAKE_CELL"}
 
@@ -72,7 +70,7 @@ class Observer(Protocol):
         "scalar" makes an `item` node. "lengths" makes a `clone` node, and a list that holds it.
         """
 
-    def created(self, node: fx.Node, stack: Iterable[Frame]) -> None:
+    def created(self, node: fx.Node, stack: Sequence[Frame]) -> None:
         """Dynamo has made `node`, and will compute its fake value next."""
 
     def side_effect(self, code: CodeType, appends: bool, local: bool) -> None:
@@ -281,7 +279,7 @@ def _add_call(tx: Any, method: str, tensor: Any) -> Any:
 
 def _create_proxy(stock: Any, observer: Observer, self: Any, *args: Any, **kwargs: Any) -> Any:
     proxy = stock(self, *args, **kwargs)
-    observer.created(proxy.node, stack_of(self.output_graph.current_tx))
+    observer.created(proxy.node, list(stack_of(self.output_graph.current_tx)))
     return proxy
 
 

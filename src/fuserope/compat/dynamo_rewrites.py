@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from fuserope.compat.hooks import FUNCTION_CALL, PathObserver, break_graph, variables
+from fuserope.compat.tracing import unset_fake_temporarily
 
 CONFIG = {"enable_dynamo_decompositions": False, "use_numpy_random_stream": True}
 """The first would split `add_`, `addcmul_`, `addcdiv_` and two foreach ops."""
 
 _RANDOM = "Dynamo would freeze this draw of the `random` module, or round it to float32"
+_ARITHMETIC = re.compile("i?(add|sub|mul|truediv|floordiv|mod|pow)")
 _EXACT_IN_NUMPY = re.compile(
     "array|asarray|astype|copy|float32|float64|(zeros|ones|full)(_like)?|getitem|stack|concatenate"
     "|reshape|transpose|squeeze|expand_dims|flatten|repeat|tile|meshgrid"
@@ -37,8 +39,11 @@ def _call_function(
 
 
 def _is_floating(value: Any) -> bool:
-    is_tensor = isinstance(value, variables.TensorVariable)
-    return is_tensor and value.as_proxy().node.meta["example_value"].is_floating_point()
+    return isinstance(value, variables.TensorVariable) and _example(value).is_floating_point()
+
+
+def _example(value: Any) -> Any:
+    return value.as_proxy().node.meta["example_value"]
 
 
 def _min_or_max(stock: Any, paths: PathObserver, self: Any, tx: Any, a: Any, b: Any) -> Any:
@@ -65,6 +70,35 @@ def _call_numpy(stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, 
     return stock(self, tx, args, kwargs)
 
 
+def _call_operator(
+    stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
+    """torch takes a NumPy float as a Python number. Dynamo makes it a tensor without axes."""
+    name = getattr(self.fn, "__name__", "")
+    if len(args) != 2 or not _ARITHMETIC.fullmatch(name):
+        return stock(self, tx, args, kwargs)
+    operands = [x.realize() for x in args]
+    for number, tensor in (operands, operands[::-1]):
+        if _is_numpy_float(number) and _is_torch_tensor(tensor):
+            if (known := _example(number).constant) is not None:
+                with unset_fake_temporarily():
+                    constant = variables.ConstantVariable.create(known.item())
+                args = [constant if x is number else x for x in operands]
+                continue
+            args = [tensor, number] if name in ("add", "mul") else operands
+            if not (args[0] is tensor and _is_floating(tensor) and tensor.ndim) or "pow" in name:
+                break_graph(paths, "Dynamo would promote or round this NumPy float as a tensor")
+    return stock(self, tx, args, kwargs)
+
+
+def _is_numpy_float(value: Any) -> bool:
+    return type(value) is variables.NumpyNdarrayVariable and value.ndim == 0 and _is_floating(value)
+
+
+def _is_torch_tensor(value: Any) -> bool:
+    return type(value) is variables.TensorVariable
+
+
 def _init_array(stock: Any, paths: PathObserver, self: Any, proxy: Any, **options: Any) -> None:
     stock(self, proxy, **options)
     prefix, _, name = getattr(proxy.node.target, "__name__", "").partition("wrapped_")
@@ -82,6 +116,16 @@ def _use_generator(stock: Any, paths: PathObserver, *args: Any, **kwargs: Any) -
     break_graph(paths, _RANDOM)
 
 
+def _call_cached(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
+    """Dynamo ignores `lru_cache`, and computes the result anew in each call."""
+    graph = tx.output.current_tracer.graph
+    known = len(graph.nodes) if hasattr(self.wrapper_obj, "cache_info") else None
+    result = stock(self, tx, *args)
+    if known is not None and any(map(paths.is_random, list(graph.nodes)[known:])):
+        break_graph(paths, "Dynamo would ignore the cache of this function, and draw new numbers")
+    return result
+
+
 def _never(stock: Any, paths: PathObserver, *args: Any) -> bool:
     return False
 
@@ -95,6 +139,8 @@ _VARIABLES = "torch._dynamo.variables"
 HOOKS = {
     FUNCTION_CALL: _call_function,
     f"{_VARIABLES}:BuiltinVariable._call_min_max_binary(self, tx, a, b)": _min_or_max,
+    f"{_VARIABLES}:BuiltinVariable.call_function(self, tx, args, kwargs)": _call_operator,
+    f"{_VARIABLES}.functions:WrapperUserFunctionVariable.call_function(self, tx)": _call_cached,
     f"{_VARIABLES}:NumpyVariable.call_function(self, tx, args, kwargs)": _call_numpy,
     f"{_VARIABLES}:NumpyNdarrayVariable.__init__(self, proxy)": _init_array,
     f"{_VARIABLES}:UserDefinedObjectVariable.is_supported_random(self)": _is_random_function,

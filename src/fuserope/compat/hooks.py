@@ -38,6 +38,9 @@ class PathObserver(Protocol):
     def evaluate(self, condition: fx.Node) -> GuardedValue | None:
         """The value of a tensor, if it follows from the call's arguments."""
 
+    def is_random(self, node: fx.Node) -> bool:
+        """Whether it draws from a generator."""
+
     def note_break(self, stack: Sequence[Frame], cause: str) -> None:
         """The graph breaks here, where it would not for another backend."""
 

@@ -36,24 +36,32 @@ def _backend_of(function: Any) -> tuple[Any, Mapping[str, Any]]:
     return unwrap(inspect.getclosurevars(function).nonlocals.get("callback"))
 
 
-def _call_wrapper(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
+def _call_wrapper(
+    stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
     if not _is_foreign(paths, self.wrapper_obj):
-        return stock(self, tx, *args)
+        return stock(self, tx, args, kwargs)
     backend, function = _backend_of(self.wrapper_obj)[0], self.wrapper_obj.__wrapped__
     if function in flex_attention.FUNCTIONS and type(backend) is torch._TorchCompileInductorWrapper:
         inner = variables.UserFunctionVariable(function)
         settings = {"options": backend.config, "dynamic": backend.dynamic}
-        return flex_attention.trace_compiled(tx, inner, *args, **settings)
+        return flex_attention.trace_compiled(tx, inner, args, kwargs, **settings)
+    for owner in [*self.self_args(), *args][:1]:
+        _check_method(paths, tx, owner.realize(), getattr(function, "__name__", ""))
     break_graph(paths, _CAUSE)
 
 
 def _call_method(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
     subject = self.im_self if hasattr(self, "im_self") else self.obj  # renamed in torch 2.16
-    owner = subject.value_type if isinstance(subject, variables.UserDefinedObjectVariable) else None
-    if _is_foreign(paths, inspect.getattr_static(owner, self.get_function().__name__, None)):
-        # Dynamo has unwrapped the method, and would call the plain one after a graph break.
-        break_graph(paths, _CAUSE, skip_frame=tx.parent is None)
+    _check_method(paths, tx, subject, self.get_function().__name__)
     return stock(self, tx, *args)
+
+
+def _check_method(paths: PathObserver, tx: Any, owner: Any, name: str) -> None:
+    """After a graph break, Dynamo would call the plain method, or forget its object."""
+    kind = owner.value_type if isinstance(owner, variables.UserDefinedObjectVariable) else None
+    if _is_foreign(paths, inspect.getattr_static(kind, name, None)):
+        break_graph(paths, _CAUSE, skip_frame=tx.parent is None)
 
 
 def _call_module(stock: Any, paths: PathObserver, self: Any, *args: Any) -> Any:

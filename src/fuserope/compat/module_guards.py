@@ -1,8 +1,8 @@
 """The guards that Dynamo leaves out to save time: on hooks, and on the metadata of weights.
 
-It ignores a hook that is added after compiling. It also skips a tensor while the dict that holds
-it is unchanged, and so misses `.half()`, `.to(...)` and `.data = ...`. Turning its own guards on
-costs several times as much as the one function that is generated here.
+It ignores a hook that is added after compiling, and a `forward` that is replaced on a class. It
+skips a tensor while the dict that holds it is unchanged, and so misses `.half()`, `.to(...)` and
+`.data = ...`. Its own guards for these cost several times as much as the function generated here.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from fuserope.compat.artifacts import is_packaging
 from fuserope.compat.hooks import value_of
 from fuserope.compat.value_guards import make_guard
 
@@ -26,13 +27,14 @@ Sizes = Sequence[Sequence[int | None]]
 
 
 def guard_modules(output: Any) -> None:
-    """Add both guards to the `OutputGraph` of a frame that has been traced."""
+    """Add the guard to the `OutputGraph` of a frame that has been traced."""
     hooks: dict[str, None] = {}
-    tensors = {}
+    tensors, kinds = {}, set()
     for guard in output.guards:
         source, kind = guard.originating_source, guard.create_fn_name()
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.member.endswith("_hooks"):
             hooks[f"{source.base.name}.__dict__[{source.member!r}]"] = None
+            kinds.add(type(value_of(output, source.base)))
         elif kind == "TENSOR_MATCH" and not isinstance(source, torch._dynamo.source.LocalSource):
             tensor = value_of(output, source)
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
@@ -41,13 +43,17 @@ def guard_modules(output: Any) -> None:
     scope: dict[str, Any] = {"___count_global_hooks": _count_global_hooks}
     if hooks:
         conditions.append(f"___count_global_hooks() == {_count_global_hooks()}")
+    if kinds and not is_packaging():  # an artifact cannot hold the identity of a function
+        forwards = [(kind, kind.forward) for kind in kinds]
+        scope["___same_classes"] = lambda: all(kind.forward is old for kind, old in forwards)
+        conditions.append("___same_classes()")
     if tensors:
         layouts = [output.input_source_to_sizes_strides[x] for x, _ in tensors.values()]
         sizes, strides = ([_static(x[key]) for x in layouts] for key in ("size", "stride"))
         scope["___same_metadata"] = _SameMetadata(sizes, strides)
         conditions.append(f"___same_metadata({', '.join(x.name for x, _ in tensors.values())})")
     if conditions:
-        text = "fuserope expects no new hook, and the same dtype, device and layout of each weight"
+        text = "fuserope expects the same hooks and `forward`s, and weights of the same kind"
         output.guards.add(make_guard(conditions, text, scope))
 
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from fuserope.compat.collector import young_objects_only
 from fuserope.graph.examples import Untraceable, refresh_examples
-from fuserope.graph.flow import Flow
+from fuserope.graph.flow import RUN_ONCE, Flow
 from fuserope.graph.source_lines import missed
 from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.remarks import Reason, Replacement
@@ -84,12 +84,24 @@ def _run(
     refresh_examples(module, arguments)
     root = Flow(module, Mode.current(), Tracer())
     before = _edges(root)
-    for flow in root.walk():
+    for flow in filter(_may_rewrite, root.walk()):
         for run in passes:
             run(flow, context)
         flow.graph.lint()
         flow.module.recompile()
     return root, _edges(root) != before
+
+
+def _may_rewrite(flow: Flow) -> bool:
+    """An `autograd.Function`'s backward pass may run with other dtypes, or with gradients. Ops
+    such as `cond` trace their bodies again to differentiate them, or compile them."""
+    if not flow.parent:
+        return True
+    name = next(name for name, child in flow.parent.children.items() if child is flow)
+    retraced = not flow.owner.startswith(RUN_ONCE) and (
+        flow.owner == "call_inductor" or any(map(flow.is_tracked, flow.graph.nodes))
+    )
+    return not (retraced or name.startswith("bwd_body")) and _may_rewrite(flow.parent)
 
 
 def _edges(root: Flow) -> list[tuple[fx.Node, list[fx.Node]]]:

@@ -19,7 +19,12 @@ _ARITHMETIC = (
     *(torch.sym_int, torch.sym_max, torch.sym_min),
 )
 # These run their nested graph as it stands, so a scalar may pass through them.
-_WRAPPERS = ("autograd_function_apply", "tag_activation_checkpoint", "wrap_checkpoint")
+_WRAPPERS = (
+    "autograd_function_apply",
+    "tag_activation_checkpoint",
+    "wrap_checkpoint",
+    "wrap_function",
+)
 _DIFFERENCES = ("sub", "diff")
 _LENGTH = re.compile(r"seq_?len|lengths", re.IGNORECASE)
 
