@@ -66,7 +66,10 @@ def test_a_saved_artifact_keeps_the_checkpoint(tmp_path):
         compiled.aot_compile((example, {})).save_compiled_function(str(tmp_path / "saved"))
     with open(tmp_path / "saved", "rb") as file:
         loaded = torch.compiler.load_compiled_function(file)
-    results = [(torch.manual_seed(0), step("cpu")(run))[1] for run in (loaded, checkpointed)]
+    results = []
+    for run in (loaded, checkpointed):
+        torch.manual_seed(0)
+        results.append(torch.autograd.grad(run(*example).square().sum(), example))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
@@ -132,5 +135,5 @@ def test_gradient_checkpointing_of_transformers(family, reentrant, device, deter
         run(ids, use_cache=False, **extra)[0].square().sum().backward()
         return [x.grad for x in model.parameters()], torch.rand(4, device=device)
 
-    report = assert_as_eager(scenario, model, fullgraph=True)
+    report = assert_as_eager(scenario, model, fullgraph=family != "t5")  # T5 sets `requires_grad`
     assert len(report.fused) == (2 if family == "qwen3" else 0)
