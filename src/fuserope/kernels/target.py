@@ -26,6 +26,12 @@ TYPE_NAMES = {
 }
 
 
+def triton_version() -> tuple[int, ...]:
+    """Major and minor. Empty without Triton."""
+    parts = importlib.import_module("triton").__version__.split(".") if HAS_TRITON else []
+    return tuple(map(int, parts[:2]))
+
+
 def interpreting() -> bool:
     return HAS_TRITON and os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
 

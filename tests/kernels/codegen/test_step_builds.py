@@ -63,9 +63,10 @@ def test_builds_everywhere_with_wide_accesses(make):
 
 
 @pytest.mark.parametrize("make", [exact_delta, with_its_norm, public_delta])
-def test_the_state_does_not_pass_through_shared_memory(make):
+def test_the_state_stays_in_registers(make, tmp_path):
     target = Target("cuda", 90)
-    assert make(target).compile(target).metadata.shared <= 2048
+    compiled = make(target).compile(target)
+    assert compiled.metadata.shared <= 2048 and "STL" not in machine_code(compiled, tmp_path)
 
 
 def test_blackwells_assembler_contracts_nothing_in_an_exact_step(tmp_path):

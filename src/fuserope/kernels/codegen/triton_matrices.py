@@ -11,6 +11,7 @@ from fuserope.ir.index import Var
 from fuserope.kernels.codegen.triton_arithmetic import type_name
 from fuserope.kernels.codegen.triton_section import SectionPrinter, lane_width
 from fuserope.kernels.schedule.sections import Section
+from fuserope.kernels.target import triton_version
 
 
 class MatrixPrinter(SectionPrinter):
@@ -45,7 +46,11 @@ class MatrixPrinter(SectionPrinter):
         for term in (term for term in section.terms if term not in late):
             self.term(term)
         for a in sorted(section.assignments, key=lambda a: -a.lanes.width):
-            memory.store([(a.place, a.lanes, self._operand(a.value, a.lanes.width))])
+            tile = self._operand(a.value, a.lanes.width)
+            # A whole matrix fills the registers. Triton 3.9 spills without this, and 3.6 with it.
+            if blocks == 1 and a.lanes.width > 1 and triton_version() >= (3, 9):
+                code.line("tl.debug_barrier()")
+            memory.store([(a.place, a.lanes, tile)])
         memory.assert_indices()
 
     def _text(self, term: Expr) -> str:
