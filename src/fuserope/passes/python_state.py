@@ -27,6 +27,7 @@ _LIBRARIES = (
 )
 _STATEFUL = "globals", "eval", "exec", "open", "__import__", "is_compiling", "is_exporting"
 """The functions of those libraries whose result depends on more than Dynamo's guards cover."""
+_UNREADABLE = "STORE_GLOBAL", "IMPORT_NAME", "LOAD_NAME"
 _CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, range, Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -105,7 +106,7 @@ def _read_code(code: CodeType, free: tuple[str, ...]) -> tuple[str, list[tuple[s
     text, paths, chained = [], list[tuple[str, ...]](), False
     for step in dis.get_instructions(code):
         op, argument = step.opname, step.argval
-        if op in ("STORE_GLOBAL", "IMPORT_NAME") or (op == "STORE_DEREF" and argument in free):
+        if op in _UNREADABLE or (op == "STORE_DEREF" and argument in free):
             raise Unreadable(argument)
         if op == "LOAD_GLOBAL" or (op == "LOAD_DEREF" and argument in free):
             paths.append((argument,))
