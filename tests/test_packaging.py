@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -55,3 +56,27 @@ def test_an_installed_copy(route, tmp_path):
     assert (site / "fuserope/py.typed").exists()
     settings = os.environ | {"PYTHONPATH": str(site)}
     assert run(sys.executable, "-c", SCRIPT, cwd=site.parent, env=settings).startswith(str(site))
+
+
+IN_AN_ARCHIVE = """
+import torch, fuserope
+from fuserope.compat.caches import source_digest
+
+fuserope.testing.assert_glue(lambda x: x * x + x, torch.randn(4, 8), count=1)
+print(fuserope.__file__, source_digest())
+"""
+
+
+@pytest.mark.slow
+def test_a_copy_in_an_archive_compiles_and_has_its_own_cache_key(tmp_path):
+    """A frozen app ships its packages so, as bytecode."""
+    keys = set()
+    for version in range(2):
+        with zipfile.PyZipFile(archive := tmp_path / "library.zip", "w") as file:
+            file.writepy(ROOT / "src/fuserope")
+            file.writestr("version", "1" * version)
+        settings = os.environ | {"PYTHONPATH": str(archive)}
+        path, key = run(sys.executable, "-c", IN_AN_ARCHIVE, cwd=tmp_path, env=settings).split()
+        assert path.startswith(str(archive))
+        keys.add(key)
+    assert len(keys) == 2

@@ -66,9 +66,10 @@ def two_layers(x, angles):
 
 
 def test_a_frame_reports_the_hoists_and_then_the_pass():
-    first, second = fuserope.explain(two_layers, options=INDUCTOR)(*arguments()[:2]).graphs
-    assert hoists(first) and not first.fused
-    assert len(second.fused) == 2 and not second.hoisted
+    report = fuserope.explain(two_layers, options=INDUCTOR)(*arguments()[:2])
+    first, second = report.graphs
+    assert hoists(report) and all(x in first.remarks for x in report.hoisted)
+    assert len(report.fused) == 2 and all(x in second.remarks for x in report.fused)
 
 
 def test_a_report_is_whole_on_a_warm_cache():
