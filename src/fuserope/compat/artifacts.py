@@ -37,7 +37,7 @@ def compiled_again(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def dump_graph(module: fx.GraphModule) -> bytes:
-    """Drops the metadata of `module`."""
+    """Pickle a graph with torch's pickler. This drops the metadata of `module`."""
     from torch.fx._graph_pickler import GraphPickler, Options
 
     for part in graph_modules(module):

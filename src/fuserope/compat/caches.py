@@ -14,7 +14,7 @@ import torch
 
 @functools.cache
 def source_digest() -> str:
-    """Keys every cache by this package's code, so that an upgrade never runs a stale result."""
+    """A hash of this package's code. It is in every cache key, so no stale result is run."""
     digest, root = hashlib.sha256(), Path(__file__).parents[1]
     for path in (sources := sorted(root.rglob("*.py")) or sorted(root.rglob("*.pyc"))):
         digest.update(path.read_bytes())
@@ -25,7 +25,7 @@ def source_digest() -> str:
 
 
 def cache_folder() -> Path | None:
-    """None if the user has turned torch's caches off."""
+    """Our folder in torch's cache. None if the user has turned torch's caches off."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     if torch.compiler.config.force_disable_caches:

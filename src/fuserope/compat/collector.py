@@ -11,7 +11,7 @@ _NEVER = 2**31 - 1
 
 @contextmanager
 def young_objects_only() -> Iterator[None]:
-    """A full collection walks every library and all that Dynamo has made, and frees little."""
+    """Defer full garbage collections, which walk every library and free little."""
     before = gc.get_threshold()
     gc.set_threshold(*before[:2], _NEVER)
     try:

@@ -17,7 +17,7 @@ from fuserope.compat.isolation import backend_of
 
 
 def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
-    """`module` has the same inputs, and results that may have other names."""
+    """Copy `program` with `module` as its graph, whose results may have other names."""
     signature = copy.deepcopy(program.graph_signature)
     results: Any = module.graph.output_node().args[0]
     for spec, result in zip(signature.output_specs, results):
@@ -30,7 +30,7 @@ def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProg
 
 
 def warn_on_export(is_ours: Callable[[Any], bool]) -> None:
-    """Export looks through `torch.compile`, and never calls the backend."""
+    """Warn when a compiled model is exported, because export never calls the backend."""
 
     def is_compiled(module: nn.Module) -> bool:
         return is_ours(backend_of(getattr(vars(module).get("dynamo_ctx"), "callback", None)))
@@ -54,5 +54,5 @@ def warn_on_export(is_ours: Callable[[Any], bool]) -> None:
 
 
 def copy_calling_convention(source: fx.Graph, target: fx.Graph) -> None:
-    """Such as arguments by keyword, and results in a dictionary."""
+    """Give `target` the structure of the arguments and results of `source`."""
     target.set_codegen(copy.copy(source._codegen))

@@ -86,7 +86,7 @@ def static_launcher(
 
 @functools.lru_cache(1024)
 def _load(file: str, name: str, shared: int, device: int) -> int:
-    """The binary is never unloaded, because a captured CUDA graph may still refer to it."""
+    """Load a binary for good, because a captured CUDA graph may still refer to it."""
     return _STATIC._load_kernel(file, name, shared, device)[-3]
 
 

@@ -36,7 +36,7 @@ class _NoChain(Exception):
 
 
 def write_in_place(graph: fx.Graph) -> None:
-    """The fake values must tell which nodes share memory, and do not afterwards."""
+    """Needs fake values that show which nodes share memory, and leaves them out of date."""
     for previous, scatter in itertools.pairwise([x for x in graph.nodes if x.target in _SCATTERS]):
         _move_up(scatter, previous)
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):

@@ -29,7 +29,7 @@ def expect(
     *,
     optional: bool = False,
 ) -> None:
-    """A string in `shape` names a size that may be anything. So may a `device` of None."""
+    """Check an argument. A string in `shape`, or a `device` of None, matches anything."""
     if tensor is None and optional:
         return
     if not isinstance(tensor, Tensor):
@@ -113,7 +113,7 @@ class Rows(NamedTuple):
         return [*tensors, *strides, self.count(batch), tokens, slots, self.pad_slot_id]
 
     def on_host(self, batch: int, tokens: int, slots: int) -> Iterator[Row]:
-        """For the references. It waits for the device."""
+        """Read the rows back from the device, for the PyTorch references."""
         starts, indices, has_state, accepted = (x if x is None else x.tolist() for x in self[:4])  # type: ignore[union-attr]
         for row in range(self.count(batch)):
             start, end = 0, tokens
