@@ -197,8 +197,9 @@ def test_a_region_that_saves_nothing_is_passed_twice(device):
     assert assert_as_eager(scenario, function).glue
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("overwritten", ["input", "intermediate", "result"])
-def test_overwriting_what_eager_has_saved_raises_as_in_eager(overwritten, device):
+def test_overwriting_what_eager_has_saved_raises_as_in_eager(overwritten, create_graph, device):
     def function(x, w):
         given = x.cumsum(0)
         inner = given * w + 1
@@ -207,9 +208,22 @@ def test_overwriting_what_eager_has_saved_raises_as_in_eager(overwritten, device
         return result.cumsum(0)
 
     for run in (function, torch.compile(function, backend="fuserope")):
-        y = run(*tensors(device, (5, 8), (8,), grad=True))
+        y = run(*(args := tensors(device, (5, 8), (8,), grad=True)))
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            y.sum().backward()
+            torch.autograd.grad(y.sum(), args, create_graph=create_graph)
+
+
+def test_a_saved_argument_that_takes_a_result_raises_as_in_eager(device):
+    def function(q, k, cos, sin):
+        q, turned = (rope(F.layer_norm(x, (8,)), cos, sin) for x in (q, k))
+        k.copy_(turned)
+        return q
+
+    for run in (function, torch.compile(function, backend="fuserope")):
+        q, k = (x * 1 for x in tensors(device, (3, 5, 8), (3, 5, 8), grad=True))
+        run(q, k, *tensors(device, (5, 8), (5, 8)))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            k.sum().backward()
 
 
 def test_a_result_can_be_written_in_place(device):

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
-from fuserope.compat.autograd import edges_into, plain_recording, running_node
+from fuserope.compat.autograd import edges_into, plain_recording, running_node, version
 from fuserope.compat.retracing import Retracer
 from fuserope.compat.symbols import expression
 from fuserope.compat.tracing import size_node, storage_key
@@ -43,6 +43,7 @@ class Forward(NamedTuple):
     """The tensors that autograd has saved, in that order."""
     packed: list[Tensor]
     """For each of those, the detached alias that the backward pass gets."""
+    versions: list[int]
 
 
 class Survey(NamedTuple):
@@ -53,6 +54,8 @@ class Survey(NamedTuple):
     saved: set[int]
     """The slots whose memory it saves."""
     saves_intermediates: bool
+    overwrites: bool
+    """Whether the nodes write to a tensor that they have saved."""
     paths: dict[int, frozenset[int]]
     """For each input, the saved tensors that are read on its gradient's way. The longest first."""
 
@@ -79,10 +82,11 @@ class Derivative:
         With `record`, list the saved tensors, and call `on_unpack` with the number of each that a
         backward pass reads.
         """
-        saved, packed = list[Tensor](), list[Tensor]()
+        saved, packed, versions = list[Tensor](), list[Tensor](), list[int]()
 
         def pack(x: Tensor) -> tuple[int, Tensor]:
             saved.append(x)
+            versions.append(version(x))
             packed.append(x.detach())
             return len(saved) - 1, packed[-1]
 
@@ -93,7 +97,7 @@ class Derivative:
         with plain_recording(), saved_tensors_hooks(pack, unpack) if record else nullcontext():
             leaves = [x.detach().requires_grad_(on) for x, on in zip(args, self.needs_grad)]
             results = self.original([*leaves, *args[len(leaves) :]], outputs)
-        found = Forward(leaves, results, saved.copy(), packed.copy())
+        found = Forward(leaves, results, saved.copy(), packed.copy(), versions)
         del saved[:], packed[:]  # the graph holds the hooks, so this would be a cycle
         return found
 
@@ -147,6 +151,7 @@ class Derivative:
             [slot for *_, slot in self._edges(forward)],
             {slot for slot, x in slots if storage_key(x) in memory},
             any(x.grad_fn for x in read),
+            any(version(forward.saved[n]) != forward.versions[n] for n in readers),
             {slot: frozenset(paths[slot]) for slot in sorted(paths, key=lambda n: -len(paths[n]))},
         )
 

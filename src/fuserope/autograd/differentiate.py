@@ -46,6 +46,9 @@ def differentiated(op: Any, found: Extraction, rules: GradientRules, fuse: Fuse)
                     raise Refusal(Reason.GRADIENT_DIFFERS, why, found.region.first) from error
                 _NODES[key] = made
         nodes = [_NODES[key] for key in keys]
+        if any(node.survey.overwrites for node in nodes):
+            why = "it overwrites a tensor that autograd has saved"
+            raise Refusal(Reason.GRADIENT_DIFFERS, why, found.region.first)
         copied = tuple(n for n in rules.overwritable(found) if any(n in x.extra for x in nodes))
         if (whole := (*keys, copied)) not in _OPS:
             suffix = hashlib.sha256(repr(whole).encode()).hexdigest()[:8]

@@ -141,7 +141,7 @@ class GradientRules:
 
     @cached_property
     def _ends(self) -> dict[fx.Node, int]:
-        """For each node, a bit for each result of the graph that its gradient can come from."""
+        """For each node, a bit for each result or written argument that its gradient comes from."""
         by_node: dict[fx.Node, int] = defaultdict(int)
         by_storage: dict[Storage, int] = defaultdict(int)
 
@@ -151,7 +151,9 @@ class GradientRules:
                 for storage in storages(node):
                     by_storage[storage] |= ends
 
-        for number, result in enumerate(self.flow.graph.output_node().all_input_nodes):
+        graph = self.flow.graph
+        written = filter(self.flow.is_written, graph.find_nodes(op="placeholder"))
+        for number, result in enumerate((*graph.output_node().all_input_nodes, *written)):
             receive(result, 1 << number)
         for node in reversed(self.flow.graph.nodes):
             ends = reduce(or_, (by_storage[s] for s in self.flow.facts[node].writes), by_node[node])

@@ -78,6 +78,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def version(x: Tensor) -> int:
+    """The number of writes to `x` and its views."""
+    return x._version
+
+
 def saves_tensors(node: Any) -> bool:
     """Whether an autograd node is of a kind that saves tensors."""
     return any(name.startswith("_raw_saved_") for name in dir(node))

@@ -18,13 +18,18 @@ from fuserope.compat.versions import private
 
 LocalSource = private("torch._dynamo.source.LocalSource")
 tracing = private("torch._guards.tracing")
+_defer_hooks = private("torch._C._autograd._saved_tensors_hooks_set_tracing", bool)
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
     """Hide the block from the modes, transforms and compile that are under way."""
-    with real_execution(), tracing(None), without_transforms():
-        yield
+    deferred = _defer_hooks(False)  # Dynamo keeps saved-tensor hooks from running
+    try:
+        with real_execution(), tracing(None), without_transforms():
+            yield
+    finally:
+        _defer_hooks(deferred)
 
 
 class Retracer:

@@ -87,7 +87,10 @@ def _history(
     if not (outputs := [number for number, y in enumerate(results) if y.requires_grad]):
         return lambda run, _: unpacked(run())
     derivative = replace(derivative, outputs=outputs)
-    return History([Backward(derivative, plan, device, scalars, fused_copy, True)], inputs)
+    node = Backward(derivative, plan, device, scalars, fused_copy, all_outputs=True)
+    if node.survey.overwrites:  # autograd raises, or inside a checkpoint reads the new values
+        return lambda _, args: derivative.original(args, {})
+    return History([node], inputs)
 
 
 def _define(kind: str, count: int | None) -> Any:

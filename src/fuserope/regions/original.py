@@ -41,10 +41,9 @@ class Original:
     def __call__(self, args: Sequence[Any], patches: Mapping[int, Tensor] = {}) -> list[Tensor]:
         """Takes the op's arguments. The results in `patches` get those values once they exist."""
         known = dict(zip(self.given, args))
-        tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
         patched = {node: patches[n] for n, node in enumerate(self.results) if n in patches}
         for mode, nodes in itertools.groupby(self.modes, self.modes.__getitem__):
-            with mode.autocasting(), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+            with mode.autocasting():
                 for node in nodes:
                     known[node] = call(node, *fx.map_arg((node.args, node.kwargs), known.get))
                     if node in patched:
