@@ -14,6 +14,7 @@ _FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+), in .*(?:\n {
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _ROOT = re.compile(r"L\['args'\]\[0\]|G\['__import_\w+'\]\.\w+|[LG]\['[^']+'\]|")
 _CHILDREN = re.compile(r"\.__dict__\['_modules'\]|\._modules(?=\[)")
+_PRIVATE_DICT = re.compile(r"\._\w+\[")
 _ACCESS = re.compile(r"\['([^']+)'\]|\[(\d+)\]")
 
 
@@ -36,10 +37,12 @@ def module_path(node: fx.Node) -> str:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     if not stack:
         return ""
-    # A global can be a module too, such as a function wrapped for a hub kernel. It has no path.
+    # A function that is wrapped for a hub kernel is a module too, but has no path: it is a global,
+    # or lies in a private dict.
     root = _ROOT.findall(stack[0][0])[0]
-    path = next(source for source, _ in reversed(stack) if source.startswith(root))
-    path = _CHILDREN.sub("", path.removeprefix(root) if root else f".{path}")  # export has no root
+    sources = [_CHILDREN.sub("", source) for source, _ in stack if source.startswith(root)]
+    path = next((x for x in reversed(sources) if not _PRIVATE_DICT.search(x)), sources[0])
+    path = path.removeprefix(root) if root else f".{path}"  # export has no root
     names = _ACCESS.sub(lambda access: "." + access[access.lastindex or 0], path).split(".")[1:]
     return ".".join(names[1:] if names[:1] == ["self"] else names)
 
