@@ -255,16 +255,13 @@ def test_exact_sees(sabotage, message):
         assert_exact(double, torch.ones(1, 3))
 
 
-def test_exact_where_eager_raises():
-    def only_eager(x):
-        if not torch.compiler.is_compiling():
-            raise KeyError("eager")
-        return x + 1
-
-    with pytest.raises(AssertionError, match="returns, but eager raises KeyError"):
-        assert_exact(only_eager, torch.ones(2))
+def test_exact_where_eager_raises(monkeypatch):
+    args = lambda x, at: x[at], torch.ones(2), torch.tensor([2])
     with pytest.raises(IndexError):
-        assert_exact(lambda x, at: x[at], torch.ones(2), torch.tensor([2]))
+        assert_exact(*args)
+    monkeypatch.setattr("fuserope.backend.entry_point", lambda *_: lambda x, at: (x,))
+    with pytest.raises(AssertionError, match="returns, but eager raises IndexError"):
+        assert_exact(*args)
 
 
 LINEAR = nn.Linear(3, 3)
@@ -312,9 +309,9 @@ def test_gradients_that_cannot_be_compared():
 def test_the_reference_runs_other_backends_but_not_ours(sabotage):
     """A library's own `torch.compile` is a part of the uncompiled model."""
     theirs = torch.compile(double, backend=lambda graph, _: lambda x: (x * 3,))
-    with pytest.raises(AssertionError, match=r"2\.0, but in eager 3\.0"):
-        assert_exact(lambda x: theirs(x), torch.ones(1))
     sabotage(lambda y, x: y + 1)
+    with pytest.raises(AssertionError, match=r"7\.0, but in eager 6\.0"):
+        assert_exact(lambda x: theirs(x) * 2, torch.ones(1))
     ours = torch.compile(lambda x: x * 2, backend="fuserope")
     with pytest.raises(AssertionError, match=r"3\.0, but in eager 2\.0"):
         assert_exact(lambda x: ours(x), torch.ones(1))
