@@ -1,6 +1,7 @@
 """Calls that Dynamo would replace, or trace into, have the uncompiled program's bits."""
 
 import functools
+import math
 import random
 
 import numpy as np
@@ -101,7 +102,7 @@ def test_a_numpy_float_meets_a_tensor_as_a_python_number():
 
 def test_arithmetic_that_dynamo_fails_on_runs_uncompiled():
     scenario = lambda run: [run(torch.ones(2), a) for a in (0.3, 0.7)]  # noqa: E731
-    assert_as_eager(scenario, lambda x, a: x + a % 0.07)
+    assert_as_eager(scenario, lambda x, a: x * math.sqrt(a) + round(a) + a // 0.1 + a % 0.07)
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call")
@@ -129,7 +130,8 @@ def test_the_program_handles_the_error_of_an_op(asserts):
     assert_as_eager(lambda run: [run(torch.eye(3) * sign) for sign in (1, -1)], model)
 
 
-@pytest.mark.parametrize("foreach", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.slow
 def test_an_optimizer_keeps_its_formulas(foreach, device):
     def scenario(run):
         weight = nn.Parameter(torch.randn(256, device=device))
@@ -152,6 +154,20 @@ def test_a_nested_region_has_eagers_gradients():
         return y, torch.autograd.grad(y.square().sum(), x)
 
     assert_as_eager(scenario, lambda x: block(block(x)), fullgraph=True)
+
+
+def test_an_assignment_after_cond_is_kept():
+    class State:
+        stage = 0
+
+    def model(x, state):
+        state.stage = 1
+        x = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+        state.stage = 2
+        return x
+
+    scenario = lambda run: (run(torch.ones(2), state := State()), state.stage)  # noqa: E731
+    assert_as_eager(scenario, model, fullgraph=True)
 
 
 def one_more(module, inputs):

@@ -232,6 +232,21 @@ def test_an_uncompiled_path_that_fails_on_fake_tensors_runs_uncompiled():
     assert "graph_break" in reasons(assert_as_eager(lambda run: run(torch.rand(4)), model))
 
 
+def test_a_bad_input_does_not_leave_the_function_uncompiled():
+    def model(x):
+        return halve(x).view(4)
+
+    def halve(x):
+        return x if torch.compiler.is_compiling() else x / 2
+
+    compiled = torch.compile(model, backend="fuserope")
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        compiled(torch.ones(3))
+    with fuserope.record() as report:
+        assert torch.equal(compiled(torch.ones(4)), model(torch.ones(4)))
+    assert len(report.graphs) == 1 and not report.missed
+
+
 @pytest.mark.parametrize("padded", [False, True])
 def test_torchs_encoder_keeps_its_fast_path(padded, device):
     layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)

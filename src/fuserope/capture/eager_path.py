@@ -12,7 +12,7 @@ import itertools
 import linecache
 import re
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -22,13 +22,13 @@ from torch import SymFloat, fx
 from fuserope.capture.guarded_values import evaluate_early
 from fuserope.capture.read_backs.handlers import recovers
 from fuserope.capture.tracing_branches import Effect, branch_at
-from fuserope.compat.dynamo_patch import is_graph_break, skip_frame
+from fuserope.compat.dynamo_patch import is_failed_op, is_graph_break, skip_frame
 from fuserope.compat.flex_attention import COMPILES_UNLESS_TRACED
 from fuserope.compat.frames import Frame
 from fuserope.compat.hooks import break_graph
 from fuserope.compat.value_guards import GuardedValue
 from fuserope.graph.examples import example, tensors_in
-from fuserope.graph.source_lines import location, target_name
+from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import Mode, Tracer
 from fuserope.ir.remarks import Location, Missed, Reason
 
@@ -71,7 +71,8 @@ class EagerPath:
         """For the id of a code object, the lines that depend on a "no"."""
         self.first_asked: Location | None = None
         self.has_checks = False
-        self.last_call: fx.Node | None = None
+        self.doubtful: Location | None = None
+        """The latest call, if it may fail on fake values though the program is right."""
         self.breaks: dict[Location, Missed] = {}
         self.evaluated: list[fx.Node] = []
 
@@ -108,9 +109,10 @@ class EagerPath:
     def is_random(self, node: fx.Node) -> bool:
         return bool((trace := Tracer().trace(node, Mode.current())) and trace.random)
 
-    def created(self, node: fx.Node, stack: Iterable[Frame]) -> None:
+    def created(self, node: fx.Node, stack: Sequence[Frame]) -> None:
         """A graph has no `except`, so an op whose error the program expects stays out of it."""
-        self.last_call = node
+        doubtful = _is_float_arithmetic(node) or any(self.has_asked(x.code) for x in stack)
+        self.doubtful = _location(stack[0]) if doubtful else None
         if _CHECKS_VALUES.fullmatch(target_name(node)) and any(map(recovers, stack)):
             break_graph(self, "the program handles the error that this call may raise")
 
@@ -145,22 +147,16 @@ class EagerPath:
             place = Location(last.filename, last.lineno or 0, last.line or "")
             detail = f"this runs uncompiled, because of {error!r}"
             self.publish(Missed(place, "", Reason.INTERNAL_ERROR, "", detail, _BUG))
-        elif self.first_asked:
-            self.note(self.first_asked, f"the uncompiled path does not compile ({summary})")
-        elif self.last_call and _has_failed_on_numbers(self.last_call):
-            self.note(location(self.last_call), f"Dynamo fails on this arithmetic ({summary})")
+        elif line := (self.doubtful if is_failed_op(error) else self.first_asked):
+            self.note(line, f"Dynamo fails on the uncompiled path ({summary})")
         else:
             return False
         return True
 
 
-def _has_failed_on_numbers(node: fx.Node) -> bool:
+def _is_float_arithmetic(node: fx.Node) -> bool:
     given = [example(source) for source in node.all_input_nodes]
-    return (
-        example(node) is None
-        and any(isinstance(x, SymFloat) for x in given)
-        and not tensors_in(given)
-    )
+    return any(isinstance(x, SymFloat) for x in given) and not tensors_in(given)
 
 
 def _module(frame: Frame) -> str:

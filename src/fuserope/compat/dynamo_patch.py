@@ -107,6 +107,11 @@ def is_graph_break(error: Exception) -> bool:
     return isinstance(error, (exc.Unsupported, exc.UserError, exc.SkipFrame))
 
 
+def is_failed_op(error: Exception) -> bool:
+    """Whether a call has raised on fake values."""
+    return isinstance(error, exc.TorchRuntimeError)
+
+
 def skip_frame(cause: str, in_backend: bool = False) -> Exception:
     """The error on which Dynamo runs a frame uncompiled."""
     error: Exception

@@ -18,6 +18,7 @@ CONFIG = {"enable_dynamo_decompositions": False, "use_numpy_random_stream": True
 
 _RANDOM = "Dynamo would freeze this draw of the `random` module, or round it to float32"
 _ARITHMETIC = re.compile("i?(add|sub|mul|truediv|floordiv|mod|pow)")
+_ROLLED_BACK = "id_to_variable", "store_attr_mutations", "attr_mutation_kinds", "keepalive"
 _EXACT_IN_NUMPY = re.compile(
     "array|asarray|astype|copy|float32|float64|(zeros|ones|full)(_like)?|getitem|stack|concatenate"
     "|reshape|transpose|squeeze|expand_dims|flatten|repeat|tile|meshgrid"
@@ -126,6 +127,16 @@ def _call_cached(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any
     return result
 
 
+def _trace_body(stock: Any, paths: PathObserver, function: Any, tx: Any, *args: Any) -> Any:
+    """After the body of `cond` and its like, Dynamo goes on with a copy of its table of side
+    effects. Objects that still refer to the old table would lose their later assignments."""
+    table = tx.output.side_effects
+    result = stock(function, tx, *args)
+    restored, tx.output.side_effects = vars(tx.output.side_effects), table
+    vars(table).update({name: restored[name] for name in _ROLLED_BACK if name in restored})
+    return result
+
+
 def _never(stock: Any, paths: PathObserver, *args: Any) -> bool:
     return False
 
@@ -141,6 +152,7 @@ HOOKS = {
     f"{_VARIABLES}:BuiltinVariable._call_min_max_binary(self, tx, a, b)": _min_or_max,
     f"{_VARIABLES}:BuiltinVariable.call_function(self, tx, args, kwargs)": _call_operator,
     f"{_VARIABLES}.functions:WrapperUserFunctionVariable.call_function(self, tx)": _call_cached,
+    f"{_VARIABLES}:higher_order_ops.trace_hop_function(f, tx)": _trace_body,
     f"{_VARIABLES}:NumpyVariable.call_function(self, tx, args, kwargs)": _call_numpy,
     f"{_VARIABLES}:NumpyNdarrayVariable.__init__(self, proxy)": _init_array,
     f"{_VARIABLES}:UserDefinedObjectVariable.is_supported_random(self)": _is_random_function,
