@@ -93,7 +93,8 @@ SHAPES = (2, 2, 3, 8), (2, 1, 3, 8), (8,), (3, 4), (3, 4)
 
 @pytest.mark.parametrize("name", every_other(REGIONS))
 def test_every_spelling(name, device):
-    assert_same_gradients(REGIONS[name], leaves(device, torch.bfloat16, *SHAPES))
+    dtype = torch.float64 if name == "complex128" else torch.bfloat16
+    assert_same_gradients(REGIONS[name], leaves(device, dtype, *SHAPES))
 
 
 # The other half, so that `make test` differentiates every region.

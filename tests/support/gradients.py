@@ -37,7 +37,13 @@ def linear(x, w):
     return x.flip(-1) + w - x
 
 
-FUNCTIONS = every_other([tanh, written, block, linear, gate, rotation])
+def imaginary(x, w):
+    return ((x + 1j * x.flip(-1)) * (w + 1j * w)).imag * x
+
+
+FUNCTIONS = every_other([tanh, written, block, linear, gate, rotation]) + every_other(
+    [imaginary], 1
+)
 
 
 def leaves(device, rows=6, dtype=torch.float32):

@@ -198,6 +198,9 @@ def cut(module: fx.GraphModule, count: int) -> fx.GraphModule:
     for node in list(graph.nodes):
         if node.target in (aten.detach.default, aten.alias.default):  # from unpacking a tensor
             node.replace_all_uses_with(node.all_input_nodes[0])
+        elif node.target is aten._conj.default and isinstance(node.args[0], complex):
+            for user in list(node.users):  # the op takes no Python number
+                substitute(user, node, node.args[0].conjugate())
         elif node.target in _SIZES:
             with graph.inserting_before(node):
                 size = size_node(graph, expression(example(node)), symbols)
