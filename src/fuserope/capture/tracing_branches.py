@@ -18,6 +18,7 @@ _PURE = re.compile(
     r"_?is\w+|(get|has)attr|get|len|type|str|repr|int|float|bool|list|tuple|format|join|\w+Error"
     r"|item|tolist|size|dim|numel|any|all|min|max|abs|sum|mean|std|norm|detach|cpu|equal|allclose"
 )
+_RUNS_LATER = ast.For, ast.While, ast.FunctionDef, ast.Lambda, ast.GeneratorExp
 
 
 class Effect(Enum):
@@ -70,9 +71,12 @@ def _lines(node: ast.stmt | ast.expr) -> range:
 
 
 def _names_outside(function: ast.FunctionDef, lines: range) -> set[str]:
+    """The names that other code may use after `lines` have run."""
     nodes = list(ast.walk(function))
     shared = {name for x in nodes if isinstance(x, ast.Global | ast.Nonlocal) for name in x.names}
-    return shared | {x.id for x in nodes if isinstance(x, ast.Name) and x.lineno not in lines}
+    rerun = {x for node in nodes[1:] if isinstance(node, _RUNS_LATER) for x in ast.walk(node)}
+    names = (x for x in nodes if isinstance(x, ast.Name) and x.lineno not in lines)
+    return shared | {x.id for x in names if x.lineno > lines.start or x in rerun}
 
 
 def _effect(statements: Sequence[ast.stmt], used_elsewhere: set[str]) -> Effect:
