@@ -20,7 +20,7 @@ SHAPE = (4, 8)
 
 
 def missing_parts(name, entry):
-    optional = {"simplified", "variants", "cpp"}
+    optional = {"simplified", "variants", "widens", "cpp"}
     lacking = [
         f.name for f in fields(entry) if f.name not in optional and not getattr(entry, f.name)
     ]

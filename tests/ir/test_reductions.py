@@ -19,6 +19,9 @@ EXPECTED = {
     Combiner.SUM_OF_SQUARES: lambda x, axes: x.square().sum(axes, True),
     Combiner.MEAN: lambda x, axes: x.mean(axes, True),
     Combiner.SQUARED_DEVIATIONS: lambda x, axes: (x - x.mean(axes, True)).square().sum(axes, True),
+    Combiner.COUNT: lambda x, axes: (x * 0 + 1).sum(axes, True),
+    Combiner.MAX: lambda x, axes: x.amax(axes, True),
+    Combiner.MAX_OR_NAN: lambda x, axes: x.amax(axes, True),
 }
 
 
@@ -34,18 +37,17 @@ def small_integers():
 
 @pytest.mark.parametrize("axes", AXES, ids=str)
 @pytest.mark.parametrize("combiner", Combiner)
-def test_any_axes_are_a_reduction_of_the_last(combiner, axes):
+def test_a_reduction_takes_any_axes(combiner, axes):
     x, value = small_integers(), values.reduce(X, combiner, None, axes)
     want = EXPECTED[combiner](x, axes)
     assert value.shape == want.shape and values.row_length(value) == x.numel() // want.numel()
-    for form in (value, values.along_last_axis(value)):
-        assert torch.equal(Reference(plan_of(form))(x)[0], want)
+    assert torch.equal(Reference(plan_of(value))(x)[0], want)
 
 
 @pytest.mark.parametrize("axes", AXES, ids=str)
 def test_a_kernel_adds_the_axes_in_the_order_given(axes, kernel_device):
     """One thread adds all of a row, the last of the axes innermost."""
     x = torch.randn(SHAPE, device=kernel_device)
-    value = values.reduce(X, Combiner.SUM, Order(1, 2, True, ()), axes)
+    value = values.reduce(X, Combiner.SUM, Order(1, 1, True, ()), axes)
     rows = x.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
     assert torch.equal(run_unchecked(plan_of(value), [x])[0], sum(rows).view(value.shape))

@@ -215,9 +215,9 @@ def test_a_result_keeps_its_layout(view, replays):
     def function(x):
         return view(x.sin())
 
-    compiled = graphed(function)
-    for x in (rand() for _ in range(3)):
-        got, want = compiled(x), function(x)
+    compiled, x = graphed(function), rand()
+    for _ in range(3):
+        got, want = compiled(x.mul_(2)), function(x)
         assert torch.equal(got, want) and got.stride() == want.stride()
     assert replays
 

@@ -86,6 +86,8 @@ class Flow:
         """The nodes that may touch any memory, whether or not it is among their arguments."""
         self.children: dict[str, Flow] = {}
         self._foreign: dict[Storage, torch.dtype] = {}
+        self._alive: list[Any] = []
+        """Every fake value that was seen. A storage that dies would pass its key on."""
         arguments = self.graph.find_nodes(op="placeholder")
         self._arguments = frozenset[Storage]().union(*map(storages, arguments))
         self._stale = _reshaped_in_place(self.graph)
@@ -103,6 +105,7 @@ class Flow:
 
     def add(self, node: fx.Node, mode: Mode) -> None:
         """Take in a node, whose example value is set."""
+        self._alive.append(example(node))
         reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
         stale = any(node <= self._stale.get(id(x), node.prev) for x in _tensors_near(node))
         stale |= not self._rebound.isdisjoint(reads | storages(node))

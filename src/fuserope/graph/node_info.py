@@ -18,7 +18,9 @@ from fuserope.graph.rules import Kind, op_name, rule_for
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import Slot, Trace, is_unpacking, tensor_arguments
 from fuserope.graph.translate import Translator
-from fuserope.ir.primitives.formulas import CONTRACTIONS
+from fuserope.ir.plan import MAX_WIDTH
+from fuserope.ir.primitives.formulas import CONTRACTIONS, REDUCTIONS
+from fuserope.ir.primitives.images import GROUP_NORMS
 from fuserope.ir.values import Unsupported
 
 _COPIES = {"copy", "index_copy", "index_put", "scatter"}
@@ -27,7 +29,7 @@ _HIDDEN = {
     "one_hot": "a kernel could not report a class that is out of range",
 }
 """Calls that do more than their trace on fake tensors shows."""
-BEYOND_ARITHMETIC = Kind.FUNCTION | Kind.LOGIC | Kind.INTEGER | Kind.CONTRACTION
+BEYOND_ARITHMETIC = Kind.FUNCTION | Kind.LOGIC | Kind.INTEGER | Kind.CONTRACTION | Kind.GLUE
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def _is_fractional(x: Tensor) -> bool:
 
 
 def _why_excluded(about: NodeInfo, trace: Trace) -> str:
+    if about.kind & Kind.GLUE and not about.kind & (Kind.CONTRACTION | Kind.FUNCTION):
+        return "it is a softmax, a loss, pooling, or a statistic of other rows than a head's"
     if about.kind & Kind.INTEGER:
         return f"its result is {trace.tensors[-1].dtype}"
     if not about.kind & Kind.CONTRACTION:
@@ -187,6 +191,14 @@ class GraphInfo:
             kind |= Kind.LOGIC
         if any(value.op in CONTRACTIONS for value in translator.origins):
             kind |= Kind.CONTRACTION
+        for value in (x for x in translator.origins if x.op in REDUCTIONS):
+            rows = value.args[0]
+            if value.op in GROUP_NORMS or (rows.op == "permute" and value.op != "sum_across"):
+                kind |= Kind.REDUCE | Kind.GLUE | Kind.IMAGE
+            elif rows.shape[-1] > MAX_WIDTH:
+                kind |= Kind.GLUE
+        if target_name(node) == "interpolate":
+            kind |= Kind.GLUE
         used = [step.arguments for step, rule in rules if rule and rule.kind != Kind.BLANK]
         slots = [
             leaf for leaf in pytree.tree_leaves([used, trace.results]) if isinstance(leaf, Slot)

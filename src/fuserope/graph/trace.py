@@ -29,7 +29,8 @@ from fuserope.compat.tracing import (
     storage_key,
     without_guards,
 )
-from fuserope.graph.examples import call, example, tensors_in
+from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.stand_ins import as_traced
 
 log = logging.getLogger("fuserope.trace")
 
@@ -181,11 +182,13 @@ class _OpRecorder(TorchDispatchMode):
         named |= {p.name: value for p, value in zip(parameters, args)} | (kwargs or {})
         if op is torch.ops.aten._fused_rms_norm.default:  # C++ passes a symbol's address as a size
             named["normalized_shape"] = list(args[0].shape[-len(args[1]) :])
-        # Batch norm updates its running statistics without declaring it.
+        # In training, batch norm updates its running statistics without declaring it.
+        trains = named.get("training", "no_training" not in op.name())
         written = [
             tensor
             for p in parameters
-            if (p.alias_info and p.alias_info.is_write) or p.name.startswith("running_")
+            if (p.alias_info and p.alias_info.is_write)
+            or (trains and p.name.startswith("running_"))
             for tensor in tensors_in(named[p.name])
         ]
         self.writes |= {self.owners[key] for key in map(storage_key, written) if key in self.owners}
@@ -233,7 +236,7 @@ class Tracer:
         except TypeError:  # an argument that cannot be hashed
             return None
         if not known:
-            run = instead or (lambda *args, **kwargs: call(node, args, kwargs))
+            run = instead or as_traced(node)
             self._traces[key] = _record(node, run, arguments, inputs, fakes[0], mode)
         return self._traces[key]
 

@@ -193,6 +193,8 @@ class Translator:
         if (rule := rule_for(step.op)) is None or not results:
             raise Unsupported(f"fuserope has no rule for {step.op.name()}")
         if rule.kind != Kind.VIEW and not any(concrete(x.numel()) for x in results):
+            if rule.kind == Kind.BLANK:  # as BatchNorm's workspace; using it is refused
+                return
             raise Unsupported("its result is empty")
         if {"dim", "dims"} & step.arguments.keys() and _has_no_dimension(step, fakes):
             raise Unsupported("it names a dimension of a tensor that has none")

@@ -63,6 +63,13 @@ class Combiner(Enum):
     SUM_OF_SQUARES = "sum of squares"
     MEAN = "Welford's mean"
     SQUARED_DEVIATIONS = "Welford's sum of squared deviations"
+    COUNT = "Welford's count"
+    MAX = "maximum of the numbers"
+    """It passes over NaN, and either zero will do. So it needs no order."""
+    MAX_OR_NAN = "maximum"
+
+
+WELFORD = Combiner.MEAN, Combiner.SQUARED_DEVIATIONS, Combiner.COUNT
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,16 @@ class Order:
     """Whether a thread has one running sum. Otherwise it has one for each place in the vector."""
     folds: tuple[int, ...]
     """Then thread `t` adds the sum of thread `t + distance`, for each distance in turn."""
+    head: int = 0
+    """A row that begins inside a vector is read singly, so far from that vector's start."""
+    tail: int = 0
+    """What is left after the last multiple of this is read singly too."""
+    serial: bool = False
+    """Instead of folding, a warp's sums are added one by one, and then those of the warps."""
+    weighted: bool = False
+    """Whether two of Welford's means merge into their weighted sum, as in BatchNorm's kernel."""
+    across: bool = False
+    """Whether the rows lie across the memory, as an image's channels do."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ For `cat([-x[..., 4:], x[..., :4]], -1)` it finds two boxes, `-x[..., c + 4]` an
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from fuserope.ir import expr, index
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Index, Split, Var
@@ -12,6 +14,20 @@ from fuserope.ir.primitives import PRIMITIVES
 from fuserope.ir.primitives.entry import Arithmetic, Basic, Library, Logic, Movement
 from fuserope.ir.sizes import Hints
 from fuserope.ir.values import SCALARS, Unsupported, Value, opmath_dtype
+
+
+class Statistic(NamedTuple):
+    """The attributes of a `statistic`."""
+
+    reduction: Value
+
+
+def row_of(reduction: Value, at: Index) -> Box:
+    """The elements of the operand that one result of a `reduce` combines."""
+    shape, axes = reduction.args[0].shape, reduction.attrs.axes
+    channels = {axis: Var(("channel", id(reduction), axis), shape[axis]) for axis in axes}
+    index = tuple(Affine.of(channels[dim]) if dim in axes else x for dim, x in enumerate(at))
+    return Box(tuple(var for var in channels.values() if var.extent != 1), index)
 
 
 class Evaluator:
@@ -43,12 +59,11 @@ class Evaluator:
         return index.pieces(box, lambda part: self.element(value, part.index))
 
     def reduction(self, value: Value, at: Index) -> Expr:
-        """For the last axis. Says only what the result depends on; a schedule spells it out."""
-        (operand,) = value.args
-        channel = Var(("channel", id(value)), operand.shape[-1])
-        found = self.pieces(operand, Box((channel,), (*at[:-1], Affine.of(channel))))
+        """Says only what the result depends on. A schedule spells it out."""
+        found = self.pieces(value.args[0], row_of(value, at))
         channels = [var for box, _ in found for var in box.vars]
-        return expr.node("statistic", [term for _, term in found], value.dtype, (), channels)
+        terms = [term for _, term in found]
+        return expr.node("statistic", terms, value.dtype, Statistic(value), channels)
 
     def _logic(self, value: Value, at: Index) -> Expr:
         args = [self.element(arg, at) for arg in value.args]

@@ -16,6 +16,8 @@ from fuserope.ir.values import Value
 GLUE = "glue"
 GATED_DELTA, CAUSAL_CONV = STEPS = "gated_delta_step", "causal_conv_step"
 """The kinds of plan that update a state. A kind only names a plan; see `structure`."""
+MAX_WIDTH = 16384
+"""The longest row that a program holds at once. Longer ones are loops."""
 MAX_KEYS = 1024
 """A program holds all of a head's keys at once."""
 MAX_COLUMNS = 24

@@ -55,6 +55,17 @@ def _polynomial_quotient(dividend: Size, divisor: Size) -> Size | None:
     return normal(whole) if integral else None
 
 
+def floor_divide(size: Size, divisor: int) -> Size:
+    if isinstance(size, int):
+        return size // divisor
+    return normal(SIZE_FUNCTIONS["torch FloorDiv"](size, divisor))
+
+
+def ceil_divide(size: Size, divisor: int) -> Size:
+    exact = quotient(size, divisor)
+    return floor_divide(normal(size + divisor - 1), divisor) if exact is None else exact
+
+
 def source(size: Size) -> str:
     """Python code for `size`, in which `s` is the sequence of the symbols' values."""
     return re.sub(r"\bs(\d+)\b", r"s[\1]", python_source(size))

@@ -9,13 +9,16 @@ from fuserope.ir import values
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.index import Affine, Box, Var
 from fuserope.ir.plan import MAX_COLUMNS, MAX_KEYS, Plan
-from fuserope.ir.primitives import formulas
+from fuserope.ir.primitives import PRIMITIVES, formulas, softmax
+from fuserope.ir.primitives.entry import Movement
 from fuserope.ir.sizes import Hints, product
 from fuserope.ir.values import Unsupported, Value, in_order
 
 _FACTORS = {"mul": slice(2), "addcmul": slice(1, 3)}
 _SCALINGS = "mul", "div", "div_by_number", "neg", "cast", "reshape", "permute"
 _ADDITIONS = "add", "sub", "add_scaled"
+_MIXING = "complex_mul", "matmul", "matmul_by_two", "depthwise", "max_pool"
+"""With the reductions, the library ops that make an element from other places than its own."""
 
 
 class Structure(Enum):
@@ -71,6 +74,29 @@ def norms_of_the_output(plan: Plan, hints: Hints, steps: Sequence[Value]) -> lis
     norms = (value for value in steps if value.op in formulas.REDUCTIONS)
     smaller = (value for value in norms if _size(value, hints) < _size(read, hints))
     return [value for value in smaller if read in in_order(value.args)]
+
+
+def overwritable_inputs(plan: Plan) -> list[int]:
+    """Those that the one result can replace, since each element leads only to its own place.
+
+    A softmax has read all of a row before it stores any.
+    """
+    if len(plan.outputs) != 1 or plan.writes or (layout := plan.outputs[0].layout).complex:
+        return []
+
+    def stays_in_place(value: Value) -> bool:
+        if isinstance(PRIMITIVES[value.op], Movement):
+            return value.op == "reshape"
+        return value.op in softmax.SOFTMAXES or value.op not in (*formulas.REDUCTIONS, *_MIXING)
+
+    def leads_straight(source: Value) -> bool:
+        reached = {source}
+        for value in plan.values:
+            if not reached.isdisjoint(value.args):
+                reached.add(value)
+        return all(map(stays_in_place, reached))
+
+    return [n for n, x in enumerate(plan.inputs) if x == layout and leads_straight(plan.input(n))]
 
 
 def _size(value: Value, hints: Hints) -> int:

@@ -162,6 +162,11 @@ def converted_number(value: float, dtype: torch.dtype) -> float:
         return torch.tensor(value, dtype=source, device="cpu").to(dtype).item()
 
 
+def constant_of(scalar: Value) -> float:
+    """The number that a library op was given as a setting."""
+    return float(scalar.attrs.number)
+
+
 def iota(length: Size) -> Value:
     """0, 1, 2 and so on."""
     return make("iota", (), (), (length,), torch.int64)
@@ -195,6 +200,12 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
 def expand(x: Value, shape: Sequence[Size]) -> Value:
     x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
     return x if x.shape == tuple(shape) else make("expand", (x,), (), shape, x.dtype)
+
+
+def along(x: Value, dim: int, vector: Value) -> Value:
+    """`vector` laid along `dim`, and repeated along the other dimensions of `x`."""
+    column = reshape(vector, resized((1,) * len(x.shape), dim, *vector.shape))
+    return expand(column, resized(x.shape, dim, *vector.shape))
 
 
 def flip(x: Value, dim: int) -> Value:
@@ -297,6 +308,18 @@ def select(condition: Value, chosen: Value, otherwise: Value) -> Value:
     return make("select", (condition, chosen, otherwise), (), chosen.shape, chosen.dtype)
 
 
+def where(
+    op: str, a: Value, b: Value | float, chosen: Value | float, other: Value | float
+) -> Value:
+    """Select by the comparison `op` of `a` with `b`. Numbers and smaller tensors broadcast."""
+
+    def tensor(x: Value | float, dtype: torch.dtype) -> Value:
+        return expand(x, a.shape) if isinstance(x, Value) else full(x, a.shape, dtype)
+
+    dtype = next((x.dtype for x in (chosen, other) if isinstance(x, Value)), a.dtype)
+    return select(compare(op, a, tensor(b, a.dtype)), tensor(chosen, dtype), tensor(other, dtype))
+
+
 def times(x: Value, *factors: Value | float) -> Value:
     """The product, from left to right."""
     return functools.reduce(functools.partial(pointwise, "mul"), factors, x)
@@ -311,11 +334,3 @@ def reduce(x: Value, combiner: Combiner, order: Order | None, axes: Sequence[int
 def row_length(reduction: Value) -> Size:
     """How many elements each result of a `reduce` combines."""
     return product(reduction.args[0].shape[axis] for axis in reduction.attrs.axes)
-
-
-def along_last_axis(reduction: Value) -> Value:
-    """The same `reduce`, of a view of its operand in which the reduced axes are one, the last."""
-    (x,), (axes, combiner, order) = reduction.args, reduction.attrs
-    kept = [dim for dim in range(len(x.shape)) if dim not in axes]
-    rows = reshape(permute(x, [*kept, *axes]), [*(x.shape[d] for d in kept), row_length(reduction)])
-    return reshape(reduce(rows, combiner, order), reduction.shape)

@@ -1,4 +1,4 @@
-"""Lowers a plan to the launches that compute it. Nearly always that is one."""
+"""Lowers a plan to the launches that compute it. Mostly that is one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fuserope.ir import values
 from fuserope.ir.attributes import Parameter
 from fuserope.ir.plan import Layout, Output, Plan, Write
 from fuserope.ir.primitives import formulas
-from fuserope.ir.sizes import Hints, Shape, Size, dense_strides
+from fuserope.ir.sizes import Hints, Shape, Size, dense_strides, product
 from fuserope.ir.structure import Structure, structure_of
 from fuserope.ir.values import Unsupported, Value, in_order
 from fuserope.kernels.cache import LruCache
@@ -18,6 +18,7 @@ from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.codegen.cpp import emit_cpp
 from fuserope.kernels.codegen.triton_kernel import emit
 from fuserope.kernels.schedule.sections import Section, schedule, updates_in_place
+from fuserope.kernels.schedule.stages import stages
 from fuserope.kernels.schedule.tiling import launches
 from fuserope.kernels.target import Target
 
@@ -42,6 +43,8 @@ class Lowered:
     programs: tuple[Program, ...]
     assumptions: tuple[Size, ...]
     """It is valid for the sizes that make all of these positive."""
+    borrowed: tuple[tuple[int, int], ...] = ()
+    """Places in `allocations`: of a scratch buffer, and of the output whose memory it uses."""
 
     @property
     def source(self) -> str:
@@ -107,20 +110,31 @@ class _Launches:
         self.layouts += [_dense(TABLE_SHAPE, value.dtype) for value in tables]
 
     def lower(self) -> Lowered:
-        given = len(self.layouts)
-        stores = [Write(self._buffer(output.layout), output.value) for output in self.plan.outputs]
-        sections, copies = self._schedule(stores := [*stores, *self.plan.writes]), []
-        read = {term.attrs.slot for s in sections for term in s.terms if term.op == "load"}
-        if unsafe := [
-            s for s in stores if s.slot in read and not updates_in_place(sections, s.slot)
-        ]:
-            scratch = [self._buffer(_dense(s.value.shape, s.value.dtype)) for s in unsafe]
-            stores = [store for store in stores if store not in unsafe]
-            sections = self._schedule(stores + [Write(x, s.value) for x, s in zip(scratch, unsafe)])
-            copies = self._schedule([Write(s.target, x) for x, s in zip(scratch, unsafe)])
-        programs = tuple(x for part in (sections, copies) if part for x in self._emit(part))
+        given, plan = len(self.layouts), self.plan
+        stores = [Write(self._buffer(output.layout), output.value) for output in plan.outputs]
+        *first, stores = stages(
+            [*stores, *plan.writes], given, self.layouts, self._scratch, self.hints
+        )
+        parts = [*map(self._schedule, first), *self._in_place(stores)]
+        programs = tuple(x for part in parts if part for x in self._emit(part))
         allocations, assumptions = tuple(self.layouts[given:]), tuple(self.hints.assumptions)
-        return Lowered(self.by_aten, self.tables, allocations, programs, assumptions)
+        borrowed = _borrowed(parts, range(given, given + len(plan.outputs)), self.layouts)
+        return Lowered(self.by_aten, self.tables, allocations, programs, assumptions, borrowed)
+
+    def _in_place(self, stores: list[Write]) -> list[list[Section]]:
+        """The last launch, and the one that copies what it could not write in place."""
+        sections = self._schedule(stores)
+        read = _read_slots(sections)
+        unsafe = [x for x in stores if x.slot in read and not updates_in_place(sections, x.slot)]
+        if not unsafe:
+            return [sections]
+        scratch = [Write(self._scratch(store.value), store.value) for store in unsafe]
+        copies = [Write(store.target, x.target) for x, store in zip(scratch, unsafe)]
+        safe = [store for store in stores if store not in unsafe]
+        return [self._schedule(safe + scratch), self._schedule(copies)]
+
+    def _scratch(self, value: Value) -> Value:
+        return self._buffer(_dense(value.shape, value.dtype))
 
     def _buffer(self, layout: Layout) -> Value:
         self.layouts.append(layout)
@@ -135,3 +149,23 @@ class _Launches:
             return [emit_cpp(sections, self.layouts, self.plan.kind)]
         parts = [sections] if self.plan.writes else launches(sections)
         return [emit(x, self.layouts, self.hints, self.target, self.plan.kind) for x in parts]
+
+
+def _read_slots(sections: Sequence[Section]) -> set[int]:
+    return {term.attrs.slot for x in sections for term in x.terms if term.op == "load"}
+
+
+def _borrowed(
+    parts: list[list[Section]], outputs: range, layouts: Sequence[Layout]
+) -> tuple[tuple[int, int], ...]:
+    """Finds the scratch buffers that are read for the last time before an output is written."""
+    stored = [{a.place.attrs.slot for x in part for a in x.assignments} for part in parts]
+    free, pairs = set(outputs).difference(*stored[:-1]), []
+    kinds = [(layout.dtype, product(layout.shape)) for layout in layouts]
+    for slot in sorted(
+        set(range(outputs.stop, len(layouts))) - _read_slots(parts[-1]) - stored[-1]
+    ):
+        if output := next((x for x in sorted(free) if kinds[x] == kinds[slot]), None):
+            free.remove(output)
+            pairs.append((slot - outputs.start, output - outputs.start))
+    return tuple(pairs)

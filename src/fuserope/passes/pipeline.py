@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -21,7 +22,7 @@ from fuserope.kernels.launch.builders import Builders
 from fuserope.options import Options
 from fuserope.passes.align_products import align_products
 from fuserope.passes.context import Context, Pass
-from fuserope.passes.contiguous_residual import make_residual_contiguous
+from fuserope.passes.contiguous_residual import expose_copies, make_residual_contiguous
 from fuserope.passes.correct_strides import correct_strides
 from fuserope.passes.definitions import inline_definitions
 from fuserope.passes.fold_split_cat import fold_split_cat
@@ -33,12 +34,13 @@ from fuserope.passes.hoist_tables import hoist_tables
 from fuserope.passes.localise import localise
 from fuserope.passes.overwrite import overwrite_inputs
 from fuserope.passes.snapshot import Snapshot
+from fuserope.passes.split_convolutions import split_convolutions
 from fuserope.regions.pattern import advice_on
 
 log = logging.getLogger("fuserope")
 
 HOISTS: list[Pass] = [hoist_read_backs, hoist_tables]
-BEFORE_GLUE: list[Pass] = [hoist_counters, fold_split_cat, make_residual_contiguous]
+BEFORE_GLUE: list[Pass] = [hoist_counters, fold_split_cat, make_residual_contiguous, expose_copies]
 """They change layouts and the order of nodes, so that more glue shares a launch."""
 
 
@@ -47,7 +49,11 @@ def compile_passes(options: Options, saved: bool) -> list[Pass]:
     passes = [correct_strides, inline_definitions, localise, *HOISTS, hoist_mask_bias]
     if not options.glue:
         return [*passes, fuse]
-    return [*passes, *BEFORE_GLUE, *([] if saved else [align_products]), fuse, overwrite_inputs]
+    products: list[Pass] = [
+        partial(split_convolutions, saved=saved),
+        *([] if saved else [align_products]),
+    ]
+    return [*passes, *BEFORE_GLUE, *products, fuse, overwrite_inputs]
 
 
 def run_passes(

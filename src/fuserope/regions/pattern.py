@@ -94,7 +94,10 @@ class Pattern(ABC):
 
     def pinned(self, region: Region, placement: Placement) -> set[sympy.Symbol]:
         """The sizes that a kernel needs as numbers. Tokens and batches stay symbolic."""
-        reductions = (node for node in region.nodes if self.info.of(node).kind & Kind.REDUCE)
+        kinds = {node: self.info.of(node).kind for node in region.nodes}
+        reductions = (
+            n for n, kind in kinds.items() if kind & (Kind.REDUCE | Kind.GLUE) == Kind.REDUCE
+        )
         rows = (example(self.info.sources(node)[0]) for node in reductions)
         return {symbol for x in rows for symbol in free_symbols(*x.shape[-1:])}
 

@@ -18,10 +18,11 @@ from fuserope.graph.flow import RUN_ONCE, Flow, can_reorder, has_unknown_effect,
 from fuserope.graph.operands import concrete, free_symbols
 from fuserope.graph.rules import op_name
 from fuserope.graph.source_lines import location, missed, target_name
-from fuserope.graph.trace import is_unpacking
+from fuserope.graph.trace import fingerprint, is_unpacking
 from fuserope.graph.walk import reached
 from fuserope.ir.remarks import Reason, Remark
 from fuserope.ir.sizes import byte_length
+from fuserope.ir.structure import overwritable_inputs
 from fuserope.kernels.custom_ops.plan_op import runner_of
 from fuserope.kernels.target import runs_kernels
 from fuserope.runtime.guard import guard_settings
@@ -76,7 +77,40 @@ def _site(flow: Flow, call: fx.Node) -> CallSite:
     nodes = sorted(reached([call], lambda node: filter(is_view, node.all_input_nodes)))
     given = {x.name: kind(x) for node in nodes for x in node.all_input_nodes if x not in nodes}
     device = example(call.all_input_nodes[0]).device
-    return CallSite(tuple(node.name for node in nodes[:-1]), given, device)
+    slots = overwritable_inputs(call.target.runner.plan) if can_reorder(flow) else ()  # type: ignore[union-attr]
+    donor = next((slot for slot in slots if _is_last_use(flow, call, slot)), None)
+    return CallSite(tuple(node.name for node in nodes[:-1]), given, device, donor)
+
+
+def _is_last_use(flow: Flow, call: fx.Node, slot: int) -> bool:
+    """Whether nothing but this argument of `call` can ever show its memory again."""
+    arguments = [x for x in call.args if isinstance(x, fx.Node)]
+    (storage,), returned = (
+        storages(source := arguments.pop(slot)),
+        flow.facts[flow.graph.output_node()].reads,
+    )
+    if flow.is_foreign(storage) or storages(call) & returned:
+        return False
+
+    def is_known(node: fx.Node) -> bool:
+        return bool(flow.facts[node].pure or runner_of(node.target))
+
+    creator, mode = flow.creators[storage], flow.facts[call].mode
+    holders = reached([creator], lambda x: (y for y in x.users if storage in storages(y)))
+    users = {user for holder in holders for user in holder.users} - {call}
+    # Autograd, a collective or an unknown op may have kept it.
+    forgotten = all(x < call and is_known(x) and not flow.is_tracked(x) for x in users)
+    plain = not flow.is_tracked(creator) and flow.facts[creator].mode.inference == mode.inference
+    whole = isinstance(example(creator), Tensor) and fingerprint(
+        example(creator).numel()
+    ) == fingerprint(example(source).numel())
+    return bool(
+        forgotten
+        and is_known(creator)
+        and plain
+        and whole
+        and all(storage not in storages(x) for x in arguments)
+    )
 
 
 def branches(flow: Flow) -> Iterator[tuple[str, ...]]:

@@ -12,6 +12,7 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -140,7 +141,7 @@ class Replays:
             return None
         pool.owners.add(self)
         try:
-            self.recordings[key] = _Recording(self.for_recording(), args, self.runtime, pool)
+            self.recordings[key] = self._recorded(args, pool)
         except torch.OutOfMemoryError:
             pass
         except Exception as error:
@@ -156,3 +157,10 @@ class Replays:
         elif len(self.recordings) > MAX_RECORDINGS:
             self.recordings.popitem(last=False)
         return self.recordings.get(key)
+
+    def _recorded(self, args: Sequence[Any], pool: Pool) -> _Recording:
+        """During a capture, torch cannot give its cached memory back to make room."""
+        with suppress(torch.OutOfMemoryError):
+            return _Recording(self.for_recording(), args, self.runtime, pool)
+        torch.cuda.empty_cache()
+        return _Recording(self.for_recording(), args, self.runtime, pool)

@@ -95,6 +95,7 @@ def _site(call: fx.Node, about: CallSite, nodes: dict[str, fx.Node]) -> Run:
         list(about.given.values()),
         places,
         about.device,
+        about.donor,
     )
 
 

@@ -38,11 +38,12 @@ def site(
     given: Sequence[str],
     owners: Sequence[int],
     device: torch.device,
+    donor: int | None = None,
 ) -> Callable[..., Any]:
     """`views` makes the op's arguments. Its tensors and numbers come from the places `owners`.
 
     For each argument of `views`, `given` says what tells its layout: "tensor", "number", or
-    "fixed" for a tensor whose layout is guarded.
+    "fixed" for a tensor whose layout is guarded. The result may take the memory of the `donor`.
     """
     plan, layouts = runner.plan, dict[Any, Any]()
     names, outputs = [f"x{n}" for n in range(len(given))], range(len(plan.outputs))
@@ -54,6 +55,11 @@ def site(
         result, launch = runner(*args), runner.bind(args).launch
         pairs = [(args[n], tensors[owners[n]]) for n in inputs]
         inside = all(storage_key(x) == storage_key(o) and not o.data_ptr() % 16 for x, o in pairs)
+        if donor is not None:  # its real layout must be the planned one
+            inside &= (
+                args[donor].stride() == result.stride()
+                and args[donor].data_ptr() == pairs[donor][1].data_ptr()
+            )
         if launch and inside and not runner.fallback.broken:
             if len(layouts) >= MAX_LAYOUTS:
                 layouts.clear()
@@ -64,6 +70,9 @@ def site(
     arguments = [*(f"p{n} + offset{n}" for n in inputs), *(f"{y}.data_ptr()" for y in results)]
     arguments += (names[owner] for owner in owners[len(inputs) :][: plan.numbers])
     written = ", ".join(names[owners[slot]] for slot in plan.written)
+    allocations = [f"y{n} = allocate(*layout{n})" for n in outputs]
+    if donor is not None:
+        allocations = [f"y0 = {names[owners[donor]]}.as_strided(*layout0[:2])"]
     source = _SOURCE.format(
         given=", ".join(names),
         key="".join(keys[kind].format(name) for name, kind in zip(names, given)),
@@ -72,7 +81,7 @@ def site(
         addresses="; ".join(f"p{n} = {names[owners[n]]}.data_ptr()" for n in inputs),
         alignment=" | ".join(f"p{n}" for n in inputs),
         versions=f"mark_written([{written}])" * bool(written),
-        allocations="; ".join(f"y{n} = allocate(*layout{n})" for n in outputs),
+        allocations="; ".join(allocations),
         arguments=", ".join(arguments),
         results=", ".join(results),
     )

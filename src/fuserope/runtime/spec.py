@@ -38,6 +38,8 @@ class CallSite:
     given: Mapping[str, str]
     """The nodes that it and the views take, each a "number", a "tensor", or one that is "fixed"."""
     device: torch.device
+    donor: int | None = None
+    """The input whose memory the result takes over."""
 
 
 @dataclass(frozen=True)

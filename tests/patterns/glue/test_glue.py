@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from fuserope.kernels.schedule import sections
 from fuserope.kernels.target import Target
 from fuserope.patterns.glue.pattern import Glue
 from fuserope.testing import assert_glue
@@ -52,9 +53,11 @@ def test_sizes_may_change(name, device):
     ("rows", "width"),
     [(300, 80), (1, 768), (300, 1152), (3, 1280), (300, 3840), (1, 8192), (20, 16384)],
 )
-@pytest.mark.parametrize("name", ["rms", "library rms", "layer norm", "var_mean", "l2"])
+@pytest.mark.parametrize(
+    "name", ["rms", "library rms", "layer norm", "var_mean", "l2", "two norms"]
+)
 def test_a_norm_of_any_width_has_atens_bits(name, rows, width, dtype):
-    assert_glue(glue.NORMS[name], *glue.inputs(rows, width, dtype, "cuda"), count=1, outside=0)
+    assert_glue(glue.ALL[name], *glue.inputs(rows, width, dtype, "cuda"), count=1, outside=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -141,3 +144,12 @@ def test_a_call_of_two_launches_is_replayed_whole(mode):
     for args in (stream_inputs(600, "cuda") for _ in range(4)):
         torch.testing.assert_close(compiled(*args), two_streams(*args), rtol=0, atol=0)
     assert_glue(two_streams, *args, count=1, outside=0)
+
+
+@pytest.mark.parametrize("name", ["two norms", "layer norm", "var_mean"])
+def test_a_row_of_many_loads_gets_few_tiles(name, kernel_device, monkeypatch):
+    monkeypatch.setattr(sections, "MAX_LOADS", 12)
+    args = glue.inputs(2, 4600, torch.float32, kernel_device)
+    with_formulas(assert_glue, glue.ALL[name], *args, count=1, outside=0)
+    plan = cuda_plan(glue.ALL[name], *(x.cpu() for x in args), pattern=Glue)
+    assert sum(x.source.count("tl.load") for x in programs(plan, Target("cuda", 90))) <= 12

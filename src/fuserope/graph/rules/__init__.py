@@ -3,10 +3,12 @@
 from fuserope.graph.rules import (
     arithmetic,
     functions,
+    images,
     indexing,
     logic,
     movement,
     products,
+    softmax,
     statistics,
 )
 from fuserope.graph.rules.table import RULES, Kind, op_name, rule_for
@@ -16,11 +18,13 @@ __all__ = [
     "Kind",
     "arithmetic",
     "functions",
+    "images",
     "indexing",
     "logic",
     "movement",
     "op_name",
     "products",
     "rule_for",
+    "softmax",
     "statistics",
 ]

@@ -17,6 +17,8 @@ def _unary(op: str, out: Site, self: Operand) -> Value:
 
 for _op in ("exp", "log", "log1p", "tanh", "erf", "sigmoid", "silu", "mish"):
     rule(Kind.FUNCTION, _op)(partial(_unary, _op))
+for _op in ("hardsigmoid", "hardswish"):
+    rule(Kind.FUNCTION | Kind.GLUE, _op)(partial(_unary, _op))
 
 
 @rule(Kind.FUNCTION, "gelu")
@@ -48,3 +50,8 @@ def _silu_backward(out: Site, grad_output: Operand, self: Operand) -> Value:
 def _gelu_backward(out: Site, grad_output: Operand, self: Operand, approximate: str) -> Value:
     op = "gelu_by_tanh_slope" if approximate == "tanh" else "gelu_slope"
     return by_library(out, op, grad_output, self)
+
+
+@rule(Kind.FUNCTION, "tanh_backward")
+def _tanh_backward(out: Site, grad_output: Operand, output: Operand) -> Value:
+    return by_library(out, "tanh_slope", grad_output, output)

@@ -11,7 +11,7 @@ from fuserope.graph.rules.movement import converted
 from fuserope.graph.rules.table import Kind, rule
 from fuserope.ir import values
 from fuserope.ir.sizes import Size
-from fuserope.ir.values import Unsupported, Value, resized, viewed
+from fuserope.ir.values import Unsupported, Value, viewed
 
 
 def _positions(index: Operand, size: Size) -> Value:
@@ -20,12 +20,6 @@ def _positions(index: Operand, size: Size) -> Value:
     constant = index.read_constant() if isinstance(size, int) else None
     inside = constant and all(0 <= entry < size for entry in viewed(constant).attrs)
     return constant if constant and inside else index.value
-
-
-def _along(x: Value, dim: int, vector: Value) -> Value:
-    """`vector` laid along `dim`, and repeated along the other dimensions of `x`."""
-    column = values.reshape(vector, resized((1,) * len(x.shape), dim, *vector.shape))
-    return values.expand(column, resized(x.shape, dim, *vector.shape))
 
 
 def _taken(x: Operand, indices: list[Operand | None], *, wraps: bool) -> Value:
@@ -37,9 +31,9 @@ def _taken(x: Operand, indices: list[Operand | None], *, wraps: bool) -> Value:
     if len({vector.shape for vector in vectors}) > 1:
         raise Unsupported("it broadcasts one index against another")
     (first, *later), value = (dim for dim, _ in given), x.value
-    value = values.take(value, first, _along(value, first, vectors[0]), wraps=wraps)
+    value = values.take(value, first, values.along(value, first, vectors[0]), wraps=wraps)
     for dim, vector in zip(later, vectors[1:]):
-        positions = values.narrow(_along(value, first, vector), dim, 0, 1)
+        positions = values.narrow(values.along(value, first, vector), dim, 0, 1)
         value = values.take(value, dim, positions, wraps=wraps)
     value = values.reshape(value, [n for dim, n in enumerate(value.shape) if dim not in later])
     if later and later[-1] - first > len(later):  # indices that are apart come first
@@ -85,7 +79,9 @@ def _scattered(target: Value, source: Value) -> Any:
         raise Unsupported("it writes a channel twice")
     channels = range(old.shape[dim])
     inverse, hit = [origins.get(c, 0) for c in channels], [int(c in origins) for c in channels]
-    inverse_table, mask = (_along(old, dim, values.table(x, (len(x),))) for x in (inverse, hit))
+    inverse_table, mask = (
+        values.along(old, dim, values.table(x, (len(x),))) for x in (inverse, hit)
+    )
     new = values.take(source, dim, inverse_table, wraps=False)
     return new if all(hit) else values.choose(mask, new, old)
 

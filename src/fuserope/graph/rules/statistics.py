@@ -14,17 +14,16 @@ from fuserope.graph.operands import Operand, Site
 from fuserope.graph.rules.movement import converted
 from fuserope.graph.rules.table import Kind, rule
 from fuserope.ir import values
+from fuserope.ir.plan import MAX_WIDTH
 from fuserope.ir.primitives.formulas import VECTORISED_WIDTH
 from fuserope.ir.sizes import Shape, normal, product
 from fuserope.ir.values import Unsupported, Value, cast, pointwise
 
-MAX_WIDTH = 16384
-"""The most channels that a statistic may span."""
 _STATISTICS = {"rms_norm": ["rms_scale"], "layer_norm": ["layer_mean", "layer_scale"]}
 """A backward pass needs them."""
 
 
-def _rows(x: Operand, dims: list[int] | None) -> tuple[Value, Shape]:
+def _rows(x: Operand, dims: list[int] | None, fixed: bool = True) -> tuple[Value, Shape]:
     """`x` with the trailing `dims` as one, and eager's strides for that shape."""
     rank, layout = x.fake.dim(), x.symbols.layout(x.fake)
     first = rank - len(dims or ())
@@ -33,8 +32,8 @@ def _rows(x: Operand, dims: list[int] | None) -> tuple[Value, Shape]:
     if not x.fake.is_floating_point():
         raise Unsupported("it reduces integers")
     width = product(layout.shape[first:])
-    if not isinstance(width, int) or not 1 < width <= MAX_WIDTH:
-        raise Unsupported(f"it does not reduce a fixed 2 to {MAX_WIDTH} channels")
+    if width in (0, 1) or (fixed and not isinstance(width, int)):
+        raise Unsupported("it does not reduce a fixed number of at least 2 channels")
     inner = zip(layout.strides[first:], layout.strides[first + 1 :], layout.shape[first + 1 :])
     if any(outer != normal(stride * size) for outer, stride, size in inner):
         raise Unsupported("it reduces dimensions that are apart in memory")
@@ -42,18 +41,24 @@ def _rows(x: Operand, dims: list[int] | None) -> tuple[Value, Shape]:
     return rows, (*layout.strides[:first], layout.strides[-1])
 
 
-def _check_alignment(x: Operand) -> None:
+def check_alignment(x: Operand) -> None:
     """ATen's CUDA kernels read vectors. Where none can start, they add in another order."""
     vector = max(4 * x.fake.itemsize, 16)
     if x.fake.is_cuda and not statically_known_true(x.offset % vector == 0):
         raise Unsupported(f"it reads a slice that may not start at a multiple of {vector} bytes")
 
 
-def _statistic(out: Site, op: str, x: Operand, dims: list[int] | None, *numbers: Value) -> Value:
-    rows, strides = _rows(x, dims)
-    if rows.shape[-1] >= VECTORISED_WIDTH:
-        _check_alignment(x)
-    if not (rows.dtype == out.dtype or (rows.dtype.itemsize == 2 and out.dtype == torch.float32)):
+def statistic(
+    out: Site, op: str, x: Operand, dims: list[int] | None, *numbers: Value, fixed: bool = True
+) -> Value:
+    """The library op `op` along `dims`. Unless `fixed`, their length may be dynamic."""
+    if dims and len(dims) == 1 and x.axis(dims[0]) < x.fake.dim() - 1:
+        x, dims = _turned(x, x.axis(dims[0])), [-1]
+    rows, strides = _rows(x, dims, fixed)
+    if not isinstance(rows.shape[-1], int) or rows.shape[-1] >= VECTORISED_WIDTH:
+        check_alignment(x)
+    widens = rows.dtype.itemsize == 2 and out.dtype == torch.float32
+    if not (rows.dtype == out.dtype or widens or op == "argmax"):
         raise Unsupported("it casts while it reduces")
     result = values.library(op, [rows, *numbers], [strides], (*rows.shape[:-1], 1), out.dtype)
     return values.reshape(result, out.shape)
@@ -66,9 +71,8 @@ def _sum(out: Site, self: Operand, dim: list[int] | None = None, **_: Any) -> Va
         x = cast(converted(self, out.fake), values.opmath_dtype(out.dtype))
         pair = pointwise("add", *values.components(x, self.axis(dim[0])))
         return values.reshape(cast(pointwise("add", pair, 0.0), out.dtype), out.shape)
-    if dim and len(dim) == 1 and self.axis(dim[0]) < self.fake.dim() - 1:
-        return _statistic(out, "sum_across", _turned(self, self.axis(dim[0])), [-1])
-    return _statistic(out, "sum", self, dim)
+    across = dim and len(dim) == 1 and self.axis(dim[0]) < self.fake.dim() - 1
+    return statistic(out, "sum_across" if across else "sum", self, dim)
 
 
 def _turned(x: Operand, dim: int) -> Operand:
@@ -81,7 +85,7 @@ def _turned(x: Operand, dim: int) -> Operand:
 
 @rule(Kind.REDUCE, "mean")
 def _mean(out: Site, self: Operand, dim: list[int] | None = None, **_: Any) -> Value:
-    return _statistic(out, "mean", self, dim)
+    return statistic(out, "mean", self, dim)
 
 
 def _spread(
@@ -89,11 +93,11 @@ def _spread(
 ) -> Value:
     if correction not in (None, 0, 1):
         raise Unsupported("its correction is not 0 or 1")
-    return _statistic(out, op, self, dim, values.number(1 if correction is None else correction))
+    return statistic(out, op, self, dim, values.number(1 if correction is None else correction))
 
 
 def _with_mean(op: str, out: Site, self: Operand, dim: Any = None, **rest: Any) -> list[Value]:
-    return [_spread(op, out, self, dim, **rest), _statistic(out, "running_mean", self, dim)]
+    return [_spread(op, out, self, dim, **rest), statistic(out, "running_mean", self, dim)]
 
 
 for _op in ("var", "std"):
@@ -105,15 +109,17 @@ for _op in ("var", "std"):
 def _vector_norm(out: Site, self: Operand, ord: Any, dim: list[int] | None, **_: Any) -> Value:
     if ord != 2:
         raise Unsupported("it is not the Euclidean norm")
-    return _statistic(out, "norm2", self, dim)
+    return statistic(out, "norm2", self, dim)
 
 
 def _norm(out: Site, op: str, x: Operand, shape: list[Any], eps: Any, *affine: Any) -> list[Value]:
     """`affine` holds each optional parameter with the number that stands for its absence."""
     rows, strides = _rows(x, list(range(-len(shape), 0)))
+    if rows.shape[-1] > MAX_WIDTH:
+        raise Unsupported(f"it spans over {MAX_WIDTH} channels")
     for operand in filter(None, (x, *(given for given, _ in affine))):
         if rows.shape[-1] % 4 == 0:
-            _check_alignment(operand)
+            check_alignment(operand)
     parameters = [
         values.reshape(given.value, rows.shape[-1:]) if given else values.number(absent)
         for given, absent in affine

@@ -44,6 +44,10 @@ class Kind(Flag):
     """Has a result that is not floating-point. No rule has this kind, but its use may."""
     CONTRACTION = auto()
     """Sums along another dimension than the last. Only the use of a rule has this kind."""
+    GLUE = auto()
+    """No pattern but glue holds it: a softmax, a loss, pooling, or a long row."""
+    IMAGE = auto()
+    """A statistic that does not follow the last dimension. Only the use of a rule has this kind."""
 
 
 @dataclass(frozen=True)

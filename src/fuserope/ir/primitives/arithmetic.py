@@ -163,6 +163,10 @@ ENTRIES = {
     "abs": Arithmetic(torch.abs, {"any": "tl.abs({})"}, "magnitude({})"),
     "larger": _extreme("maximum", ">"),
     "smaller": _extreme("minimum", "<"),
+    "larger_number": Arithmetic(
+        reference=torch.fmax,
+        triton={"interpreter": "tl.where({1} > {0}, {1}, {0})", "any": "tl.maximum({}, {})"},
+    ),
     "clamp_min": Arithmetic(
         reference=torch.clamp_min,
         triton={"any": "tl.where({0} < {1}, {1}, {0})"},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fuserope.ir import expr, index, values
+from fuserope.ir import expr, index
 from fuserope.ir.attributes import Combiner, Constant, Entries, Parameter, Reduction
 from fuserope.ir.expr import Expr, Position
 from fuserope.ir.index import Index
@@ -28,15 +28,13 @@ def _lookup(elements: Elements, value: Value, at: Index) -> Expr:
     return expr.node("lookup", (elements.element(value.args[0], at),), value.dtype, value.attrs)
 
 
-def _reduce(elements: Elements, value: Value, at: Index) -> Expr:
-    if value.attrs.axes == (len(at) - 1,):
-        return elements.reduction(value, at)
-    return elements.element(values.along_last_axis(value), at)
-
-
 def _reduced(_: Invocation, value: Value, x: Tensor) -> Tensor:
     """In any order."""
     axes, combiner, _order = value.attrs
+    if combiner in (Combiner.MAX, Combiner.MAX_OR_NAN):
+        return x.amax(axes, keepdim=True)
+    if combiner is Combiner.COUNT:
+        return torch.ones_like(x).sum(axes, keepdim=True)
     if combiner is Combiner.MEAN:
         return x.mean(axes, keepdim=True)
     if combiner is Combiner.SQUARED_DEVIATIONS:
@@ -78,5 +76,5 @@ ENTRIES = {
         element=lambda elements, v, at: expr.cast(elements.element(v.args[0], at), v.dtype),
         reference=lambda _, v, x: x.to(v.dtype),
     ),
-    "reduce": Basic(_reduce, _reduced, Reduction),
+    "reduce": Basic(lambda elements, v, at: elements.reduction(v, at), _reduced, Reduction),
 }

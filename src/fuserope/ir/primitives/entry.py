@@ -102,6 +102,8 @@ class Library:
     attributes: ClassVar = OperandStrides
     variants: int = 1
     """How many ways there are to contract the formula. ATen's depends on its build."""
+    widens: bool = True
+    """Whether the formula gets its operands in the dtype that ATen computes in."""
 
 
 Primitive = Basic | Movement | Arithmetic | Logic | Library

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fuserope.ir import values
 from fuserope.ir.attributes import Cascade, Combiner, Tail
-from fuserope.ir.primitives import functions
+from fuserope.ir.primitives import functions, images, softmax
 from fuserope.ir.primitives.entry import Library
 from fuserope.ir.values import Value, cast, opmath_dtype, pointwise, reduce, times
 
@@ -27,7 +27,7 @@ NORMS = ("rms_norm", "layer_norm", "rms_scale", "layer_mean", "layer_scale")
 MOMENTS = ("var", "std", "running_mean")
 SUMS = ("sum", "sum_across")
 """For the second, eager's operand had the summed dimension in another place than the last."""
-REDUCTIONS = (*SUMS, "mean", "norm2", *MOMENTS, *NORMS)
+REDUCTIONS = (*SUMS, "mean", "norm2", *MOMENTS, *NORMS, *softmax.ENTRIES, *images.GROUP_NORMS)
 CONTRACTIONS = ("sum_across", "matmul", "depthwise")
 """Only a decode step holds these."""
 VECTORISED_WIDTH = 128
@@ -44,8 +44,9 @@ def expand(value: Value, choice: Any = None) -> Value:
     """A library op as primitives. `choice` is an order for a reduction, else a variant's number."""
     if not is_library(value):
         return value
-    operands = [cast(arg, opmath_dtype(value.dtype)) for arg in value.args]
-    return cast(ENTRIES[value.op].formula(choice, *operands), value.dtype)
+    entry, math = ENTRIES[value.op], opmath_dtype(value.dtype)
+    operands = [cast(arg, math) if entry.widens else arg for arg in value.args]
+    return cast(entry.formula(choice, *operands), value.dtype)
 
 
 def expand_all(value: Value) -> Value:
@@ -108,7 +109,11 @@ def _depthwise(
     _: int | None, x: Value, weight: Value, bias: Value, stride: Value, dilation: Value
 ) -> Value:
     """The bias, and then one FMA for each tap."""
-    step, apart, channels = int(_number(stride)), int(_number(dilation)), (weight.shape[0], 1)
+    step, apart, channels = (
+        int(values.constant_of(stride)),
+        int(values.constant_of(dilation)),
+        (weight.shape[0], 1),
+    )
     length = (x.shape[2] - (weight.shape[2] - 1) * apart - 1) // step + 1
     total = bias if bias.op == "number" else values.reshape(bias, channels)
     for place, tap in enumerate(values.components(weight)):
@@ -141,11 +146,7 @@ def _moments(order: Any, x: Value) -> tuple[Value, Value]:
 
 
 def _variance(order: Any, x: Value, correction: Value) -> Value:
-    return _divided(_moments(order, x)[1], x.shape[-1] - int(_number(correction)))
-
-
-def _number(value: Value) -> float:
-    return float(values.in_order([value])[0].attrs.number)
+    return _divided(_moments(order, x)[1], x.shape[-1] - int(values.constant_of(correction)))
 
 
 def _inverse_deviation(squares: Value, count: int, eps: Value) -> Value:
@@ -199,6 +200,8 @@ _SUM = Library(
 
 ENTRIES = {
     **functions.ENTRIES,
+    **softmax.ENTRIES,
+    **images.ENTRIES,
     "complex_mul": Library(_complex_mul, _complex_product, variants=4),
     "addcmul": Library(_addcmul, lambda _, a, b, c, scale: torch.addcmul(a, b, c, value=scale), 2),
     "add_scaled": Library(
@@ -213,7 +216,9 @@ ENTRIES = {
     "cpu_sqrt": Library(lambda _, x: pointwise("sqrt", x), lambda _, x: x.sqrt()),
     "narrow_rsqrt": Library(lambda _, x: pointwise("rsqrt", x), lambda _, x: x.rsqrt()),
     "narrow_root": Library(
-        formula=lambda _, x, power: pointwise("sqrt" if _number(power) > 0 else "rsqrt", x),
+        formula=lambda _, x, power: pointwise(
+            "sqrt" if values.constant_of(power) > 0 else "rsqrt", x
+        ),
         reference=lambda _, x, power: x.pow(power),
     ),
     "cos": Library(lambda _, x: pointwise("cosine", x), lambda _, x: x.cos()),

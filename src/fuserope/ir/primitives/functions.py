@@ -73,6 +73,13 @@ def _silu_slope(gradient: Value, x: Value) -> Value:
     return times(gradient, logistic, pointwise("fma", x, pointwise("sub", 1, logistic), 1))
 
 
+def _tanh_slope(_: int | None, gradient: Value, y: Value) -> Value:
+    """It computes in the operands' own dtype, so 16 bits round at each step."""
+    if y.dtype.itemsize == 2:
+        return times(gradient, pointwise("sub", 1, times(y, y)))
+    return times(gradient, pointwise("fma", pointwise("neg", y), y, 1))
+
+
 def _sum_of_products(variant: int, a: Value, b: Value | float, c: Value, d: Value) -> Value:
     """The compiler may have contracted either."""
     return pointwise("fma", a, b, times(c, d)) if variant else pointwise("fma", c, d, times(a, b))
@@ -98,6 +105,10 @@ def _gelu_by_tanh_slope(variant: int | None, gradient: Value, x: Value) -> Value
 
 def _between(x: Value, low: Value, high: Value) -> Value:
     return pointwise("smaller", pointwise("larger", x, low), high)
+
+
+def _relu6_of_shifted(x: Value) -> Value:
+    return _between(pointwise("add", x, 3), values.number(0), values.number(6))
 
 
 def _float8(dtype: torch.dtype, *ops: str) -> Library:
@@ -130,8 +141,13 @@ ENTRIES = {
         lambda _, g, x: torch.ops.aten.gelu_backward(g, x, approximate="tanh"),
         2,
     ),
+    "tanh_slope": Library(
+        _tanh_slope, lambda _, g, y: torch.ops.aten.tanh_backward(g, y), widens=False
+    ),
     "softplus": _function(_softplus, F.softplus),
     "leaky_relu": _function(_leaky_relu, F.leaky_relu),
+    "hardsigmoid": _function(lambda x: times(_relu6_of_shifted(x), 1 / 6), F.hardsigmoid),
+    "hardswish": _function(lambda x: times(x, _relu6_of_shifted(x), 1 / 6), F.hardswish),
     "mish": _function(_mish, F.mish),
     "maximum": _primitive("larger", torch.maximum),
     "minimum": _primitive("smaller", torch.minimum),

@@ -21,7 +21,7 @@ _OUT_OF_RANGE = "index out of bounds"
 
 
 @dataclass(frozen=True)
-class _Access:
+class Access:
     slot: int
     address: Affine
     lanes: Lanes
@@ -58,7 +58,7 @@ class AccessPrinter:
 
     def store(self, stores: Sequence[tuple[Expr, Lanes, str]]) -> None:
         """Each is the place, its lanes, and the code of its value."""
-        runs: dict[_Access, dict[int, tuple[_Access, str]]] = defaultdict(dict)
+        runs: dict[Access, dict[int, tuple[Access, str]]] = defaultdict(dict)
         for place, lanes, value in stores:
             access = self._access(place, lanes)
             run, phase = self._as_run(access)
@@ -84,7 +84,7 @@ class AccessPrinter:
     def position(self, coordinate: Affine) -> str:
         """The value of an index."""
         lanes = next(filter(None, map(lanes_of, coordinate.vars)), Lanes((), 1))
-        return f"({self._offset(_Access(0, coordinate, lanes))[0]}).to(tl.int64)"
+        return f"({self._offset(Access(0, coordinate, lanes))[0]}).to(tl.int64)"
 
     def live(self, lanes: Lanes, interleaving: int = 1) -> list[str]:
         """Conditions that exclude the padding."""
@@ -106,7 +106,7 @@ class AccessPrinter:
     def broadcast(self, tile: str, width: int) -> str:
         return f"tl.broadcast_to({tile}, ({self.height}, {width}))"
 
-    def _access(self, element: Expr, lanes: Lanes | None) -> _Access:
+    def _access(self, element: Expr, lanes: Lanes | None) -> Access:
         slot, at = element.attrs
         address = index.dot(at, self.layouts[slot].strides)
         # An index that is read at run time is checked even if its stride is 0.
@@ -118,9 +118,9 @@ class AccessPrinter:
         }
         address = replace(address, terms=address.terms | checked)
         found = next(filter(None, map(lanes_of, address.vars)), Lanes((), 1))
-        return _Access(slot, address, lanes or found)
+        return Access(slot, address, lanes or found)
 
-    def _as_run(self, access: _Access) -> tuple[_Access, int]:
+    def _as_run(self, access: Access) -> tuple[Access, int]:
         """The contiguous run that a strided access is part of, and its place in each group."""
         steps, lanes = dict(access.address.terms), access.lanes
         step = steps.get(lanes.vars[-1]) if lanes.extents else None
@@ -128,9 +128,9 @@ class AccessPrinter:
         if step not in INTERLEAVINGS or gathered:
             return access, 0
         phase = int(sympy.sympify(access.address.constant).as_coeff_Add()[0]) % step
-        return _Access(access.slot, access.address + -phase, lanes, step), phase
+        return Access(access.slot, access.address + -phase, lanes, step), phase
 
-    def _in_bounds(self, run: _Access) -> bool:
+    def _in_bounds(self, run: Access) -> bool:
         layout, (low, high) = self.layouts[run.slot], run.address.bounds(self.hints)
         end = span(layout.shape, layout.strides)
         return not self.hints.less(low, 0) and self.hints.less(high + run.interleaving - 1, end)
@@ -139,7 +139,7 @@ class AccessPrinter:
         columns = f"tl.arange(0, {width})[None, :]"
         return self.code.let("lane", columns + (".to(tl.int64)" if self.int64_offsets else ""))
 
-    def _operands(self, access: _Access, value: str | None = None) -> str:
+    def _operands(self, access: Access, value: str | None = None) -> str:
         """The pointers, the value if any, and the mask."""
         code, width = self.code, access.lanes.width * access.interleaving
         masks = self.row_masks + self.live(access.lanes, access.interleaving)
@@ -149,16 +149,16 @@ class AccessPrinter:
         mask = [code.let("mask", " & ".join(masks + checks))] if masks or checks else []
         return ", ".join([pointers, *([value] if value else []), *mask])
 
-    def _offset(self, access: _Access) -> tuple[str, list[str]]:
+    def _offset(self, access: Access) -> tuple[str, list[str]]:
         """With the conditions under which the indices that it reads are in range."""
         code, offsets, masks = self.code, [], []
         for var, step in sorted(access.address.terms, key=self._printing_order):
             if var.source:
                 position, inside = self._read_index(var)
-                offsets.append(_times(position, code.size(step)))
+                offsets.append(times(position, code.size(step)))
                 masks.append(inside)
             elif not lanes_of(var):
-                offsets.append(_times(self.coordinates[var], code.size(step)))
+                offsets.append(times(self.coordinates[var], code.size(step)))
         parts = [code.let("at", " + ".join(offsets))] if offsets else []
         parts += [code.size(access.address.constant)] if access.address.constant != 0 else []
         return " + ".join(parts + (self._lane_offsets(access) or [self.columns(1)])), masks
@@ -166,7 +166,7 @@ class AccessPrinter:
     def _printing_order(self, term: tuple[Var, Size]) -> tuple[int, str]:
         return -abs(self.hints.of(term[1])), self.coordinates.get(term[0], "")
 
-    def _lane_offsets(self, access: _Access) -> list[str]:
+    def _lane_offsets(self, access: Access) -> list[str]:
         lanes, steps, factor = access.lanes, dict(access.address.terms), access.interleaving
         # Digits of the column number, innermost first: [lowest column, end, step in memory].
         digits = [[1, factor, 1]] if factor > 1 else []
@@ -185,7 +185,7 @@ class AccessPrinter:
         for inner, outer, step in digits:
             digit = self.columns(width) + (f" % {outer}" if outer < width else "")
             digit += f" // {inner}" if inner > 1 else ""
-            offsets.append(_times(self.code.let("lane", digit), self.code.size(step)))
+            offsets.append(times(self.code.let("lane", digit), self.code.size(step)))
         return offsets
 
     def _read_index(self, var: Var) -> tuple[str, str]:
@@ -196,10 +196,14 @@ class AccessPrinter:
             wrapped = f"tl.where({position} < 0, {position} + {extent}, {position})"
             position = self.code.let("index", wrapped)
         inside = self.code.let("live", f"({position} >= 0) & ({position} < {extent})")
-        lanes = next(filter(None, map(lanes_of, var.source.vars)), Lanes((), 1))
-        padding = [f"~{mask}" for mask in (*self.row_masks, *self.live(lanes))]  # has no index
+        padding = [f"~{mask}" for mask in self._padding(var.source)]  # has no index
         self._in_range[" | ".join([inside, *padding])] = None
         return position, inside
+
+    def _padding(self, index: Expr) -> list[str]:
+        """The conditions that hold outside the padding of the tile that holds `index`."""
+        lanes = next(filter(None, map(lanes_of, index.vars)), Lanes((), 1))
+        return [*self.row_masks, *self.live(lanes)]
 
     def pick(self, tile: str, width: int, interleaving: int, phase: int) -> str:
         while interleaving > 1:
@@ -219,5 +223,5 @@ class AccessPrinter:
         return self.code.let("y", f"tl.reshape(tl.join({even}, {odd}), {shape})")
 
 
-def _times(factor: str, step: str) -> str:
+def times(factor: str, step: str) -> str:
     return factor if step == "1" else f"{factor} * {step}"

@@ -12,6 +12,7 @@ from fuserope.ir.sizes import Hints, Size, span
 from fuserope.kernels.codegen.code import Code, Program
 from fuserope.kernels.codegen.triton_matrices import MatrixPrinter
 from fuserope.kernels.codegen.triton_section import SectionPrinter
+from fuserope.kernels.codegen.triton_walks import WalkPrinter
 from fuserope.kernels.schedule import tiling
 from fuserope.kernels.schedule.sections import Section
 from fuserope.kernels.target import Target
@@ -63,7 +64,8 @@ def _one_after_another(
         total = " + ".join([str(static), *(count for count in counts if isinstance(count, str))])
         end = total if total.isdigit() or number == len(sections) - 1 else code.host_value(total)
         with _branch(code, f"program < {end}", number, len(sections)):
-            printer.section(section, height, "program" if start == "0" else f"(program - {start})")
+            own = WalkPrinter(printer) if section.tile else printer
+            own.section(section, height, "program" if start == "0" else f"(program - {start})")
         start = end
     return start
 

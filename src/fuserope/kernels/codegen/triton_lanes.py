@@ -55,13 +55,18 @@ class LanePrinter:
         return self.memory.pick(tile, picked, term.attrs.width // picked, term.attrs.part)
 
     def _single(self, term: Expr, tile: str) -> str:
-        """A scalar has no layout to force on the tiles that it meets. The tile is one row high.
+        """For the largest of some integers, a warp needs one instruction."""
+        back = f".to({type_name(term.dtype)}, bitcast=True)"
+        return self._maximum(_bits(tile, term.dtype), back, term.dtype)
 
-        For the largest of some integers, a warp needs one instruction.
-        """
-        dtype = term.dtype
-        bits = f"tl.max(tl.max({_bits(tile, dtype)}, 1), 0)"
-        return f"tl.full((1, 1), {bits}.to({type_name(dtype)}, bitcast=True), {type_name(dtype)})"
+    def _largest(self, term: Expr, tile: str) -> str:
+        return self._maximum(tile, "", term.dtype)
+
+    def _maximum(self, tile: str, cast: str, dtype: torch.dtype) -> str:
+        """Of one row it is a scalar, which has no layout to force on the tiles that it meets."""
+        if self.memory.height > 1:
+            return f"tl.max({tile}, 1){cast}[:, None]"
+        return f"tl.full((1, 1), tl.max(tl.max({tile}, 1), 0){cast}, {type_name(dtype)})"
 
     def _by_lane(self, term: Expr) -> str:
         dtype, (width, _, mask, numbers) = term.dtype, term.attrs

@@ -48,7 +48,9 @@ def lower_unchecked(plan: Plan, sizes: Sequence[int], target: Target) -> Lowered
 def regime(plan: Plan, hints: Hints, device: torch.device) -> Hashable:
     """Equal for two sets of sizes at which ATen picks the same kernels."""
     sized = (x for x in plan.values if x.op in (*formulas.REDUCTIONS, "depthwise", "complex_mul"))
-    return tuple(tuple(candidates(value, hints, device)) for value in sized)
+    found = tuple(tuple(candidates(value, hints, device)) for value in sized)
+    by_cudnn = any(x.op == "batch_norm" and x.args[3].dtype == torch.float32 for x in plan.values)
+    return found, by_cudnn and hints.values
 
 
 def _sums_misaligned_rows(value: Value, misaligned: Set[int]) -> bool:

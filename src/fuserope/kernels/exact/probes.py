@@ -19,16 +19,16 @@ from torch import Tensor
 
 from fuserope.compat.dispatch import uses_own_depthwise_kernel
 from fuserope.conditions import Conditions
-from fuserope.ir import values
 from fuserope.ir.attributes import Order
-from fuserope.ir.plan import Layout, Output, Plan
+from fuserope.ir.plan import Plan
 from fuserope.ir.plan_text import digest
-from fuserope.ir.primitives import formulas
-from fuserope.ir.sizes import Hints, Shape, dense_strides, product
-from fuserope.ir.values import SCALARS, Unsupported, Value
+from fuserope.ir.primitives import formulas, images
+from fuserope.ir.sizes import Hints, product
+from fuserope.ir.values import Unsupported, Value
 from fuserope.kernels.exact import samples
-from fuserope.kernels.exact.cpu_formulas import COMPLEX_VECTOR, cpu_candidates
-from fuserope.kernels.exact.orders import aten_order, columns
+from fuserope.kernels.exact.alone import alone
+from fuserope.kernels.exact.cpu_formulas import cpu_candidates
+from fuserope.kernels.exact.orders import FULL_GRID, aten_order, columns
 from fuserope.kernels.exact.verify import known_verdict, verify
 from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.launch.tables import every_pattern, fits_a_table
@@ -39,15 +39,20 @@ from fuserope.kernels.target import Target
 log = logging.getLogger("fuserope.kernels")
 
 _ROWS = 128
-_POINTWISE_ROWS = 4096
 _KNOBS = 4
 """Each 16-bit element can bring a result about 2⁸ times closer to a tie."""
-# Its reciprocal differs between float32 and float64 arithmetic.
-_ANY_NUMBER = 0.013
 
 
 def row_count(value: Value, hints: Hints) -> int:
-    return hints.of(product(value.shape[:-1])) // columns(value)
+    return hints.of(product(value.shape[:-1])) // columns(value, hints)
+
+
+def _orders(value: Value, rows: int, hints: Hints) -> list[Any]:
+    """With the number of a variant, for a reduction that has several."""
+    if value.op == "argmax":  # any order will do
+        return [0]
+    order, variants = aten_order(value, rows, hints), formulas.ENTRIES[value.op].variants
+    return [(order, n) if variants > 1 else order for n in range(variants if order else 0)]
 
 
 def candidates(value: Value, hints: Hints, device: torch.device | None = None) -> list[Any]:
@@ -55,7 +60,7 @@ def candidates(value: Value, hints: Hints, device: torch.device | None = None) -
     if device and device.type == "cpu":
         return cpu_candidates(value, hints)
     if value.op in formulas.REDUCTIONS:
-        return list(filter(None, [aten_order(value, row_count(value, hints))]))
+        return _orders(value, row_count(value, hints), hints)
     if device and value.op == "depthwise" and not _is_atens_own(value, hints, device):
         return []
     return [*range(formulas.ENTRIES[value.op].variants), *[BY_TABLE] * fits_a_table(value)]
@@ -65,8 +70,10 @@ class Probe:
     """Runs `value` alone with one `choice` of formula, at a row count that gets that choice."""
 
     def __init__(self, value: Value, choice: Any, hints: Hints, device: torch.device) -> None:
-        varies = isinstance(choice, Order) and choice != aten_order(value, _ROWS)
-        self.plan = _alone(value, row_count(value, hints) if varies else _ROWS, device)
+        varies = isinstance(choice, Order) and choice != aten_order(value, _ROWS, hints)
+        rows = min(row_count(value, hints), FULL_GRID + 1) if varies else _ROWS
+        rows *= 8 if value.op in images.GROUP_NORMS else 1  # each gives one scale and one shift
+        self.plan = alone(value, rows, hints, device)
         self.value, self.choice, self.device = self.plan.outputs[0].value, choice, device
         self.conditions = Conditions.now((digest(self.plan), choice), device)
 
@@ -94,12 +101,18 @@ class Probe:
 
     def _draw(self, _: int) -> list[Tensor]:
         value, rows = self.value, self.plan.inputs[0].shape[0]
-        many = self.plan if rows >= _ROWS else _alone(value, _ROWS, self.device)
+        many = self.plan if rows >= _ROWS else alone(value, _ROWS, Hints(()), self.device)
         first, *rest = samples.random_inputs(many, Hints(()), self.device)
         if value.op not in formulas.REDUCTIONS and not rest and first.is_floating_point():
-            _spread_out(first.view(-1))
+            _spread_out(first.as_strided([first.numel()], [1]))
+        if value.op in ("amax", "argmax"):
+            _tie(first[::2])
+        if value.op in images.GROUP_NORMS:
+            first += 1.5  # so that the mean matters
+        if value.op == "batch_norm":
+            rest[1].abs_()  # the variance
         batches = list(first.split(rows))[:32]
-        if value.op in formulas.REDUCTIONS and value.dtype.itemsize == 2:
+        if value.op in formulas.REDUCTIONS and value.dtype.itemsize == 2 and value.op != "amax":
             batches += _near_ties(many, first, rest).split(rows)
         return [*rest, *(batch.clone() for batch in batches if len(batch) == rows)]  # all aligned
 
@@ -119,40 +132,10 @@ def _is_atens_own(convolution: Value, hints: Hints, device: torch.device) -> boo
     return uses_own_depthwise_kernel(x, weight, *(arg.attrs.number for arg in convolution.args[3:]))
 
 
-def _alone(value: Value, rows: int, device: torch.device) -> Plan:
-    layouts: list[Layout] = []
-    reduction = value.op in formulas.REDUCTIONS
-    has_tail = value.op == "complex_mul" and device.type == "cpu"
-
-    def shape_of(x: Value) -> Shape:
-        if (width := columns(value)) > 1:
-            return rows, width, x.shape[-1]
-        if value.op == "depthwise":
-            outer = (_POINTWISE_ROWS, 64) if x in (value, value.args[0]) else (64, 1)
-            return (*outer, x.shape[2]) if len(x.shape) == 3 else (64,)
-        if reduction:
-            return (rows, x.shape[-1]) if x in (value, value.args[0]) else x.shape
-        if has_tail:  # a turn of ATen's loop, which takes two vectors, and what that leaves
-            turn = 2 * COMPLEX_VECTOR
-            return rows, turn + (value.shape[-2] % turn or COMPLEX_VECTOR), 2
-        return (_POINTWISE_ROWS, 64, 2)
-
-    def stand_in(arg: Value) -> Value:
-        if arg.op in SCALARS:
-            number = _ANY_NUMBER if value.dtype.is_floating_point else 1
-            return arg if arg.op == "number" else values.number(number)
-        order = (0, 2, 1) if columns(value) > 1 else None
-        strides = dense_strides(shape_of(arg), order)
-        if has_tail and layouts:  # gaps keep ATen from joining the rows
-            strides = (strides[0] + 2, *strides[1:])
-        layouts.append(Layout(shape_of(arg), strides, arg.dtype))
-        return values.tensor_input(len(layouts) - 1, shape_of(arg), arg.dtype)
-
-    args = [stand_in(arg) for arg in value.args]
-    strides = [layout.strides for layout in layouts[: len(value.attrs)]]
-    result = values.library(value.op, args, strides, shape_of(value), value.dtype)
-    layout = Layout(result.shape, dense_strides(result.shape), result.dtype)
-    return Plan(device.type, tuple(layouts), 0, 0, (Output(result, layout),))
+def _tie(rows: Tensor) -> None:
+    """Zeros of both signs become the largest numbers, and a few rows get a NaN."""
+    rows.copy_(torch.where(rows.abs() > 0.5, rows * 0, -1))
+    rows[::8, -1] = torch.nan
 
 
 def _spread_out(x: Tensor) -> None:
@@ -166,10 +149,15 @@ def _spread_out(x: Tensor) -> None:
 def _near_ties(plan: Plan, rows: Tensor, rest: Sequence[Tensor]) -> Tensor:
     """Raises a few elements of each row, as far as ATen's first result for the row stays equal."""
     rows = rows.clone()
-    knobs = rows.view(torch.int16)[:, 1 : 1 + _KNOBS].zero_()
-    before = Reference(plan)(rows, *rest)[0][:, 0]
+    first = rows if rows.dim() == 2 else rows[:, 0]
+    knobs = first.view(torch.int16)[:, 1 : 1 + _KNOBS].zero_()
+
+    def results() -> Tensor:
+        return Reference(plan)(rows, *rest)[0].flatten(1)[:, 0]
+
+    before = results()
     for knob in knobs.unbind(1):
         for bit in reversed(range(15)):  # a search by halves, among the positive numbers
             knob += 1 << bit
-            knob -= (Reference(plan)(rows, *rest)[0][:, 0] != before).short() << bit
+            knob -= (results() != before).short() << bit
     return rows

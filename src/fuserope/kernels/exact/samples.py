@@ -52,13 +52,14 @@ def random_inputs(
 ) -> list[Tensor]:
     """The `misaligned` inputs start one element into their memory."""
     generator = torch.Generator(device).manual_seed(seed)
-    limits = {
-        source.attrs.slot: hints.of(value.args[0].shape[value.attrs.dim])
+    indices = (
+        (source.attrs.slot, hints.of(value.args[0].shape[value.attrs.dim]))
         for value in plan.values
         if value.op == "take"
         for source in in_order(value.args[1:])
         if source.op == "input"
-    }
+    )
+    limits = dict(sorted(indices, reverse=True))  # the least for each
     tensors = []
     for slot, layout in enumerate(plan.inputs):
         shape, strides, dtype = layout.resolved(hints)

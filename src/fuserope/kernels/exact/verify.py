@@ -82,11 +82,14 @@ def _file(conditions: Conditions) -> Path | None:
 
 
 def _compare(candidate: Run, reference: Run, draw: Draw, elements: int) -> str:
+    taken = sum(x.numel() for x in draw(0)) if elements else 0
     got, want = candidate(draw(0)), reference(draw(0))
     if (problem := difference(got, want)) or not elements:
         return problem
     sizes = [max(x.numel(), 1) for x in want] or [1]
-    draws = min(-(-elements // min(sizes)), MAX_DRAWS, -(-MAX_ELEMENTS // sum(sizes)))
+    draws = min(
+        -(-elements // min(sizes)), MAX_DRAWS, -(-MAX_ELEMENTS // max(sum(sizes), taken // 16))
+    )
     # The interpreter is slow, and has no compiler that could change a rounding.
     seeds = [CANCELLING, *range(1, 1 if interpreting() else draws)]
     del got, want

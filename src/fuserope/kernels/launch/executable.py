@@ -59,8 +59,8 @@ class Executable:
             raise ValueError(f"{programs} programs do not fit into one grid")
         lengths = [hints.of(span(x.shape, x.strides)) * x.dtype.itemsize for x in plan.inputs]
         launch = self._bind(*lengths, *itertools.chain(*grids))
-        layouts = [layout.resolved(hints) for layout in self.lowered.allocations]
-        direct = not (self.lowered.by_aten or interpreting()) and len(layouts) == len(plan.outputs)
+        places = _own_allocations(self.lowered)
+        layouts = [self.lowered.allocations[place].resolved(hints) for place in places]
         count, device, address = len(plan.inputs), self.device, self._address
         allocate, current = allocator(device), current_index(device)
 
@@ -79,12 +79,22 @@ class Executable:
                 else None
             )
 
-        return Binding(call, launch if direct else None)
+        def with_scratch(*args: Any) -> bool:
+            scratch, end = list(itertools.starmap(allocate, extra)), count + len(plan.outputs)
+            return launch(*args[:end], *map(address, scratch), *args[end:])
+
+        if self.lowered.by_aten or interpreting():
+            return Binding(call)
+        return Binding(call, with_scratch if (extra := layouts[len(plan.outputs) :]) else launch)
 
 
 def _as_buffer(tensor: Tensor) -> Tensor:
     """Triton's interpreter takes tensors, not addresses."""
     return as_bits(torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach())
+
+
+def _own_allocations(lowered: Lowered) -> list[int]:
+    return [n for n in range(len(lowered.allocations)) if n not in dict(lowered.borrowed)]
 
 
 def _source(plan: Plan, lowered: Lowered) -> str:
@@ -93,9 +103,10 @@ def _source(plan: Plan, lowered: Lowered) -> str:
     def names(stem: str, count: int) -> list[str]:
         return [f"{stem}{n}" for n in range(count)]
 
-    inputs, made = names("x", len(plan.inputs)), names("y", len(lowered.allocations))
+    inputs, made = names("x", len(plan.inputs)), [f"y{n}" for n in _own_allocations(lowered)]
+    new = [f"y{dict(lowered.borrowed).get(n, n)}" for n in range(len(lowered.allocations))]
     given = names("a", len(lowered.by_aten.outputs) if lowered.by_aten else 0)
-    buffers = [*inputs, *given, *names("t", len(lowered.tables)), *made]
+    buffers = [*inputs, *given, *names("t", len(lowered.tables)), *new]
     constants, body = names("length", len(inputs)), [f"if {_overlap(plan)}: return False"]
     for number, program in enumerate(lowered.programs):
         programs, *sizes = grid = names(f"grid{number}_", 1 + len(program.sizes))

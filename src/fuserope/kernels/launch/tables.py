@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fuserope.compat.dispatch import autocast_off, real_execution
-from fuserope.ir.primitives import formulas
+from fuserope.ir.primitives import formulas, images
 from fuserope.ir.values import Value
 from fuserope.kernels.lower import TABLE_SHAPE
 
@@ -17,7 +17,8 @@ def fits_a_table(value: Value) -> bool:
     """Whether this library op has one 16-bit tensor, and otherwise only fixed numbers."""
     x, *rest = value.args
     narrow = x.dtype == value.dtype and x.dtype.itemsize == 2
-    return narrow and value.op not in formulas.REDUCTIONS and all(n.op == "number" for n in rest)
+    pointwise = value.op not in (*formulas.REDUCTIONS, *images.ENTRIES)
+    return narrow and pointwise and all(n.op == "number" for n in rest)
 
 
 def every_pattern(dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from fuserope.ir import index
 from fuserope.ir.elements import Evaluator
-from fuserope.ir.expr import Expr
 from fuserope.ir.index import Box, Split, Var
 from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, next_power_of_two
@@ -18,11 +17,11 @@ from fuserope.kernels.schedule.steps import (
     WindowEvaluator,
     unroll_window,
 )
+from fuserope.kernels.schedule.tiles import Axes, axes_of
+from fuserope.kernels.schedule.walks import with_indices
 
 MAX_LANES = 16384
 CACHE_LINE = 128
-SQUARE = 64
-"""The side of a tile that is transposed."""
 INTERLEAVINGS = (2, 4, 8)
 """Steps at which neighbouring pieces are read or written as one contiguous run."""
 
@@ -38,15 +37,18 @@ class Piece:
     """Whether a program needs all the lanes, for a reduction."""
     far: frozenset[Hashable]
     """The names of the variables whose steps in the target are a cache line or more."""
-    across: Hashable = None
-    """The name of the row variable along which a load runs, if it does not run along the lanes."""
+    axes: Axes | None = None
+    """If its tile lies on walks, which then stand for its lanes."""
 
     @property
     def rows(self) -> list[Var]:
         return [var for var in self.box.vars if var not in self.lanes]
 
 
-def pieces_of(store: Write, layouts: Sequence[Layout], evaluator: Evaluator) -> list[Piece]:
+def pieces_of(
+    store: Write, layouts: Sequence[Layout], evaluator: Evaluator, walks: bool
+) -> list[Piece]:
+    """Unless `walks`, every piece gets lanes."""
     hints, layout = evaluator.hints, layouts[store.slot]
 
     def classify(box: Box) -> Piece | None:
@@ -57,9 +59,11 @@ def pieces_of(store: Write, layouts: Sequence[Layout], evaluator: Evaluator) -> 
             return None
         address = index.dot(place.attrs.at, layout.strides)
         step = dict(address.terms).get(box.vars[-1], 0) if box.vars else 0
+        statistics = [part for part in with_indices([term]) if part.op == "statistic"]
         if step in (1, 2) and box.vars[-1].extent == 2:
             raise Split(box.vars[-1], 1)
-        statistics = [part for part in in_order([term]) if part.op == "statistic"]
+        if walks and (axes := axes_of(term, address, box, layouts, hints)):
+            return Piece(store, box, axes.along, 1, bool(statistics), frozenset(), axes)
         tied = frozenset[Var]().union(*(statistic.vars for statistic in statistics))
         free = [var for var in box.vars if var not in tied and isinstance(var.extent, int)]
         lanes = free if statistics else [var for var in box.vars[-1:] if var in free]
@@ -69,29 +73,10 @@ def pieces_of(store: Write, layouts: Sequence[Layout], evaluator: Evaluator) -> 
         line = CACHE_LINE // layout.dtype.itemsize
         steps = {var: abs(hints.of(distance)) for var, distance in address.terms}
         far = frozenset(var.name for var in box.vars[:-1] if steps.get(var, line) >= line)
-        reduces = bool(statistics)
-        across = None if reduces or step > 1 else _across(term, box, lanes, layouts, hints)
-        return Piece(store, box, tuple(lanes), step, reduces, far, across)
+        return Piece(store, box, tuple(lanes), step, bool(statistics), far)
 
     box = Box.whole("at", store.value.shape, _memory_order(store, layout, hints))
     return [piece for _, piece in index.pieces(box, classify) if piece]
-
-
-def _across(
-    term: Expr, box: Box, lanes: Sequence[Var], layouts: Sequence[Layout], hints: Hints
-) -> Hashable:
-    """For a transposition. Raises `Split` until its lanes are whole tiles."""
-    if not lanes or lanes[0].extent < SQUARE:
-        return None
-    (lane,) = lanes
-    for load in (x for x in in_order([term]) if x.op == "load" and lane in x.vars):
-        steps = dict(index.dot(load.attrs.at, layouts[load.attrs.slot].strides).terms)
-        rows = [var for var in box.vars if steps.get(var) == 1 and hints.of(var.extent) >= SQUARE]
-        if rows and lane not in rows:
-            if lane.extent % SQUARE:
-                raise Split(lane, lane.extent - lane.extent % SQUARE)
-            return rows[0].name
-    return None
 
 
 def _memory_order(store: Write, layout: Layout, hints: Hints) -> list[int]:
@@ -109,7 +94,7 @@ def fitted(group: list[Piece]) -> list[Piece]:
         # Nothing ties a head's channels to one program. So a head of 72 becomes 9 rows of 8,
         # which wastes no lanes.
         step = max(piece.step for piece in group)
-        inner = min(width[0] & -width[0], (SQUARE if group[0].across else 128) // step)
+        inner = min(width[0] & -width[0], 128 // step)
         if inner < width[0] and (inner * step >= 4 or width[0] > 4 * MAX_RUN):
             return [_with_lanes_as_rows(piece, inner) for piece in group]
     return [part for piece in group for part in in_runs(piece)]
@@ -139,8 +124,7 @@ def walking_order(piece: Piece, hints: Hints) -> list[Var]:
     """
     far = [var for var in piece.rows if var.name in piece.far]
     near = [var for var in piece.rows if var not in far]
-    order = sorted(far, key=lambda var: -hints.of(var.extent)) + near
-    return sorted(order, key=lambda var: var.name == piece.across)
+    return sorted(far, key=lambda var: -hints.of(var.extent)) + near
 
 
 def run_of(group: list[Piece]) -> int:

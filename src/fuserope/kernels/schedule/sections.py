@@ -9,19 +9,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
-from fuserope.ir.index import Affine, Split, Var
+from fuserope.ir.index import Affine, Index, Split, Var
 from fuserope.ir.plan import Layout, Write
-from fuserope.ir.sizes import Hints, Shape, Size, product
+from fuserope.ir.sizes import Hints, Shape, Size, ceil_divide, product
 from fuserope.ir.structure import Structure
 from fuserope.ir.values import Unsupported, Value, in_order
 from fuserope.kernels.schedule.cascades import LoopEvaluator
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, on_lanes
+from fuserope.kernels.schedule.loops import WalkEvaluator
 from fuserope.kernels.schedule.pieces import (
     MAX_LANES,
     Piece,
@@ -37,7 +39,17 @@ from fuserope.kernels.schedule.steps import (
     WindowEvaluator,
     lane_count,
 )
-from fuserope.kernels.schedule.wide_rows import RowShape, is_wide, row_shape
+from fuserope.kernels.schedule.tiles import Axes, TileShape, tile_shape
+from fuserope.kernels.schedule.walks import (
+    ALONG,
+    DOWN,
+    OUTER,
+    REPEATS,
+    Walk,
+    walks_of,
+    with_indices,
+)
+from fuserope.kernels.schedule.wide_rows import MAX_LOADS, RowShape, is_wide, row_shape
 
 
 @dataclass(frozen=True)
@@ -54,11 +66,12 @@ class Section:
     run: int
     """The most neighbouring elements that one row of a load or store covers."""
     shape: RowShape | None = None
-    transposes: bool = False
-    """Whether a load runs along the last of `rows`, and the stores along the lanes."""
     column: Var | None = None
     """If set, the last of `rows`, and a tile varies along no other. See `steps`."""
     assignments: list[Assignment] = field(default_factory=list)
+    grid: tuple[Walk, ...] = ()
+    """If its tile lies on walks, those that the programs share out, from the slowest."""
+    tile: TileShape | None = None
 
     @property
     def row_count(self) -> Size:
@@ -66,7 +79,7 @@ class Section:
 
     @property
     def terms(self) -> list[Expr]:
-        return in_order(assignment.value for assignment in self.assignments)
+        return (with_indices if self.tile else in_order)(x.value for x in self.assignments)
 
 
 def schedule(
@@ -83,34 +96,104 @@ def schedule(
     evaluator = windows or Evaluator(hints, device)
     wide = [] if matrices else list(filter(is_wide, in_order(store.value for store in stores)))
     groups: dict[tuple[Shape, Value | None, int], list[Piece]] = defaultdict(list)
+    walking: dict[Hashable, list[Piece]] = defaultdict(list)
     for store in stores:
         # A wide row fills the registers, so it shares a section only with those who share its work.
         statistic = _shared_statistic(store.value, wide)
-        for piece in pieces_of(store, layouts, evaluator):
+        for piece in pieces_of(store, layouts, evaluator, tiled and structure is Structure.ROWS):
+            if piece.axes:
+                walking[_walking_key(piece, piece.axes)].append(piece)
+                continue
             extents = tuple(sorted((var.extent for var in piece.rows), key=str))
             width = math.prod(var.extent for var in piece.lanes)
-            alone = not (statistic or piece.reduces) and (width > MAX_RUN or piece.across)
+            alone = not (statistic or piece.reduces) and width > MAX_RUN
             groups[extents, statistic, width if alone else 0].append(piece)
-    sections = []
+    sections = [_walking_section(group, hints, device) for group in walking.values()]
     for (extents, statistic, _), group in groups.items():
-        shape, run, sums = None, MAX_LANES, [piece for piece in group if piece.reduces]
+        sums = [piece for piece in group if piece.reduces]
         if matrices and sums and sums[0].rows and isinstance(sums[0].rows[-1].extent, int):
             sections.append(_matrix_section(group, sums[0], hints, device, tiled))
-            continue
-        if tiled and statistic and sums:
+        elif not tiled:
+            sections.append(_row_section(group, MAX_LANES, None, LoopEvaluator(hints, device)))
+        elif statistic and sums:
             shape = row_shape(statistic, hints.of(product(extents)))
-        if shape:
-            group, run = [x for piece in group for x in in_runs(piece, shape.run)], shape.run
-        elif tiled:
+            sections.append(_wide_section(group, shape, hints, device))
+        else:
             run = run_of(group := fitted(group))
-        order = partial(walking_order, hints=hints)
-        rows = _row_variables(order(group[0]))
-        sections.append(section := Section(rows, run, shape, tiled and bool(group[0].across)))
-        tiles = windows or TileEvaluator(hints, device, run, bool(shape))
-        _assign(section, group, tiles if tiled else LoopEvaluator(hints, device), order)
+            tiles = windows or TileEvaluator(hints, device, run, wide=False)
+            sections.append(_row_section(group, run, None, tiles))
     for section in sections:
         _check_bounds([*section.terms, *(a.place for a in section.assignments)], layouts, hints)
     return sections
+
+
+def _row_section(
+    group: list[Piece], run: int, shape: RowShape | None, evaluator: Evaluator
+) -> Section:
+    order = partial(walking_order, hints=evaluator.hints)
+    section = Section(_row_variables(order(group[0])), run, shape)
+    _assign(section, group, evaluator, order)
+    return section
+
+
+def _wide_section(group: list[Piece], shape: RowShape, hints: Hints, device: str) -> Section:
+    """Runs of lanes waste no padding, but with too many loads Triton takes long to build them."""
+    runs = [run for piece in group for run in in_runs(piece, shape.run)]
+    section = _row_section(runs, shape.run, shape, TileEvaluator(hints, device, shape.run, True))
+    alike = len({tuple(var.extent for var in piece.rows) for piece in group}) == 1
+    if sum(term.op in ("load", "div") for term in section.terms) <= MAX_LOADS or not alike:
+        return section
+    walking = [replace(x, axes=Axes((), tuple(x.rows), x.lanes)) for x in group]
+    with suppress(Unsupported):
+        return _walking_section(walking, hints, device)
+    return section
+
+
+def _walking_key(piece: Piece, axes: Axes) -> Hashable:
+    """With a statistic, each store along the rows has a walk of its own."""
+    parts = axes.outer, axes.repeats, axes.down, () if piece.reduces else axes.along
+    return piece.reduces, axes.square, *(tuple(var.extent for var in x) for x in parts)
+
+
+def _walking_section(group: list[Piece], hints: Hints, device: str) -> Section:
+    first, reduces = group[0].axes, any(piece.reduces for piece in group)
+    assert first
+    values = in_order(piece.store.value for piece in group) if reduces else ()
+    tile = tile_shape(first, [x for x in values if x.op == "reduce"], hints)
+    evaluator = WalkEvaluator(hints, device, partial(tile.width_for, hints))
+
+    def walk(role: str, variables: Sequence[Var], size: int) -> Walk:
+        extents = tuple(var.extent for var in variables)
+        return Walk(role, extents, size, ceil_divide(product(extents), size))
+
+    outer, repeats = walk(OUTER, first.outer, 1), walk(REPEATS, first.repeats, 1)
+    down, spread = walk(DOWN, first.down, tile.height), walk(ALONG, first.along, tile.width)
+    # Neighbouring programs finish the short side, so both sides move through memory in order.
+    inner = (
+        [down]
+        if reduces
+        else sorted([down, spread], key=lambda x: -hints.of(x.tiles) * first.square)
+    )
+    grid = outer, *inner, repeats
+    section = Section(tuple(v for x in grid for v in x.vars), tile.width, grid=grid, tile=tile)
+    for piece in group:
+        assert piece.axes
+        along = evaluator.walk(tuple(v.extent for v in piece.lanes)) if reduces else spread
+        names = zip(
+            (*piece.axes.rows, *piece.lanes), (*outer.vars, *repeats.vars, *down.vars, *along.vars)
+        )
+        at = piece.box.renamed(dict(names)).index
+        section.assignments.append(_assignment(piece.store, at, evaluator, Lanes((), 1)))
+    return section
+
+
+def _assignment(store: Write, at: Index, evaluator: Evaluator, lanes: Lanes) -> Assignment:
+    try:
+        return Assignment(
+            evaluator.element(store.target, at), evaluator.element(store.value, at), lanes
+        )
+    except Split as request:
+        raise Unsupported("its pieces do not line up", request.value) from None
 
 
 def _shared_statistic(value: Value, statistics: list[Value]) -> Value | None:
@@ -170,13 +253,8 @@ def _assign(
             unused.remove(names[var])
         least = shape.run // piece.step if shape else 1  # so that all runs have one layout
         at = on_lanes(piece.box, piece.lanes, least).renamed(names).index
-        store = piece.store
-        try:
-            place, value = evaluator.element(store.target, at), evaluator.element(store.value, at)
-        except Split as request:
-            raise Unsupported("its pieces do not line up", request.value) from None
         lanes = Lanes.of(piece.lanes, least)
-        section.assignments.append(Assignment(place, value, lanes))
+        section.assignments.append(_assignment(piece.store, at, evaluator, lanes))
 
 
 def updates_in_place(sections: Sequence[Section], slot: int) -> bool:
@@ -192,7 +270,8 @@ def updates_in_place(sections: Sequence[Section], slot: int) -> bool:
         rows = set(section.rows)
         if parts := {tuple(row_part(c, rows) for c in access.attrs.at) for access in accesses}:
             mixed = any(c and not _tells_rows_apart(c, rows) for part in parts for c in part)
-            found.append(len(parts) == 1 and not mixed)
+            # A loop of stores would read what its earlier turns have written.
+            found.append(len(parts) == 1 and not mixed and not _stores_in_loops(section))
     return found == [True]
 
 
@@ -204,3 +283,11 @@ def _tells_rows_apart(coordinate: Affine, rows: set[Var]) -> bool:
         return False
     reach = sum(abs(step) * (var.extent - 1) for var, step in coordinate.terms if var not in rows)
     return bool(reach < math.gcd(*(step for var, step in coordinate.terms if var in rows)))
+
+
+def _stores_in_loops(section: Section) -> bool:
+    walks = walks_of(var for x in section.assignments for var in x.place.vars)
+    return any(
+        walk not in section.grid and (walk.tiles != 1 or len(section.assignments) > 1)
+        for walk in walks
+    )

@@ -34,6 +34,8 @@ class TileEvaluator(Evaluator):
         self.run, self.wide = run, wide
 
     def reduction(self, value: Value, at: Index) -> Expr:
+        if value.attrs.axes != (len(at) - 1,) or value.attrs.order.head:
+            raise Unsupported("it needs a loop, which this schedule does not have")
         if any(lanes_of(var) for coordinate in at for var in coordinate.vars):
             raise Unsupported("one statistic is taken across the rows of another")
         order = value.attrs.order
@@ -122,30 +124,35 @@ def reduce_lanes(value: Value, term: Expr, width: int) -> Expr:
         raise Unsupported("a variance cannot be taken in ATen's order here")
     threads = order.threads
     turn = min(threads * (order.vector if order.vector > 1 else _SUMS), width)
-    turns = _blocks(term, width, turn)[: -(-value.args[0].shape[-1] // turn)]
+    turns = blocks(term, width, turn)[: -(-value.args[0].shape[-1] // turn)]
 
     def places(vectors: Expr) -> list[Expr]:
         if order.vector == 1:
-            return _blocks(vectors, turn, threads)
+            return blocks(vectors, turn, threads)
         return [lane_op("pick", vectors, turn, threads, part=i) for i in range(order.vector)]
 
     if order.chained:
         total = _running(combiner, [place for vectors in turns for place in places(vectors)])
     else:
         total = reduce(expr.add, places(_running(combiner, turns)))
-    left = sorted(order.folds)
-    for distance in order.folds:
+    return _from_zero(combiner, joined(total, order.folds))
+
+
+def joined(total: Expr, distances: Sequence[int]) -> Expr:
+    """The sum of all lanes, in one. Each fold halves them."""
+    left = sorted(distances)
+    for distance in distances:
         lanes = 1 << len(left)
         total = lane_op("joined", total, lanes, lanes // 2, 1 << left.index(distance))
         left.remove(distance)
-    return _from_zero(combiner, total)
+    return total
 
 
-def _blocks(term: Expr, width: int, size: int) -> list[Expr]:
+def blocks(term: Expr, width: int, size: int) -> list[Expr]:
     if width <= size:
         return [term]
     halves = (lane_op("half", term, width, width // 2, part=upper) for upper in (False, True))
-    return [block for half in halves for block in _blocks(half, width // 2, size)]
+    return [block for half in halves for block in blocks(half, width // 2, size)]
 
 
 def _dealt(terms: list[Expr]) -> list[list[Expr]]:

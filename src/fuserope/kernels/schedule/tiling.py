@@ -10,9 +10,9 @@ import sympy
 from fuserope.ir.attributes import WARP
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, Size, product
-from fuserope.kernels.schedule.pieces import SQUARE
 from fuserope.kernels.schedule.sections import Section
 from fuserope.kernels.schedule.steps import head_tile, state_tile
+from fuserope.kernels.schedule.walks import ALONG
 
 VECTOR_BYTES = 16
 SMALL_BYTES = 2**17
@@ -24,7 +24,7 @@ def choose(
     sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints
 ) -> tuple[int, list[int]]:
     """The number of warps, and the rows of each section's tile."""
-    work = [hints.of(s.row_count) * s.run * len(s.assignments) for s in sections]
+    work = [hints.of(s.row_count) * _row_work(s) for s in sections]
     blocks = [_block(section, hints) if section.column else None for section in sections]
     warps, vector = _shape(sections[work.index(max(work))], layouts, hints)
     warps = max((block[1] for block in blocks if block), default=warps)
@@ -32,9 +32,14 @@ def choose(
     def height(section: Section) -> int:
         # One vector per thread keeps every load of the tile in one layout.
         rows = max(WARP * warps * vector // _itemsize(section, layouts) // section.run, 1)
-        return 1 if section.shape else max(rows, SQUARE) if section.transposes else rows
+        return 1 if section.shape or section.tile else rows
 
     return warps, [block[0] if block else height(s) for s, block in zip(sections, blocks)]
+
+
+def _row_work(section: Section) -> int:
+    spread = any(walk.role == ALONG for walk in section.grid)  # its rows are then its elements
+    return len(section.assignments) * (1 if spread else section.run)
 
 
 def _block(section: Section, hints: Hints) -> tuple[int, int]:
@@ -47,6 +52,8 @@ def _block(section: Section, hints: Hints) -> tuple[int, int]:
 
 def covered(section: Section, height: int) -> Size:
     """The rows of its tiles. Each matrix begins a new one."""
+    if section.tile:
+        return product(walk.tiles for walk in section.grid)
     if not section.column:
         return section.row_count
     *heads, columns = (var.extent for var in section.rows)
@@ -67,8 +74,8 @@ def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[i
     ops, row_bytes = {term.op for term in terms}, section.run * itemsize
     if section.shape:
         return section.shape.warps, VECTOR_BYTES
-    if section.transposes:
-        return 4, VECTOR_BYTES
+    if section.tile:
+        return section.tile.warps, VECTOR_BYTES
     if ops & {"cosine", "sine"}:  # a thread computes these one after another
         return 4, itemsize
     if row_bytes > WARP * VECTOR_BYTES:
@@ -94,7 +101,9 @@ def turns(sections: Sequence[Section], heights: Sequence[int]) -> list[int] | No
 
     Q and K then reach a token together, and its table rows come from memory once.
     """
-    same_tokens = len({s.rows[:1] for s in sections}) == 1 and not any(s.column for s in sections)
+    same_tokens = len({s.rows[:1] for s in sections}) == 1 and not any(
+        s.column or s.tile for s in sections
+    )
     if len(sections) == 1 or not same_tokens:
         return None
     counts = [sympy.sympify(s.row_count) / height for s, height in zip(sections, heights)]

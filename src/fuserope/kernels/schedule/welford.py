@@ -18,7 +18,7 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.values import converted_number
 from fuserope.kernels.schedule.threads import Fold, by_lane
 
-_LAYER_NORM_FOLDS = 16, 8, 4, 2, 1, 2 * WARP, WARP
+LAYER_NORM_FOLDS = 16, 8, 4, 2, 1, 2 * WARP, WARP
 
 
 class Turn(NamedTuple):
@@ -41,7 +41,7 @@ def welford(
     run = _Welford(order.chained, groups[0][0].elements[0].dtype)
     states = [run.of_threads(turns, order.vector, width) for turns in groups]
     by_distance = {step.distance: step for step in steps}
-    for distance in _LAYER_NORM_FOLDS if order.chained else order.folds:
+    for distance in LAYER_NORM_FOLDS if order.chained else order.folds:
         if distance in by_distance:
             states = run.folded(states, by_distance[distance])
         else:  # LayerNorm also merges the threads that have read nothing

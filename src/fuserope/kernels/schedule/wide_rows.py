@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from fuserope.ir.sizes import next_power_of_two
 from fuserope.ir.values import Value, row_length
 from fuserope.kernels.schedule.lanes import MAX_RUN
+from fuserope.kernels.schedule.loops import needs_loops
 
 MAX_RUNS = 16
+MAX_LOADS = 80
+"""With the divisions of a section. One that has more gets walks, with few large tiles."""
 ONE_WARP = 1280
 """Up to this width, a row needs no barrier if one warp holds it."""
 FEW_ROWS = 512
@@ -27,7 +30,7 @@ class RowShape:
 
 
 def is_wide(value: Value) -> bool:
-    return value.op == "reduce" and row_length(value) > MAX_RUN
+    return value.op == "reduce" and not needs_loops(value) and row_length(value) > MAX_RUN
 
 
 def row_shape(statistic: Value, rows: int) -> RowShape:

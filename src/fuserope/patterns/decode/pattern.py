@@ -42,7 +42,7 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int32,
 
 
 class DecodeStep(Pattern):
-    noun, excluded, waiting = "step", Kind.INTEGER, False
+    noun, excluded, waiting = "step", Kind.INTEGER | Kind.GLUE, False
     advice: ClassVar[Mapping[Reason, str]] = {
         Reason.UNSUPPORTED_TENSOR: "Use float32, bfloat16 or float16, and fixed head sizes.",
         Reason.NEEDS_GRADIENT: "Decode under `torch.no_grad()` or `torch.inference_mode()`.",

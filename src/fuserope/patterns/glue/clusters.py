@@ -29,6 +29,7 @@ MAX_DEPTH = 40
 MAX_NODES = 128
 MAX_HELD = 2
 """While other work runs, a cluster may keep this many times the bytes alive that eager would."""
+INDEXED = {"gather", "scatter_add", "nll_loss_forward", "nll_loss_backward"}
 
 
 @dataclass(eq=False)
@@ -133,17 +134,29 @@ class _Sweep:
         }
         if len(modes) > 1 or device_of(node) != device_of(last):
             return False
-        if (cluster.turned and about.kind & Kind.REDUCE) or (
+        if (cluster.turned and costs.reduces_rows(info, node)) or (
             cluster.reduces and costs.is_turned(info, node)
         ):
             return False
         sources = [x for x in info.sources(node) if storages(x) & cluster.holds]
-        if info.scatters(node) and (
+        if (info.scatters(node) or about.ops & INDEXED) and (
             cluster.holds & self.flow.facts[node].writes or any(map(is_integral, sources))
         ):
-            return False  # a scatter's target and index must be arguments of the call
+            return False  # a target and an index must be arguments, so that samples can be valid
+        if any(self._would_be_redone(node, source) for source in sources):
+            return False
         shallow = all(self.depth[s] < MAX_DEPTH for x in sources for s in storages(x))
         return shallow and (costs.is_small(node) or self._spare(node, sources) >= 0.5)
+
+    def _would_be_redone(self, node: fx.Node, source: fx.Node) -> bool:
+        """Whether `source` is stored anyway, and joining would compute it several times more."""
+        about = self.info.of(node)
+        grouped = about.kind & Kind.IMAGE and about.ops & costs.GROUPED
+        spread = costs.repeats(self.info, node, source) > 2 and not costs.is_small(source)
+        later = (
+            x for storage in storages(source) for x in self.info.accessors(storage) if x > node
+        )
+        return bool(grouped or spread) and any(later)
 
     def _spare(self, node: fx.Node, sources: list[fx.Node]) -> float:
         shares = (
@@ -181,7 +194,7 @@ class _Sweep:
             self.depth[storage], self.free_repeats[storage] = depth, spare
         cluster.small &= all(map(costs.is_small, (node, *info.sources(node))))
         cluster.turned |= costs.is_turned(info, node)
-        cluster.reduces |= bool(info.of(node).kind & Kind.REDUCE)
+        cluster.reduces |= costs.reduces_rows(info, node)
 
     def _writes_a_part(self, node: fx.Node, storage: Storage, cluster: _Cluster) -> bool:
         """A second write to a tensor from outside, such as a cache, would make it a whole copy."""

@@ -20,6 +20,7 @@ LARGE = 2**18
 
 _COSTLY = Kind.FUNCTION | Kind.ANGLE | Kind.REDUCE
 _NORMS = {"native_layer_norm", "_fused_rms_norm", "var_mean"}
+GROUPED = {"native_group_norm", "native_batch_norm", "_native_batch_norm_legit"}
 
 
 def is_small(node: fx.Node) -> bool:
@@ -70,7 +71,7 @@ def free_repeats(info: GraphInfo, node: fx.Node, inherited: float) -> float:
     A kernel computes a value anew for each element that needs it, but a statistic once for a row.
     """
     kind = info.of(node).kind
-    if not kind & _COSTLY:
+    if not kind & _COSTLY or "nll_loss_forward" in info.of(node).ops:  # its count is cheap
         return inherited
     results = tensors_in(example(node))
     rows = numel(node) / len(results)
@@ -89,10 +90,18 @@ def is_turned(info: GraphInfo, node: fx.Node) -> bool:
     return any(map(has_turned_rows, tensors_in([example(x) for x in (node, *info.sources(node))])))
 
 
+def reduces_rows(info: GraphInfo, node: fx.Node) -> bool:
+    """Whether it takes a statistic along the last dimension, which must then be contiguous."""
+    return info.of(node).kind & (Kind.REDUCE | Kind.IMAGE) == Kind.REDUCE
+
+
 def is_slow_alone(info: GraphInfo, node: fx.Node) -> bool:
     """ATen runs at the speed of the memory only if all operands are laid out alike."""
     about = info.of(node)
-    if about.ops & _NORMS:
+    if about.ops & _NORMS or (
+        about.ops & {*GROUPED, "_softmax", "_log_softmax", "logsumexp"}
+        and numel(info.sources(node)[0]) >= LARGE
+    ):
         return True
     if numel(node) < LARGE or about.kind & (Kind.REDUCE | Kind.BLANK):
         return False

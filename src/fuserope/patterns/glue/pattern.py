@@ -18,6 +18,7 @@ import sympy
 from torch import Tensor, fx
 
 from fuserope.compat.symbols import marked_dynamic, sizes_start_dynamic
+from fuserope.graph.constants import constant
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import RUN_ONCE, storages
 from fuserope.graph.node_info import GraphInfo
@@ -34,7 +35,8 @@ from fuserope.ir.remarks import Glued, Reason, Remark
 from fuserope.ir.sizes import Hints
 from fuserope.kernels.target import why_no_kernels
 from fuserope.patterns.glue import costs
-from fuserope.patterns.glue.clusters import clusters, device_of
+from fuserope.patterns.glue.clusters import INDEXED, clusters, device_of
+from fuserope.patterns.tables import is_integral
 from fuserope.regions import words
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.growth import gathers
@@ -45,6 +47,10 @@ MAX_ARGUMENTS = 64
 """Of any op, in torch's dispatcher."""
 _PLAIN_BODIES = *RUN_ONCE, "cond", "while_loop"
 """Other higher-order ops, such as FlexAttention, run their bodies under `vmap` or compile them."""
+_NO_BACKWARD = {
+    *("native_group_norm", "native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit"),
+    *("_native_batch_norm_legit_no_training", "max_pool2d_with_indices", "max"),
+}
 
 
 class Glue(Pattern):
@@ -101,12 +107,15 @@ class Glue(Pattern):
         writes = any(map(self.flow.is_foreign, self.flow.facts[node].writes))
         if (tracked and writes) or self.flow.facts[node].mode.tangents:
             return "it needs a gradient"
-        if gathers(about.ops):
-            return "a kernel could not report an index that is out of range"
+        if gathers(about.ops - {"gather"}):
+            return "it gathers whole rows, which ATen does at the speed of the memory"
+        if tracked and about.ops & _NO_BACKWARD:
+            return "its backward pass needs what only ATen's kernel saves"
         if "bmm" in about.ops:
             return "it is a matrix product"
-        if about.kind & Kind.REDUCE:
-            if not free_symbols(*example(info.sources(node)[0]).shape[-1:]) <= self._channels:
+        if about.kind & Kind.REDUCE and not about.kind & Kind.IMAGE:
+            widths = free_symbols(*example(info.sources(node)[0]).shape[-1:])
+            if not (about.kind & Kind.GLUE or widths <= self._channels):
                 return "the width of its rows varies"
             if costs.is_turned(info, node):
                 return "its rows are not contiguous"
@@ -142,6 +151,9 @@ class Glue(Pattern):
         if blank := _unfilled_blank(found):
             self._apart.add(blank)
             raise Refusal(Reason.UNSUPPORTED_TENSOR, "a later op has yet to fill it", blank)
+        if unchecked := _unchecked_index(self.info, found):
+            self._apart.add(unchecked)
+            raise Refusal(Reason.UNSUPPORTED_INDEXING, "no result needs its index", unchecked)
         if len(plan.inputs) + plan.numbers + plan.symbols > MAX_ARGUMENTS:
             raise Refusal(Reason.TOO_LARGE, "it has too many operands", max(core))
         return found
@@ -182,6 +194,17 @@ def _unfilled_blank(found: Extraction) -> fx.Node | None:
                 pieces = evaluator.pieces(expanded, Box.whole("at", value.shape))
                 if any(term.op == "nothing" for _, term in pieces):
                     return found.origins[blanks[0]]
+    return None
+
+
+def _unchecked_index(info: GraphInfo, found: Extraction) -> fx.Node | None:
+    """A node whose index no `take` of the plan reads, so that nothing keeps it in range."""
+    indices = values.in_order(x.args[1] for x in found.plan.values if x.op == "take")
+    read = {s for x in indices if x.op == "input" for s in storages(found.inputs[x.attrs.slot])}
+    for node in (x for x in found.region.core if info.of(x).ops & INDEXED):
+        given = (x for x in info.sources(node) if is_integral(x) and not constant(info.flow, x))
+        if not all(storages(x) <= read for x in given):
+            return node
     return None
 
 
