@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ from benchmarks import (
     start_up,
     sweep,
     training,
+    whole_jobs,
 )
 
 # The jobs, and whether each needs a process of its own.
@@ -35,6 +37,8 @@ SUITES = {
     "edges": (edges.jobs, False),
     "models": (models.jobs, True),
     "other-models": (models.other_jobs, True),
+    "jobs": (whole_jobs.jobs, True),
+    "other-jobs": (partial(whole_jobs.jobs, whole_jobs.OTHERS), True),
     "loops": (loops.jobs, True),
     "serving": (serving.jobs, False),
     "start-up": (start_up.jobs, True),

@@ -1,12 +1,14 @@
 """Whole models beside Inductor: time, and the share of results whose bits are not eager's."""
 
 import re
+import time
+from collections import Counter
 from functools import partial
 
 import torch
 
 from benchmarks import timing
-from benchmarks.networks import MAIN, OTHERS, build
+from benchmarks.networks import MAIN, MODELS, OTHERS, build
 from benchmarks.timing import WITH_INDUCTOR
 
 PRODUCTS = re.compile(r"gemm|gemv|nvjet|cutlass|cublas|flash|fmha|sdpa|fprop|splitk", re.I)
@@ -51,7 +53,9 @@ def compare(case, calls, want, repeats, rounds=12, profiled=True):
     torch._dynamo.config.recompile_limit = 64
     records = {name: {"case": case, "contender": name} for name in calls}
     for name, call in calls.items():
+        start = time.perf_counter()
         records[name]["differ"] = timing.accuracy(call(), want)["differ"]
+        records[name]["first_s"] = time.perf_counter() - start
     timing.wall_us(calls, repeats=2, rounds=1)
     torch.cuda.empty_cache()
     yield
@@ -61,11 +65,15 @@ def compare(case, calls, want, repeats, rounds=12, profiled=True):
         kernels = timing.kernel_times(call)
         glue = (us for kernel, us in kernels if "triton_" in kernel or not PRODUCTS.search(kernel))
         records[name] |= {"glue_us": sum(glue), "launches": len(kernels)}
+        totals = Counter()
+        for kernel, us in kernels:
+            totals[kernel[:120]] += us
+        records[name]["slowest"] = dict(totals.most_common(30))
     yield list(records.values())
 
 
-def measure(name, contenders=CONTENDERS):
-    network, inputs = build(name)
+def measure(name, contenders=CONTENDERS, models=MODELS):
+    network, inputs = build(name, models=models)
     want = [x.clone() for x in forward(network, inputs, "eager")()]
     calls = {contender: forward(network, inputs, contender) for contender in contenders}
     yield from compare(name, calls, want, repeats=10 if callable(inputs) else 2)

@@ -187,12 +187,12 @@ OTHERS = sd35, hunyuan_video, dinov2, qwen3_moe, gemma3, olmo_hybrid_decode
 MODELS = {build.__name__: build for build in (*MAIN, *OTHERS)}
 
 
-def build(name, *args):
+def build(name, *args, models=MODELS):
     """Vectors are shaken, so that no norm weight is 1 and no bias, gate or layer scale is 0."""
     torch.manual_seed(0)
     torch.set_default_dtype(torch.bfloat16)  # as `from_pretrained` does; tables stay wide
     with torch.device(DEVICE):
-        network, inputs = MODELS[name](*args)
+        network, inputs = models[name](*args)
     torch.set_default_dtype(torch.float32)
     network = network.to(DEVICE).eval().requires_grad_(False)
     for key, weight in network.named_parameters():

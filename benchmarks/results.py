@@ -39,7 +39,7 @@ def table(records):
     for case in by_case(records).values():
         base = case.get("inductor", case.get("eager", {})).get("us")
         rows += [r | ({"speedup": base / r["us"]} if base else {}) for r in case.values()]
-    columns = list(dict.fromkeys(key for row in rows for key in row))
+    columns = list(dict.fromkeys(key for row in rows for key in row if key != "slowest"))
     cells = [columns, *([_cell(row.get(key, "")) for key in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
