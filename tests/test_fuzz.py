@@ -8,16 +8,16 @@ import pytest
 from fuserope.ir.primitives import PRIMITIVES
 from fuserope.kernels.custom_ops import runner
 
-from fuzz.trial import program_of, trial
+from fuzz.trial import MIX, program_of, trial
 from support.marks import every_other
 
 # Random programs provoke torch's own warnings. A kernel's failure is a RuntimeWarning.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def faults(seeds, device, kind="all"):
-    programs = [program_of(seed, kind, device) for seed in seeds]
-    outcomes = [(program, trial(program)) for program in programs]
+def faults(seeds, device):
+    programs = [program_of(seed, MIX, device) for seed in seeds]
+    outcomes = [(program, trial(program)) for program in programs if not program.large]
     assert any({"fused", "glue"} & {*outcome.tags} for _, outcome in outcomes)
     return [f"seed {p.seed}: {outcome.fault}\n{p}" for p, outcome in outcomes if outcome.fault]
 
@@ -38,7 +38,7 @@ def wrong_sums(monkeypatch, fresh_verdicts):
 
 
 def first_fault(kind):
-    found = (trial(program_of(seed, kind, "cpu")).fault for seed in range(200, 208))
+    found = (trial(program_of(seed, [kind], "cpu")).fault for seed in range(200, 208))
     return next(filter(None, found), "")
 
 
@@ -47,7 +47,7 @@ def test_the_fuzzer_sees_a_wrong_result(wrong_sums, monkeypatch):
     assert "values" in first_fault("rope")
 
 
-@pytest.mark.parametrize("kind", ["rope", "glue"])
+@pytest.mark.parametrize("kind", ["rope", "glue", "rows", "images"])
 def test_the_fuzzer_sees_a_wrong_kernel_that_falls_back(wrong_sums, kind):
     assert "mismatch" in first_fault(kind)
 

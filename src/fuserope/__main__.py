@@ -40,7 +40,7 @@ def _line(outcome: dict[str, Any]) -> str:
     parts = ["exact" if outcome["exact"] else f"WRONG: {outcome['problem']}"]
     parts += [] if outcome["fused"] else ["not fused"]
     parts += [f"{outcome['times_copy']:.2f}× the time of a copy"] if outcome["times_copy"] else []
-    return f"  {outcome['region']:22}{', '.join(parts)}"
+    return f"  {outcome['region']:24}{', '.join(parts)}"
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ def test_every_kind_of_region_is_fused_and_exact(capsys):
     found = json.loads(capsys.readouterr().out)
     assert found["machine"]["torch"] and len(found["regions"]) == len(run.SAMPLES)
     assert all(region["fused"] and region["exact"] for region in found["regions"])
-    timed = {region["times_copy"] is not None for region in found["regions"]}
+    regions = zip(found["regions"], run.SAMPLES.values())
+    timed = {region["times_copy"] is not None for region, sample in regions if sample.timed}
     assert timed == {torch.cuda.is_available()} == {not found["skipped"]}
 
 

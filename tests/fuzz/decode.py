@@ -8,9 +8,10 @@ def decode(p):
     r, let, D = p.r, p.let, p.D
     p.calls = [call._replace(outer=call.outer.replace("train", "no_grad")) for call in p.calls]
     p.noise, p.reentrant = p.noise * 1.5, None
+    p.layouts = {"cache": "turned"} if p.layout == "bshd" else {}
     if r.random() < 0.6:
         V, n = r.choice([1, 3, 8, 24]), r.choice([*CONSTANTS, "z", "s"])
-        p.shapes = lambda B, H: dict(
+        p.shapes = lambda B, H, S: dict(
             q=(B, H, D), k=(B, H, D), cos=(B, H, V), sin=(B, H), w=(B, H), z=(), cache=(B, H, D, V)
         )
         q, k = (
@@ -63,7 +64,7 @@ def decode(p):
         p.do("pass" if early else store)
     else:
         W = r.choice([2, 3, 4])
-        p.shapes = lambda B, H: dict(
+        p.shapes = lambda B, H, S: dict(
             q=(B, D, 1), k=(D, W), cos=(D,), sin=(D,), w=(D,), z=(), cache=(B, D, W)
         )
         m = let(

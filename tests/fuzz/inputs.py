@@ -4,12 +4,21 @@ import random
 import re
 
 import torch
+import torch.nn.functional as F
 
 from fuserope.ir.sizes import byte_length
 
 SPECIAL = [float("nan"), float("inf"), -float("inf"), -0.0, 0.0, 1e-40, -1e-44, 6e-8, 3e38]
 SPECIAL += [65504.0, 1e-20, 1e19]
 INTEGERS = [0, 1, 2, 2, 3, 3, -1, -2, -2, -3, -20, 20]
+LAYOUTS = {
+    "plain": lambda x: x,
+    "turned": lambda x: x.mT.contiguous().mT,
+    "last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1),
+    "offset": lambda x: F.pad(x.flatten(), (1, 0))[1:].view(x.shape),
+    "gaps": lambda x: torch.stack([x, -x], -1)[..., 0],
+    "padded": lambda x: F.pad(x, (0, 3))[..., :-3],
+}
 
 
 def arguments(p, number, last):
@@ -75,16 +84,15 @@ def _new_arguments(p, number):
     def randn(name, *shape):
         x = torch.randn(shape, generator=generator, dtype=torch.float64)
         if p.special and x.numel() > 1:
-            for _ in range(1 + x.numel() // 40):
+            for _ in range(1 + x.numel() // p.spacing):
                 x.view(-1)[r.randrange(x.numel())] = r.choice(SPECIAL)
             if x.ndim == 4:
                 x[-1, -1, -1] = r.choice([0.0, -0.0, 1e-40, 1e-22])
         return x.to(p.device, p.types[name.replace("sin", "cos")])
 
     if p.shapes:
-        given = {name: randn(name, *shape) for name, shape in p.shapes(B, H).items()}
-        if p.layout == "bshd":
-            given["cache"] = given["cache"].mT.contiguous().mT
+        given = {name: randn(name, *shape) for name, shape in p.shapes(B, H, S).items()}
+        given |= {name: LAYOUTS[layout](given[name]) for name, layout in p.layouts.items()}
     else:
         size = B * H * S * D
         make = {
@@ -101,6 +109,9 @@ def _new_arguments(p, number):
     pos = torch.randperm(S + 4, generator=generator)[:S]
     kinds = dict(plain=pos, negative=pos - (S + 4) * (pos % 2), duplicate=pos // 3, int32=pos.int())
     given["pos"] = kinds[p.positions].to(p.device)
+    if p.has_classes:
+        *rows, classes = given["q"].shape
+        given["pos"] = torch.randint(classes, rows, generator=generator).to(p.device)
     given["inv"] = torch.rand(D, generator=generator).to(p.device)
     given["cu"] = torch.randint(1, 9, (4,), generator=generator).cumsum(0).int().to(p.device)
     if call.overlap and call.outer != "train":

@@ -43,6 +43,8 @@ def _observe(p, function, number, given, earlier):
             if name in ("q", "k"):  # no leaf, so that the program may write to it
                 x = x.new_empty_strided(x.shape, x.stride()).copy_(x)
             given[name] = x
+    for name, dim in p.static.items():
+        torch._dynamo.mark_static(given[name], dim)
     tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
     whole = [x.detach().new_empty(0).set_(x.untyped_storage()) for x in tensors]
     whole = [] if leaves else whole  # `empty_strided` leaves gaps

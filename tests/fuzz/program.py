@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from fuserope.kernels.target import interpreting
+
 from fuzz.calls import draw_calls
 
 FLOATS = ["torch.float32"] * 3 + ["torch.bfloat16"] * 3 + ["torch.float16"] * 2 + ["torch.float64"]
@@ -72,13 +74,22 @@ class Program:
         if self.positions == "duplicate" and device != "cpu":  # eager's own result would vary
             self.positions = "plain"
         self.shapes = None
-        """From batch and heads to the shape of each input, if those are not RoPE's."""
+        """From a call's sizes to the shape of each input, if those are not RoPE's."""
+        self.layouts, self.static = {}, {}
+        """For some of those inputs, a key of `LAYOUTS`, and the dimension that is marked static."""
+        self.spacing = 40
+        """One in so many elements is special."""
+        self.has_classes = self.large = self.low_thresholds = False
+        self.autocast = None
         body(self)
         self.source = "\n    ".join([f"def f({PARAMETERS}):", *self.lines]) + "\n" + self._callers()
 
     def __str__(self):
         about = f"dynamic={self.dynamic} mode={self.mode} {self.layout} D={self.D}"
         about += f" pos={self.positions} special={self.special} {self.types}"
+        about += f" {self.layouts} static={self.static} low_thresholds={self.low_thresholds}"
+        shapes = [self.shapes(*call.sizes)["q"] for call in self.calls] if self.shapes else []
+        about += f" q={shapes}" * bool(shapes)
         return "\n".join([about, *map(str, self.calls), self.source])
 
     def _callers(self):
@@ -96,6 +107,28 @@ class Program:
         linecache.cache[name] = (len(self.source), None, self.source.splitlines(True), name)
         exec(compile(self.source, name, "exec"), scope)
         return scope["Model"]()
+
+    def draw_conditions(self, layouts):
+        """For rows and images, which get other kernels and passes when they are large.
+
+        Small ones get those too if the thresholds are low. `layouts` are the kind's own.
+        """
+        r = self.r
+        self.large = r.random() < 0.25 and not interpreting()
+        self.low_thresholds = not self.large and r.random() < 0.7
+        self.noise /= 2
+        self.autocast = r.choice([None] * 8 + ["torch.bfloat16", "torch.float16"])
+        if r.random() < 0.7:
+            self.types = dict.fromkeys(self.types, self.types["q"])
+        layouts = ["plain"] * 6 + ["offset", "gaps", "padded", *layouts]
+        usual = r.choice(layouts)
+        self.layouts = {name: usual if r.random() < 0.8 else r.choice(layouts) for name in "qk"}
+
+    def end(self, results):
+        self.lines.append(f"return {', '.join(dict.fromkeys([*results, *self.kept]))},")
+        if self.autocast:
+            inner = [f"    {line}" for line in self.lines]
+            self.lines = [f"with torch.autocast(DEV, {self.autocast}):", *inner]
 
     def do(self, line):
         if self.r.random() < self.noise / 4:

@@ -2,22 +2,33 @@
 
 import copy
 import logging
+import re
 import warnings
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
 
+from fuserope.kernels.schedule import tiles
+from fuserope.passes import overwrite, split_convolutions
+from fuserope.patterns.glue import costs
+
 from fuzz.decode import decode
 from fuzz.glue import glue
 from fuzz.hoist import hoist
+from fuzz.images import images
 from fuzz.observe import difference, observations
 from fuzz.program import Program
 from fuzz.rope import rope
+from fuzz.rows import rows
 from support.fallbacks import watching
 
 KINDS = {"rope": rope, "hoist": hoist, "decode": decode, "glue": glue}
-MIX = "rope", "hoist", "glue", "decode", "rope", "glue", "rope", "glue"
+KINDS |= {"rows": rows, "images": images}
+MIX = "rope", "rows", "images", "glue", "hoist", "rows", "images", "decode", "rope", "glue"
+THRESHOLDS = [(costs, "LARGE"), (overwrite, "LARGE")]
+THRESHOLDS += [(tiles, "MIN_ELEMENTS"), (split_convolutions, "MIN_ELEMENTS")]
 
 
 class Outcome(NamedTuple):
@@ -25,9 +36,8 @@ class Outcome(NamedTuple):
     fault: str | None = None
 
 
-def program_of(seed, kind, device):
-    kind = MIX[seed % len(MIX)] if kind == "all" else kind
-    return Program(seed, KINDS[kind], device)
+def program_of(seed, kinds, device):
+    return Program(seed, KINDS[kinds[seed % len(kinds)]], device)
 
 
 def trial(program, exact=True):
@@ -38,11 +48,13 @@ def trial(program, exact=True):
     settings = dict(mode=program.mode) if exact else dict(options={"fuserope.exact": False})
     replay = torch.cuda.CUDAGraph.replay
     with (
+        _thresholds_of(program),
         watching() as (report, failures),
         patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays,
     ):
         found = _compare(program, wanted, exact, backend="fuserope", **settings)
     valid = [seen for seen in wanted if not isinstance(seen, Exception)]
+    after = "".join(graph.after for graph in report.graphs)
     tags = {
         "programs": valid,
         "invalid in eager": not valid,
@@ -50,9 +62,11 @@ def trial(program, exact=True):
         "hoisted": report.hoisted,
         "glue": report.glue,
         "gradients": any(isinstance(seen.gradients, list) and seen.gradients for seen in valid),
+        "split convolutions": re.search(r"\.convolution\b", after),
+        "overwritten": re.search(r"aten\.(gelu|silu|relu|sigmoid|tanh|mish)_\b", after),
         "replayed": replays.called,
     }
-    if found and _first_difference(wanted, observations(program), exact):
+    if found and any(_first_difference(wanted, observations(program), exact) for _ in range(3)):
         tags["eager does not repeat itself"], found = True, None
     if found and _compare(program, wanted, exact, backend="eager" if exact else "inductor"):
         tags["torch differs too"] = True
@@ -72,6 +86,14 @@ def quiet_trial(options, seed):
         return trial(program, not options.inductor)
     except Exception as error:  # as after an assertion on the device
         return Outcome([], f"the trial raises {error!r}"[:400])
+
+
+@contextmanager
+def _thresholds_of(program):
+    with ExitStack() as stack:
+        for module, name in THRESHOLDS if program.low_thresholds else ():
+            stack.enter_context(patch.object(module, name, 64))
+        yield
 
 
 def _as_far_as_it_runs_on_the_cpu(program):

@@ -17,6 +17,10 @@ class Sample(NamedTuple):
     shapes: Callable[[int], list[tuple[int, ...]]]
     written: int = 0
     """How many of the last arguments it reads and writes in place, in float32."""
+    classes: bool = False
+    """Whether a last argument follows, with an index into each row of the first."""
+    timed: bool = True
+    """False where arithmetic, not memory, bounds its time."""
 
 
 def _rms(x: Tensor, weight: Tensor) -> Tensor:
@@ -60,6 +64,59 @@ def _convolution(x: Tensor, weight: Tensor, state: Tensor) -> tuple[Tensor]:
     return (F.silu(F.conv1d(window, weight.float(), groups=len(weight))).to(x.dtype),)
 
 
+def _attention_weights(scores: Tensor, mask: Tensor) -> tuple[Tensor]:
+    masked = (scores * 0.125).masked_fill(mask > 1, -torch.inf)
+    return (masked.softmax(-1, dtype=torch.float32).to(scores.dtype),)
+
+
+def _log_probs(logits: Tensor, classes: Tensor) -> tuple[Tensor]:
+    capped = torch.tanh(logits.float() / 30) * 30
+    return (capped.log_softmax(-1).gather(-1, classes[:, None]),)
+
+
+def _loss(logits: Tensor, classes: Tensor) -> tuple[Tensor]:
+    return (F.cross_entropy(logits.float(), classes, ignore_index=0),)
+
+
+def _greedy(logits: Tensor) -> tuple[Tensor, ...]:
+    scaled = logits.float() / 0.7
+    return scaled.logsumexp(-1), *scaled.max(-1)
+
+
+def _softmax_backward(gradient: Tensor, weights: Tensor) -> tuple[Tensor]:
+    slope = torch.ops.aten._softmax_backward_data(gradient, weights, -1, weights.dtype)
+    return (slope * 0.125,)
+
+
+def _group_norm(x: Tensor, time: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor]:
+    return (F.silu(F.group_norm(x + time[:, None, None], 32, weight, bias, 1e-6)),)
+
+
+def _pooled(x: Tensor, mean: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor]:
+    normed = F.batch_norm(x, mean, weight * weight, weight, bias)
+    return (F.max_pool2d(normed.relu(), 3, 2, 1),)
+
+
+def _channel_norm(x: Tensor, weight: Tensor) -> tuple[Tensor]:
+    return (F.silu(F.normalize(x, dim=1) * weight[:, None, None]),)
+
+
+def _resampled(x: Tensor, delta: Tensor) -> tuple[Tensor]:
+    return (F.pad(F.interpolate(x + delta, scale_factor=2.0), (0, 1, 0, 1)),)
+
+
+def _residual_block(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor]:
+    return (F.silu(x + F.conv2d(F.silu(x), weight, bias, padding=1)),)
+
+
+def _logits(tokens: int) -> Any:
+    return [(tokens // 4, 8 * tokens)]
+
+
+def _image(tokens: int) -> Any:
+    return 2, CHANNELS, tokens // 16, tokens // 16
+
+
 def _heads(tokens: int) -> Any:
     return tokens, HEADS, CHANNELS
 
@@ -83,5 +140,18 @@ SAMPLES = {
     ),
     "convolution step": Sample(
         _convolution, lambda n: [(n // 16, WIDTH, 1), (WIDTH, 1, 4), (n // 16, WIDTH, 3)], 1
+    ),
+    "masked softmax": Sample(_attention_weights, lambda n: [(HEADS, n // 4, n // 4), (n // 4,)]),
+    "softmax backward": Sample(_softmax_backward, lambda n: [(n, WIDTH)] * 2),
+    "log-probabilities": Sample(_log_probs, _logits, classes=True),
+    "cross-entropy": Sample(_loss, _logits, classes=True),
+    "logsumexp and max": Sample(_greedy, _logits),
+    "GroupNorm and SiLU": Sample(_group_norm, lambda n: [_image(n), *[(CHANNELS,)] * 3]),
+    "InstanceNorm": Sample(lambda x: (F.instance_norm(x).relu(),), lambda n: [_image(n)]),
+    "BatchNorm and pooling": Sample(_pooled, lambda n: [_image(n), *[(CHANNELS,)] * 3]),
+    "norm along channels": Sample(_channel_norm, lambda n: [_image(n), (CHANNELS,)]),
+    "upsampling and padding": Sample(_resampled, lambda n: [_image(n // 2)] * 2),
+    "convolution and bias": Sample(
+        _residual_block, lambda n: [_image(n), (CHANNELS, CHANNELS, 3, 3), (CHANNELS,)], timed=False
     ),
 }

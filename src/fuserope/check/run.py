@@ -40,22 +40,25 @@ def outcomes(device: torch.device) -> Iterator[dict[str, Any]]:
 def _check_sample(sample: Sample, device: torch.device) -> dict[str, Any]:
     shapes = sample.shapes(4096 if device.type == "cuda" else 128)
     first_written = len(shapes) - sample.written
+    written = slice(first_written, len(shapes))
 
     def make() -> list[Tensor]:
-        return [
+        floats = [
             torch.randn(shape, device=device).to(
                 torch.bfloat16 if n < first_written else torch.float32
             )
             for n, shape in enumerate(shapes)
         ]
+        *rows, width = shapes[0]
+        return [*floats, torch.randint(width, rows, device=device)] if sample.classes else floats
 
     ours, compiled = make(), torch.compile(sample.function, backend="fuserope", dynamic=False)
     theirs = [x.clone() for x in ours]
     with record() as report:
-        got = [*compiled(*ours), *ours[first_written:]]
-    problem = difference(got, [*sample.function(*theirs), *theirs[first_written:]])
+        got = [*compiled(*ours), *ours[written]]
+    problem = difference(got, [*sample.function(*theirs), *theirs[written]])
     times_copy = None
-    if device.type == "cuda":
+    if device.type == "cuda" and sample.timed:
         moved = sum(x.nbytes for x in (*ours, *got))
         floor = copy_floor_us(moved)
         times_copy = device_us(compiled, input_sets(make, moved)) / floor
