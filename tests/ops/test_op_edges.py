@@ -104,7 +104,7 @@ def full_disk(*_):
 
 @both_ops
 def test_an_op_whose_kernel_fails_runs_its_reference(name, kernel_device, monkeypatch):
-    monkeypatch.setattr(conv if name == "causal_conv1d" else delta, "_FALLBACK", Fallback())
+    monkeypatch.setattr((conv if name == "causal_conv1d" else delta).OP, "fallback", Fallback())
     monkeypatch.setattr(specialise, "_LOADED", type(specialise._LOADED)(8))
     monkeypatch.setattr(Kernel, "load", full_disk)
     with pytest.warns(RuntimeWarning, match="PyTorch ops replace it"):

@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuserope.compat.dispatch import mark_written
 from fuserope.ir.sizes import next_power_of_two
-from fuserope.kernels.custom_ops.library import define
-from fuserope.kernels.launch.fallback import Fallback
-from fuserope.kernels.target import runs_kernels
-from fuserope.ops.rows import FLOATS, SCHEMA, Rows, apart_from, expect
-from fuserope.ops.specialise import LaunchRequest, launch
+from fuserope.ops.rows import FLOATS, Rows, apart_from_state, define_op, expect
+from fuserope.ops.specialise import LaunchRequest
 
 WIDTHS = range(2, 9)
 ACTIVATIONS = (None, "silu", "swish")
 _ENOUGH_PROGRAMS = 16384
-_FALLBACK = Fallback()
 
 
-def _check(
-    x: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    rows: Rows,
-    dtypes: Collection[torch.dtype] = FLOATS,
-) -> None:
+class Arguments(NamedTuple):
+    x: Tensor
+    state: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    activation: str | None = None
+
+    def new_output(self) -> Tensor:
+        """Allocate the result, with the channels innermost whatever the strides of `x`."""
+        x = self.x
+        return x.new_empty(x.shape) if x.ndim == 2 else x.new_empty(x.mT.shape).mT
+
+
+def _check(given: Arguments, rows: Rows, dtypes: Collection[torch.dtype] = FLOATS) -> None:
+    x, state, weight, bias, activation = given
     if rows.query_start_loc is not None:
         expect("x", x, ["tokens", "dim"], dtypes, None)
     else:
@@ -68,24 +69,16 @@ def causal_conv1d_reference(
     **metadata: Any,
 ) -> Tensor:
     """`causal_conv1d` in plain PyTorch. It also takes float64, and it waits for the device."""
-    rows = Rows(**metadata)
-    _check(x, conv_state, weight, bias, activation, rows, (*FLOATS, torch.float64))
-    x, weight, bias = apart_from(conv_state, (x, weight, bias))
-    return _reference(x, torch.empty_like(x), conv_state, weight, bias, activation, rows)
+    given, rows = Arguments(x, conv_state, weight, bias, activation), Rows(**metadata)
+    _check(given, rows, (*FLOATS, torch.float64))
+    return _reference(*apart_from_state(given, rows), torch.empty_like(x))
 
 
-def _reference(
-    x: Tensor,
-    out: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    rows: Rows,
-) -> Tensor:
+def _reference(given: Arguments, rows: Rows, out: Tensor) -> Tensor:
+    x, conv_state, weight, bias, activation = given
     out.zero_()
     sources, results = _by_row(x, rows), _by_row(out, rows)
-    wide, width = torch.promote_types(x.dtype, torch.float32), weight.shape[1]
+    math, width = torch.promote_types(x.dtype, torch.float32), weight.shape[1]
     speculative = rows.num_accepted_tokens is not None
     for row in rows.on_host(len(sources), sources.shape[2], len(conv_state)):
         too_long = max(row.accepted, row.length) + width - 2 > conv_state.shape[2]
@@ -94,29 +87,22 @@ def _reference(
         state = conv_state[row.slots[0]]
         place = row.number if rows.query_start_loc is None else 0
         tokens = slice(row.start, row.start + row.length)
-        history = state.narrow(1, row.accepted - 1, width - 1).to(wide)
+        history = state.narrow(1, row.accepted - 1, width - 1).to(math)
         history = history if row.has_state else torch.zeros_like(history)
-        window = torch.cat([history, sources[place, :, tokens].to(wide)], 1)
-        total = window.new_zeros(()) if bias is None else bias.to(wide)[:, None]
+        window = torch.cat([history, sources[place, :, tokens].to(math)], 1)
+        total = window.new_zeros(()) if bias is None else bias.to(math)[:, None]
         for tap in range(width):
-            total = total + weight[:, tap, None].to(wide) * window.narrow(1, tap, row.length)
+            total = total + weight[:, tap, None].to(math) * window.narrow(1, tap, row.length)
         results[place, :, tokens] = F.silu(total) if activation else total
         kept = window[:, 1 if speculative else row.length :]
         state[:, : kept.shape[1]] = kept
     return out
 
 
-def request(
-    x: Tensor,
-    out: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    rows: Rows,
-) -> LaunchRequest:
+def request(given: Arguments, rows: Rows, out: Tensor) -> LaunchRequest:
     from fuserope.ops.handwritten import causal_conv1d
 
+    x, state, weight, bias, activation = given
     x, out = _by_row(x, rows), _by_row(out, rows)
     (batch, channels, tokens), width = x.shape, weight.shape[1]
     packed = rows.query_start_loc is not None
@@ -142,45 +128,7 @@ def request(
     return LaunchRequest(causal_conv1d, programs * splits, arguments, constants, 4)
 
 
-def _fake(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    *metadata: Any,
-) -> Tensor:
-    _check(x, conv_state, weight, bias, activation, Rows(*metadata))
-    return _new_output(x)
-
-
-def _new_output(x: Tensor) -> Tensor:
-    """Channels are innermost, whatever the strides of `x`."""
-    return x.new_empty(x.shape) if x.ndim == 2 else x.new_empty(x.mT.shape).mT
-
-
-def _run(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    *metadata: Any,
-) -> Tensor:
-    out = _fake(x, conv_state, weight, bias, activation, *metadata)
-    x, weight, bias, *rest = apart_from(conv_state, (x, weight, bias, *metadata))
-    arguments = x, out, conv_state, weight, bias, activation, Rows(*rest)
-    if not (runs_kernels(x.device) and out.numel()):
-        return _reference(*arguments)
-    mark_written([conv_state])
-    _FALLBACK.run(lambda *given: launch(request(*given)), _reference, *arguments)
-    return out
-
-
-OP = define(
-    "causal_conv1d",
-    "(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias=None, str? activation=None, "
-    f"{SCHEMA}) -> Tensor",
-    _run,
-    _fake,
+_PARAMETERS = (
+    "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias=None, str? activation=None"
 )
+OP = define_op("causal_conv1d", _PARAMETERS, Arguments, _check, request, _reference)

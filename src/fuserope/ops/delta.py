@@ -8,18 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuserope.compat.dispatch import mark_written
 from fuserope.ir.plan import MAX_KEYS
 from fuserope.ir.sizes import Hints, next_power_of_two
-from fuserope.kernels.custom_ops.library import define
-from fuserope.kernels.launch.fallback import Fallback
 from fuserope.kernels.schedule.steps import state_tile
-from fuserope.kernels.target import runs_kernels
-from fuserope.ops.rows import FLOATS, SCHEMA, Rows, apart_from, expect
-from fuserope.ops.specialise import LaunchRequest, launch
+from fuserope.ops.rows import FLOATS, Rows, apart_from_state, define_op, expect
+from fuserope.ops.specialise import LaunchRequest
 
 _EPSILON = 1e-6
-_FALLBACK = Fallback()
 
 
 class Arguments(NamedTuple):
@@ -28,7 +23,7 @@ class Arguments(NamedTuple):
     v: Tensor
     g: Tensor
     beta: Tensor
-    initial_state: Tensor
+    state: Tensor
     scale: float | None = None
     use_qk_l2norm_in_kernel: bool = False
     state_v_first: bool = False
@@ -36,11 +31,14 @@ class Arguments(NamedTuple):
     @property
     def pool(self) -> Tensor:
         """As `[slots, heads, K, V]`."""
-        return self.initial_state.mT if self.state_v_first else self.initial_state
+        return self.state.mT if self.state_v_first else self.state
 
     @property
     def factor(self) -> float:
         return float(self.q.shape[3] ** -0.5 if self.scale is None else self.scale)
+
+    def new_output(self) -> Tensor:
+        return self.v.new_empty(self.v.shape)
 
 
 def _keeps_snapshots(rows: Rows) -> bool:
@@ -81,18 +79,13 @@ def gated_delta_rule_reference(
     rows = Rows(**{name: options.pop(name) for name in Rows._fields if name in options})
     given = Arguments(q, k, v, g, beta, initial_state, **options)
     _check(given, rows, (*FLOATS, torch.float64))
-    return _reference(*_apart_from_the_state(given, rows))
+    return _reference(*apart_from_state(given, rows), given.new_output())
 
 
-def _apart_from_the_state(given: Arguments, rows: Rows) -> tuple[Arguments, Rows]:
-    q, k, v, g, beta, *rest = apart_from(given.initial_state, (*given[:5], *rows))
-    return Arguments(q, k, v, g, beta, *given[5:]), Rows(*rest)
-
-
-def _reference(given: Arguments, rows: Rows) -> Tensor:
-    pool, out = given.pool, given.v.new_zeros(given.v.shape)
-    wide = torch.promote_types(pool.dtype, torch.promote_types(out.dtype, torch.float32))
-    q, k, v, g, beta = (x.to(wide) for x in given[:5])
+def _reference(given: Arguments, rows: Rows, out: Tensor) -> Tensor:
+    pool, out = given.pool, out.zero_()
+    math = torch.promote_types(pool.dtype, torch.promote_types(out.dtype, torch.float32))
+    q, k, v, g, beta = (x.to(math) for x in given[:5])
     if given.use_qk_l2norm_in_kernel:
         q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + _EPSILON) for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q * given.factor, k))
@@ -102,7 +95,7 @@ def _reference(given: Arguments, rows: Rows) -> Tensor:
             continue
         if (slot := row.slots[row.accepted - 1]) is None:
             continue
-        matrix = pool[slot].to(wide) if row.has_state else torch.zeros_like(pool[slot], dtype=wide)
+        matrix = pool[slot].to(math) if row.has_state else torch.zeros_like(pool[slot], dtype=math)
         for token in range(row.length):
             at = row.number if rows.query_start_loc is None else 0, row.start + token
             matrix = matrix * g[at].exp()[:, None, None]
@@ -110,7 +103,7 @@ def _reference(given: Arguments, rows: Rows) -> Tensor:
             matrix = matrix + k[at][..., None] * delta[:, None]
             out[at] = (matrix * q[at][..., None]).sum(1)
             if snapshots:
-                matrix = matrix.to(pool.dtype).to(wide)
+                matrix = matrix.to(pool.dtype).to(math)
                 if (target := row.slots[token]) is not None:
                     pool[target] = matrix
         if not snapshots:
@@ -127,10 +120,8 @@ def request(given: Arguments, rows: Rows, out: Tensor) -> LaunchRequest:
     for tensor in given[:5]:
         arguments += [tensor, 0 if packed else tensor.stride(0), *tensor.stride()[1:]]
     arguments += [out, 0 if packed else out.stride(0), pool, *pool.stride()[:2], given.factor]
-    snapshots = indices is not None and indices.ndim == 2
-    arguments += (
-        [indices.shape[1], indices.stride(1)] if indices is not None and snapshots else [1, 0]
-    )
+    snapshots = _keeps_snapshots(rows)
+    arguments += [indices.shape[1], indices.stride(1)] if snapshots else [1, 0]  # type: ignore[union-attr]
     arguments += rows.arguments(batch, tokens, len(pool))
     width, warps = state_tile(rows.count(batch) * heads, keys, values, Hints(()))
     constants = {
@@ -149,38 +140,8 @@ def request(given: Arguments, rows: Rows, out: Tensor) -> LaunchRequest:
     return LaunchRequest(gated_delta_rule, programs, arguments, constants, warps)
 
 
-def _split(values: tuple[Any, ...]) -> tuple[Arguments, Rows]:
-    count = len(Arguments._fields)
-    return Arguments(*values[:count]), Rows(*values[count:])
-
-
-def _fake(*values: Any) -> Tensor:
-    given, rows = _split(values)
-    _check(given, rows)
-    return given.v.new_empty(given.v.shape)
-
-
-def _run(*values: Any) -> Tensor:
-    given, rows = _split(values)
-    _check(given, rows)
-    given, rows = _apart_from_the_state(given, rows)
-    if not (runs_kernels(given.q.device) and given.v.numel()):
-        return _reference(given, rows)
-    return _FALLBACK.run(_launch, _reference, given, rows)
-
-
-def _launch(given: Arguments, rows: Rows) -> Tensor:
-    out = given.v.new_empty(given.v.shape)
-    mark_written([given.initial_state])
-    launch(request(given, rows, out))
-    return out
-
-
-OP = define(
-    "gated_delta_rule",
-    "(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) initial_state, "
-    f"float? scale=None, bool use_qk_l2norm_in_kernel=False, bool state_v_first=False, {SCHEMA})"
-    " -> Tensor",
-    _run,
-    _fake,
+_PARAMETERS = (
+    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) initial_state, "
+    "float? scale=None, bool use_qk_l2norm_in_kernel=False, bool state_v_first=False"
 )
+OP = define_op("gated_delta_rule", _PARAMETERS, Arguments, _check, request, _reference)

@@ -1,20 +1,25 @@
-"""What both public ops share: the metadata of a batch's rows, and the checks of arguments."""
+"""What both public ops share: the metadata of a batch's rows, the checks, and the op's body."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fuserope.compat.dispatch import mark_written
 from fuserope.ir.sizes import byte_length
+from fuserope.kernels.custom_ops.library import define
+from fuserope.kernels.launch.fallback import Fallback
+from fuserope.kernels.target import runs_kernels
+from fuserope.ops.specialise import LaunchRequest, launch
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
 FLAGS = (torch.bool, torch.uint8, torch.int8, torch.int16, *INTEGERS)
-SCHEMA = (
+_SCHEMA = (
     "Tensor? query_start_loc=None, Tensor? cache_indices=None, Tensor? has_initial_state=None, "
     "Tensor? num_accepted_tokens=None, int pad_slot_id=-1"
 )
@@ -44,22 +49,6 @@ def expect(
         raise ValueError(
             f"{name} must be on {device}, like the first argument, not on {tensor.device}"
         )
-
-
-def expect_writable(name: str, state: Tensor) -> None:
-    if any(size > 1 and stride == 0 for size, stride in zip(state.shape, state.stride())):
-        raise ValueError(f"{name} is written in place, so it cannot be an expanded tensor")
-
-
-def apart_from(state: Tensor, arguments: Sequence[Any]) -> list[Any]:
-    """`arguments`, with a copy of each tensor that the update of `state` might change."""
-    start = state.data_ptr()
-    end = start + byte_length(state)
-
-    def overlaps(x: Tensor) -> bool:
-        return (low := x.data_ptr()) < end and start < low + byte_length(x)
-
-    return [x.clone() if isinstance(x, Tensor) and overlaps(x) else x for x in arguments]
 
 
 class Row(NamedTuple):
@@ -95,7 +84,8 @@ class Rows(NamedTuple):
         if_given("cache_indices", self.cache_indices, slots, INTEGERS)
         if_given("has_initial_state", self.has_initial_state, [rows], FLAGS)
         if_given("num_accepted_tokens", self.num_accepted_tokens, [rows], INTEGERS)
-        expect_writable(pool_name, pool)
+        if any(size > 1 and stride == 0 for size, stride in zip(pool.shape, pool.stride())):
+            raise ValueError(f"{pool_name} is written in place, so it cannot be an expanded tensor")
         if self.cache_indices is None and pool.shape[0] < rows:
             raise ValueError(
                 f"without cache_indices, {pool_name} needs a slot for each of the {rows} rows, "
@@ -128,3 +118,47 @@ class Rows(NamedTuple):
                 yield Row(
                     row, start, end - start, mine, count, has_state is None or bool(has_state[row])
                 )
+
+
+def apart_from_state(given: Any, rows: Rows) -> tuple[Any, Rows]:
+    """The arguments, with a copy of each tensor that the update of `given.state` might change."""
+    start = given.state.data_ptr()
+    end = start + byte_length(given.state)
+
+    def apart(x: Any) -> Any:
+        overlaps = isinstance(x, Tensor) and start - byte_length(x) < x.data_ptr() < end
+        return x.clone() if overlaps else x
+
+    others = given._make(map(apart, given._replace(state=None)))
+    return others._replace(state=given.state), Rows(*map(apart, rows))
+
+
+def define_op(
+    name: str,
+    parameters: str,
+    arguments: Any,
+    check: Callable[[Any, Rows], None],
+    request: Callable[[Any, Rows, Tensor], LaunchRequest],
+    reference: Callable[[Any, Rows, Tensor], Tensor],
+) -> Any:
+    """Define an op that takes the `parameters` of the named tuple `arguments`, then the `Rows`."""
+    count = len(arguments._fields)
+
+    def checked(values: Sequence[Any]) -> tuple[Any, Rows]:
+        given, rows = arguments(*values[:count]), Rows(*values[count:])
+        check(given, rows)
+        return given, rows
+
+    def run(*values: Any) -> Tensor:
+        given, rows = apart_from_state(*checked(values))
+        out: Tensor = given.new_output()
+        if not (runs_kernels(out.device) and out.numel()):
+            return reference(given, rows, out)
+        mark_written([given.state])
+        op.fallback.run(lambda *args: launch(request(*args)), reference, given, rows, out)
+        return out
+
+    schema = f"({parameters}, {_SCHEMA}) -> Tensor"
+    op = define(name, schema, run, lambda *values: checked(values)[0].new_output())
+    op.fallback = Fallback()
+    return op

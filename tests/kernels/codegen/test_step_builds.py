@@ -49,7 +49,8 @@ def public_delta(*_):
 def public_conv(*_):
     x, slots = torch.zeros(64, 1024, dtype=torch.bfloat16), torch.zeros(3, dtype=torch.int32)
     rows = Rows(torch.zeros(4, dtype=torch.int64), slots, slots == 0, slots)
-    return conv.request(x, x, torch.zeros(3, 1024, 5), x[:4].t(), x[0], "silu", rows).kernel()
+    given = conv.Arguments(x, torch.zeros(3, 1024, 5), x[:4].t(), x[0], "silu")
+    return conv.request(given, rows, x).kernel()
 
 
 @pytest.mark.parametrize(
