@@ -5,10 +5,10 @@ rope_<digest>(q, cos, cache, s0)     is     rope_stored_writing1(text, [q, cos],
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ MAX_RESULTS = 4
 _histories: LruCache[Callable[..., Sequence[Tensor]]] = LruCache(1024)
 
 
-@functools.lru_cache(1024)
+@lru_cache(1024)
 def _loaded(text: str) -> Runner:
     return Runner(*load_op(text))
 
@@ -54,7 +54,7 @@ def _call(method: str, count: int | None, text: str, *lists: Sequence[Any]) -> A
     return list(unpacked(result)) if count is None else result
 
 
-@functools.lru_cache(1024)
+@lru_cache(1024)
 def _original(text: str) -> Callable[..., list[Tensor]]:
     """The nodes that the call replaced. A text without them has the plan's PyTorch ops."""
     reference, nodes = Reference(_loaded(text).plan), json.loads(text).get("nodes")
@@ -99,7 +99,7 @@ def _define(kind: str, count: int | None) -> Any:
     written = "" if count is None else "Tensor(a!)[] written, "
     results = "Tensor[]" if count is None else f"({', '.join(['Tensor'] * count)})"
     schema = f"(str plan, Tensor[] tensors, {written}SymInt[] sizes) -> {results}"
-    op = define(name, schema, *(functools.partial(_call, x, count) for x in ("__call__", "fake")))
+    op = define(name, schema, partial(_call, "__call__", count), partial(_call, "fake", count))
     pack: Any = list if count is None else packed
     register_autograd_kernel(LIBRARY, op, lambda run, given: pack(_with_history(run, given)))
     return op

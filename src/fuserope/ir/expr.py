@@ -6,7 +6,7 @@ The only simplifications are those that keep every bit, signed zeros included.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,15 +44,13 @@ class Expr:
     vars: frozenset[Var] = field(init=False)
 
     def __post_init__(self) -> None:
-        parts = (
-            self.attrs.at
-            if self.op == "load"
-            else self.attrs
-            if self.op == "position"
-            else self.args
-        )
-        free = frozenset[Var]().union(*(part.vars for part in parts)) - self.binds
-        object.__setattr__(self, "vars", free)
+        free = frozenset[Var]().union(*(part.vars for part in self.index or self.args))
+        object.__setattr__(self, "vars", free - self.binds)
+
+    @property
+    def index(self) -> Index:
+        """The coordinates of a `load` or a `position`. Other terms have none."""
+        return self.attrs.at if self.op == "load" else self.attrs if self.op == "position" else ()
 
     def __repr__(self) -> str:
         return f"{self.op}{list(self.attrs) or ''}"
@@ -63,7 +61,7 @@ def node(
     args: Sequence[Expr],
     dtype: torch.dtype,
     attrs: tuple = (),
-    binds: Sequence[Var] = (),
+    binds: Iterable[Var] = (),
 ) -> Expr:
     return intern(Expr, op, tuple(args), attrs, dtype, frozenset(binds))
 

@@ -43,10 +43,6 @@ class LruCache(Generic[V]):
             found = self.get(key)
             return self.put(key, make()) if found is None else found
 
-    def values(self) -> list[V]:
-        with self._lock:
-            return list(self._entries.copy().values())
-
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()

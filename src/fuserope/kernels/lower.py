@@ -80,9 +80,11 @@ def _lower(plan: Plan, sizes: Sequence[int], choices: Choices, target: Target) -
 
     expanded = plan.rewritten(substitute)
     first = replace(plan, outputs=tuple(by_aten), writes=()) if by_aten else None
+    layouts = [*plan.inputs, *(output.layout for output in by_aten)]
+    layouts += (_dense(TABLE_SHAPE, value.dtype) for value in tables)
     try:
         structure = structure_of(plan, Hints(sizes))
-        return _Launches(expanded, first, tables, target, Hints(sizes), structure).lower()
+        return _Launches(expanded, layouts, target, Hints(sizes), structure).lower(first, tables)
     except Unsupported as problem:
         problem.value = problem.value and originals.get(problem.value)
         raise
@@ -96,20 +98,12 @@ class _Launches:
     """A write that cannot be done in place goes to a scratch buffer, for a second launch."""
 
     def __init__(
-        self,
-        plan: Plan,
-        by_aten: Plan | None,
-        tables: tuple[Value, ...],
-        target: Target,
-        hints: Hints,
-        structure: Structure,
+        self, plan: Plan, layouts: list[Layout], target: Target, hints: Hints, structure: Structure
     ) -> None:
-        self.plan, self.by_aten, self.hints, self.target = plan, by_aten, hints, target
-        self.tables, self.structure = tables, structure
-        self.layouts = [*plan.inputs, *(o.layout for o in (by_aten.outputs if by_aten else ()))]
-        self.layouts += [_dense(TABLE_SHAPE, value.dtype) for value in tables]
+        self.plan, self.layouts, self.hints = plan, layouts, hints
+        self.target, self.structure = target, structure
 
-    def lower(self) -> Lowered:
+    def lower(self, by_aten: Plan | None, tables: tuple[Value, ...]) -> Lowered:
         given, plan = len(self.layouts), self.plan
         stores = [Write(self._buffer(output.layout), output.value) for output in plan.outputs]
         *first, stores = stages(
@@ -119,7 +113,7 @@ class _Launches:
         programs = tuple(x for part in parts if part for x in self._emit(part))
         allocations, assumptions = tuple(self.layouts[given:]), tuple(self.hints.assumptions)
         borrowed = _borrowed(parts, range(given, given + len(plan.outputs)), self.layouts)
-        return Lowered(self.by_aten, self.tables, allocations, programs, assumptions, borrowed)
+        return Lowered(by_aten, tables, allocations, programs, assumptions, borrowed)
 
     def _in_place(self, stores: list[Write]) -> list[list[Section]]:
         """The last launch, and the one that copies what it could not write in place."""

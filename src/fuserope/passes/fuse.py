@@ -29,7 +29,7 @@ from fuserope.ir.remarks import Missed, Reason
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.custom_ops.library import short_name
 from fuserope.kernels.custom_ops.prepare import Request, prepare
-from fuserope.kernels.custom_ops.runner import KernelFailure
+from fuserope.kernels.custom_ops.runner import KernelFailure, Operands
 from fuserope.kernels.target import why_no_kernels
 from fuserope.options import Options
 from fuserope.passes.context import Context
@@ -164,11 +164,10 @@ class _Fuser:
             raise Refusal(Reason.UNSUPPORTED_TENSOR, why, first)
         sizes = tuple(found.symbols.free.values())
         numbers = tuple(concrete(example(node)) for node in found.numbers)
-        request = Request(
-            found.plan, found.device, sizes, numbers, found.outline, self.pattern.calls_aten
-        )
+        operands = Operands(found.device, found.plan.inputs, sizes, numbers)
+        original, calls_aten = lambda: found.original().run, self.pattern.calls_aten
         try:
-            return self.prepare(request, lambda: found.original().run)
+            return self.prepare(Request(found.plan, operands, found.outline, original, calls_aten))
         except Unsupported as problem:
             guilty = found.origins.get(problem.value) if problem.value else None
             drop = dispensable(self.info, found.region, guilty)

@@ -99,7 +99,8 @@ def along_the_values(*args):
 @pytest.mark.parametrize("step", [across_heads, along_the_values])
 def test_a_sum_that_no_program_can_take_stays_outside(step, kernel_device, monkeypatch):
     def as_on_a_gpu(request, lowered):
-        check(replace(request, device=torch.device("cuda")), lowered)
+        operands = request.operands._replace(device=torch.device("cuda"))
+        check(request._replace(operands=operands), lowered)
 
     check = prepare.check_delegation
     monkeypatch.setattr(prepare, "check_delegation", as_on_a_gpu)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -47,6 +48,11 @@ class Code:
     def name(self, stem: str) -> str:
         self._counts[stem] += 1
         return f"{stem}{self._counts[stem] - 1}"
+
+    def function_name(self, stem: str) -> str:
+        """A name for the function that ends in a hash of its lines."""
+        body = "\n".join(self.lines)
+        return f"{stem}_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
 
     def let(self, stem: str, text: str) -> str:
         if text.isidentifier():

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import normal, product
 from fuserope.kernels.codegen.code import Program
-from fuserope.kernels.codegen.cpp_code import STORED
+from fuserope.kernels.codegen.cpp_code import PREAMBLE, STORED
 from fuserope.kernels.codegen.cpp_section import LoopPrinter
 from fuserope.kernels.schedule.sections import Section
 
@@ -36,5 +36,6 @@ def emit_cpp(sections: Sequence[Section], layouts: Sequence[Layout], stem: str) 
         *(f"double {code.number(slot)}" for slot in numbers),
         *(f"int64_t {name}" for name in code.sizes.values()),
     ]
-    name, source = code.function(stem, parameters)
+    name, body = code.function_name(stem), "\n".join(code.lines)
+    source = f'{PREAMBLE}\nextern "C" void {name}({", ".join(parameters)}) {{\n{body}\n}}\n'
     return Program(name, source, typed, numbers, tuple(code.sizes), "1", 0, True)

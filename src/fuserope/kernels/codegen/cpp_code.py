@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -27,7 +26,7 @@ OPERATIONS = {
     "cast": "{}",
 }
 
-_PREAMBLE = """#include <stdint.h>
+PREAMBLE = """#include <stdint.h>
 
 typedef uint32_t __attribute__((may_alias, aligned(2))) Pair;
 template <class To, class From> inline To as(From x) {
@@ -110,13 +109,6 @@ class CppCode(Code):
         with self.block(f"{header} {{".strip()):
             yield
         self.line("}")
-
-    def function(self, stem: str, parameters: Sequence[str]) -> tuple[str, str]:
-        """A name for the lines so far, and a file that defines it."""
-        body = "\n".join(self.lines)
-        name = f"{stem}_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
-        header = f'extern "C" void {name}({", ".join(parameters)})'
-        return name, f"{_PREAMBLE}\n{header} {{\n{body}\n}}\n"
 
 
 def literal(number: float) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import sympy
 
@@ -29,24 +29,20 @@ class Access:
     """Each lane stands for this many neighbouring elements."""
 
 
+@dataclass
 class AccessPrinter:
-    """`coordinates` holds the code for each row variable. `term` prints an index that is loaded."""
-
-    def __init__(
-        self,
-        code: Code,
-        layouts: Sequence[Layout],
-        hints: Hints,
-        int64_offsets: bool,
-        interpreted: bool,
-        term: Callable[[Expr], str],
-    ) -> None:
-        self.code, self.layouts, self.hints, self.term = code, layouts, hints, term
-        self.int64_offsets, self.interpreted = int64_offsets, interpreted
-        self.coordinates: dict[Var, str] = {}
-        self.height = 1
-        self.row_masks: list[str] = []
-        self._in_range: dict[str, None] = {}
+    code: Code
+    layouts: Sequence[Layout]
+    hints: Hints
+    int64_offsets: bool
+    interpreted: bool
+    term: Callable[[Expr], str]
+    """Prints an index that is loaded at run time."""
+    coordinates: dict[Var, str] = field(default_factory=dict)
+    """The code for each row variable."""
+    height: int = 1
+    row_masks: list[str] = field(default_factory=list)
+    _in_range: dict[str, None] = field(default_factory=dict)
 
     def load(self, element: Expr) -> str:
         access = self._access(element, None)
@@ -83,8 +79,7 @@ class AccessPrinter:
 
     def position(self, coordinate: Affine) -> str:
         """The value of an index."""
-        lanes = next(filter(None, map(lanes_of, coordinate.vars)), Lanes((), 1))
-        return f"({self._offset(Access(0, coordinate, lanes))[0]}).to(tl.int64)"
+        return f"({self._offset(Access(0, coordinate, _lanes(coordinate)))[0]}).to(tl.int64)"
 
     def live(self, lanes: Lanes, interleaving: int = 1) -> list[str]:
         """Conditions that exclude the padding."""
@@ -110,15 +105,9 @@ class AccessPrinter:
         slot, at = element.attrs
         address = index.dot(at, self.layouts[slot].strides)
         # An index that is read at run time is checked even if its stride is 0.
-        checked = {
-            (var, 0)
-            for c in at
-            for var, _ in c.terms
-            if var.source and var not in dict(address.terms)
-        }
-        address = replace(address, terms=address.terms | checked)
-        found = next(filter(None, map(lanes_of, address.vars)), Lanes((), 1))
-        return Access(slot, address, lanes or found)
+        steps = {var: 0 for c in at for var, _ in c.terms if var.source} | dict(address.terms)
+        address = Affine(address.constant, frozenset(steps.items()))
+        return Access(slot, address, lanes or _lanes(address))
 
     def _as_run(self, access: Access) -> tuple[Access, int]:
         """The contiguous run that a strided access is part of, and its place in each group."""
@@ -202,8 +191,7 @@ class AccessPrinter:
 
     def _padding(self, index: Expr) -> list[str]:
         """The conditions that hold outside the padding of the tile that holds `index`."""
-        lanes = next(filter(None, map(lanes_of, index.vars)), Lanes((), 1))
-        return [*self.row_masks, *self.live(lanes)]
+        return [*self.row_masks, *self.live(_lanes(index))]
 
     def pick(self, tile: str, width: int, interleaving: int, phase: int) -> str:
         while interleaving > 1:
@@ -225,3 +213,8 @@ class AccessPrinter:
 
 def times(factor: str, step: str) -> str:
     return factor if step == "1" else f"{factor} * {step}"
+
+
+def _lanes(x: Affine | Expr) -> Lanes:
+    """The lanes that `x` varies along, or else a single column."""
+    return next(filter(None, map(lanes_of, x.vars)), Lanes((), 1))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -42,8 +41,7 @@ def emit(
 
     buffers, numbers = sorted(code.buffers), sorted(code.numbers)
     parameters = [*map(code.buffer, buffers), *map(code.number, numbers), *code.sizes.values()]
-    body = "\n".join(code.lines)
-    name = f"{stem}_{hashlib.sha256(body.encode()).hexdigest()[:8]}"
+    name, body = code.function_name(stem), "\n".join(code.lines)
     head = f"@triton.jit\ndef {name}({', '.join(parameters)}):"
     source = f"{printer.arithmetic.preamble}\n\n{head}\n{body}\n"
     typed = tuple((slot, layouts[slot].dtype) for slot in buffers)

@@ -46,7 +46,6 @@ class SectionPrinter:
         self, layouts: Sequence[Layout], hints: Hints, target: Target, int64_offsets: bool
     ) -> None:
         self.code, self.arithmetic = Code(), TritonArithmetic(target)
-        self.int64_offsets = int64_offsets
         self.memory = AccessPrinter(
             self.code, layouts, hints, int64_offsets, self.arithmetic.interpreted, self.term
         )
@@ -86,7 +85,9 @@ class SectionPrinter:
         self._digits(variables, rest)
 
     def _steps(self, height: int) -> str:
-        return f"tl.arange(0, {height})[:, None]" + (".to(tl.int64)" if self.int64_offsets else "")
+        return f"tl.arange(0, {height})[:, None]" + (
+            ".to(tl.int64)" if self.memory.int64_offsets else ""
+        )
 
     def _digits(self, variables: Sequence[Var], rest: str) -> None:
         code = self.code
@@ -115,24 +116,17 @@ class SectionPrinter:
         if op == "position":
             return self.memory.position(term.attrs.at)
         if op in LANE_OPS:
-            width = term.attrs.width
-        else:
-            width = (
-                term.attrs.lanes.width
-                if op == "live_lanes"
-                else lane_width(term) or self._most(term)
-            )
-        args = [self._operand(arg, width) for arg in term.args]
+            return self.lanes.text(term, [self._operand(x, term.attrs.width) for x in term.args])
+        if op == "live_lanes":
+            tile = self._operand(term.args[0], term.attrs.lanes.width)
+            return f"tl.where({' & '.join(self.memory.live(term.attrs.lanes))}, {tile}, 0.0)"
+        args = [self._operand(arg, lane_width(term) or self._most(term)) for arg in term.args]
         if op == "lookup":
             position = f"{args[0]}.to(tl.uint16, bitcast=True).to(tl.int32)"
             return f"tl.load({self.code.buffer(term.attrs.slot)} + {position})"
         if op == "cast":
             convert = arithmetic.cast if term in self.stored else arithmetic.rounded
             return convert(args[0], term.args[0].dtype, dtype)
-        if op == "live_lanes":
-            return f"tl.where({' & '.join(self.memory.live(term.attrs.lanes))}, {args[0]}, 0.0)"
-        if op in LANE_OPS:
-            return self.lanes.text(term, args)
         return arithmetic.operation(op, args, dtype)
 
     def _note_copies(self, term: Expr) -> None:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from fuserope.ir.values import Unsupported
 from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.custom_ops.library import short_name
 from fuserope.kernels.custom_ops.prepare import Request, check_delegation, op_for, prepare
-from fuserope.kernels.custom_ops.runner import Eager, KernelFailure, Operands, Runner
+from fuserope.kernels.custom_ops.runner import KernelFailure, Operands, Runner
 from fuserope.kernels.exact.probes import Probe
 from fuserope.kernels.exact.verify import known_verdict
 from fuserope.kernels.launch.builders import Builders, has_threads
@@ -76,22 +75,21 @@ class Batch:
     def __init__(self, builders: Builders) -> None:
         self.builders, self.began = builders, time.monotonic()
         self._checked: dict[Hashable, tuple[Any, str]] = {}
-        self._pending: dict[Hashable, tuple[Callable[[], tuple[Any, str]], list[Future[None]]]] = {}
+        self._pending: dict[Hashable, tuple[Request, list[Future[None]]]] = {}
 
-    def prepare(self, request: Request, original: Callable[[], Eager]) -> tuple[Any, str]:
+    def prepare(self, request: Request) -> tuple[Any, str]:
         """Like `prepare`, but the op may be provisional, and then comes without its text."""
-        if not _builds_ahead(request.device):
-            return prepare(request, original)
-        op = op_for(request, original)
+        if not _builds_ahead(request.operands.device):
+            return prepare(request)
+        op = op_for(request)
         if (key := (op, request.operands, request.calls_aten)) in self._checked:
             return self._checked[key]
         if key not in self._pending:
             lowered, builds = _start(self.builders, op.runner, request.operands)
             check_delegation(request, lowered)
             if not builds:  # an earlier compile has checked it, and may have refused it
-                self._checked[key] = prepare(request, original)
-                return self._checked[key]
-            self._pending[key] = partial(prepare, request, original), builds
+                return self._checked.setdefault(key, prepare(request))
+            self._pending[key] = request, builds
         return op, ""
 
     def check_all(self) -> dict[str, str] | None:
@@ -99,10 +97,10 @@ class Batch:
         sources, failed, waiting = {}, False, list(self._pending.values())
         while waiting:
             waiting.sort(key=lambda job: sum(not build.done() for build in job[1]))
-            check, builds = waiting.pop(0)
+            request, builds = waiting.pop(0)
             wait(builds)
             try:
-                op, source = check()
+                op, source = prepare(request)
                 sources[short_name(op)] = source
             except (Unsupported, KernelFailure):
                 failed = True

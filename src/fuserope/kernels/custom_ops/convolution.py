@@ -18,17 +18,11 @@ from fuserope.compat.value_guards import is_capturing
 from fuserope.conditions import Conditions, layout
 from fuserope.ir.sizes import dense_strides
 from fuserope.kernels.cache import LruCache
-from fuserope.kernels.custom_ops.library import LIBRARY
+from fuserope.kernels.custom_ops.library import define
 from fuserope.kernels.exact.samples import noise_like
 from fuserope.kernels.exact.verify import known_verdict, verify
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-LIBRARY.define(
-    "convolution(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, "
-    "int[] dilation, bool transposed, int[] output_padding, int groups) -> Tensor",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -41,7 +35,7 @@ def keeps_its_bits(operands: Sequence[Tensor], settings: Sequence[Any], relaid: 
     `operands` are the input, the weight and any bias, in the layouts that eager has.
     """
 
-    def whole(given: list[Tensor]) -> list[Tensor]:
+    def as_eager(given: list[Tensor]) -> list[Tensor]:
         x, weight, bias = *given[:2], given[2] if given[2:] else None
         return [torch.convolution(x, weight, bias, *settings).flatten()]
 
@@ -54,7 +48,7 @@ def keeps_its_bits(operands: Sequence[Tensor], settings: Sequence[Any], relaid: 
     timed = torch.backends.cudnn.benchmark  # each process then picks its kernels anew
     if is_capturing():
         return known_verdict(assumed, not timed) == ""
-    return not verify(assumed, in_parts, whole, partial(noise_like, operands), persist=not timed)
+    return not verify(assumed, in_parts, as_eager, partial(noise_like, operands), persist=not timed)
 
 
 _exact_shapes: LruCache[bool] = LruCache(1024)
@@ -73,8 +67,11 @@ def _run(x: Tensor, weight: Tensor, bias: None, *settings: Any) -> Tensor:
     return channels_last(torch.convolution(x, weight, bias, *settings))
 
 
-LIBRARY.impl("convolution", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "fuserope::convolution", lambda *args: channels_last(torch.convolution(*args)), lib=LIBRARY
+checked_convolution = define(
+    "convolution",
+    "(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
+    "bool transposed, int[] output_padding, int groups) -> Tensor",
+    _run,
+    lambda *args: channels_last(torch.convolution(*args)),
+    torch.Tag.needs_exact_strides,
 )
-checked_convolution = torch.ops.fuserope.convolution.default

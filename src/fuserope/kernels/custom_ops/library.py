@@ -13,12 +13,13 @@ DEFINING = threading.RLock()
 """Held while looking an op up and defining it."""
 
 
-def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Define an op that takes inputs of any strides, and return it. It has no gradient yet.
+def define(name: str, schema: str, run: Callable, fake: Callable, *tags: torch.Tag) -> Any:
+    """Define an op without a gradient, and return it. Without `tags`, it takes any strides.
 
     `Library.define` costs a third of `custom_op`'s host time per call, and profilers see it.
     """
-    LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+    tags = tags or (torch.Tag.flexible_layout,)
+    LIBRARY.define(name + schema, tags=(*tags, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fuserope::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.fuserope, name).default

@@ -5,10 +5,7 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from fuserope.ir.plan import Plan
 from fuserope.ir.plan_text import digest
@@ -26,24 +23,20 @@ from fuserope.kernels.reference import Reference
 _warned: set[Reason] = set()
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
+    """What the fusing pass asks for: an op that computes `plan` as the original nodes do."""
+
     plan: Plan
-    device: torch.device
-    sizes: tuple[int, ...]
-    numbers: tuple[float, ...]
-    """With `sizes`, the values at which the graph was traced."""
+    operands: Operands
+    """Those at which the graph was traced."""
     nodes: Hashable
     """Equal for equal original nodes. Two regions with one plan can still differ in eager."""
-    calls_aten: bool = True
+    original: Callable[[], Eager]
+    calls_aten: bool
     """Whether ATen may do a step that no kernel does exactly. Otherwise that is `Unsupported`."""
 
-    @property
-    def operands(self) -> Operands:
-        return Operands(self.device, self.plan.inputs, self.sizes, self.numbers)
 
-
-def op_for(request: Request, original: Callable[[], Eager]) -> Any:
+def op_for(request: Request) -> Any:
     """The op, not yet checked. It is named by content, so equal layers share it."""
     content = stable_text((digest(request.plan), request.nodes))
     op = plan_op(
@@ -51,13 +44,13 @@ def op_for(request: Request, original: Callable[[], Eager]) -> Any:
     )
     if isinstance(op.runner.original, Reference):
         verify_plan(request.plan)
-        op.runner.original = original()
+        op.runner.original = request.original()
     return op
 
 
-def prepare(request: Request, original: Callable[[], Eager]) -> tuple[Any, str]:
+def prepare(request: Request) -> tuple[Any, str]:
     """The checked op and the text of its kernels. Raises `Unsupported` or `KernelFailure`."""
-    op = op_for(request, original)
+    op = op_for(request)
     try:
         lowered = op.runner.checked(request.operands).lowered
     except KernelFailure as error:
@@ -72,8 +65,8 @@ def prepare(request: Request, original: Callable[[], Eager]) -> tuple[Any, str]:
 
 def check_delegation(request: Request, lowered: Lowered) -> None:
     """Raises `Unsupported` for a step that ATen should do outside the op rather than inside."""
-    if not lowered.by_aten or request.device.type == "cpu":
+    if not lowered.by_aten or request.operands.device.type == "cpu":
         return
-    steps, hints = [output.value for output in lowered.by_aten.outputs], Hints(request.sizes)
+    steps, hints = lowered.by_aten.results, Hints(request.operands.sizes)
     if unfit := norms_of_the_output(request.plan, hints, steps) if request.calls_aten else steps:
         raise Unsupported("no kernel has ATen's bits for it", unfit[0])

@@ -10,7 +10,6 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -130,21 +129,17 @@ class Runner:
         return lower_exactly(plan, operands.sizes, operands.device, operands.misaligned, accepts)
 
     def conditions_of(self, operands: Operands, lowered: Lowered) -> Conditions:
-        subject = (
-            self.name,
-            isinstance(self.original, Reference),
-            operands,
-            repr(operands.numbers),
-            lowered.source,
-        )
+        loaded = isinstance(self.original, Reference)
+        subject = self.name, loaded, operands, repr(operands.numbers), lowered.source
         return Conditions.now(subject, operands.device)
 
     def _build(self, operands: Operands, loops: bool) -> Variant:
         if is_capturing():
             why = "no kernel can be checked while a CUDA graph is captured"
             raise KernelFailure(Reason.NO_KERNELS, why)
-        plan, device, lowered = replace(self.plan, inputs=operands.layouts), operands.device, None
-        reason = Reason.INTERNAL_ERROR
+        device, reason = operands.device, Reason.INTERNAL_ERROR
+        plan, lowered = replace(self.plan, inputs=operands.layouts), Lowered(None, (), (), (), ())
+        bind = self._as_torch_ops
         try:
             if loops and (variant := self._build_loops(plan, operands)):
                 return variant
@@ -153,18 +148,16 @@ class Runner:
                 reason = Reason.KERNEL_FAILED  # from here on, Triton and the driver take part
                 lowered = self.lower(operands)
                 bind = Executable(plan, lowered, device, operands.misaligned).bind
-            else:
-                bind = partial(_as_torch_ops, Reference(self.plan))
             problem = self._difference(plan, bind(operands.sizes), operands, lowered)
             return Variant(lowered, bind, (Reason.MISMATCH, problem) if problem else None)
         except Unsupported:
             raise
         except Exception as error:
             log.debug("%s failed", self.name, exc_info=True)
-            failure = reason, f"{type(error).__name__}: {error}"
-            return Variant(
-                lowered or Lowered(None, (), (), (), ()), lambda _: Binding(self.original), failure
-            )
+            return Variant(lowered, bind, (reason, f"{type(error).__name__}: {error}"))
+
+    def _as_torch_ops(self, sizes: Sequence[int]) -> Binding:
+        return Binding(Reference(self.plan))
 
     def _build_loops(self, plan: Plan, at: Operands) -> Variant | None:
         """None if C++ loops cannot be had, or differ from the original nodes."""
@@ -203,28 +196,19 @@ def unpacked(result: Any) -> Sequence[Tensor]:
     return (result,) if isinstance(result, Tensor) else result or ()
 
 
-def _as_torch_ops(reference: Reference, sizes: Sequence[int]) -> Binding:
-    return Binding(reference)
-
-
 def _operands(plan: Plan, args: Sequence[Any]) -> Operands:
-    count, device = len(plan.inputs), args[0].device
-    tensors, numbers, sizes = (
-        args[:count],
-        args[count:][: plan.numbers],
-        [*args[count:][plan.numbers :]],
-    )
-    for slot, (layout, x) in enumerate(zip(plan.inputs, tensors)):  # a stored plan has no guards
+    device, layouts, sizes = args[0].device, [], list(plan.sizes(args).values)
+    for slot, (layout, x) in enumerate(zip(plan.inputs, args)):  # a stored plan has no guards
         shape, _, dtype = layout.resolved(Hints(sizes))
         if (x.shape, x.dtype, x.device) != (shape, dtype, device):
-            wanted, found = (
-                f"{dtype}{list(shape)} on {device}",
-                f"{x.dtype}{list(x.shape)} on {x.device}",
+            found = f"{x.dtype}{list(x.shape)} on {x.device}"
+            raise ValueError(
+                f"argument {slot} must be {dtype}{list(shape)} on {device}, and is {found}"
             )
-            raise ValueError(f"argument {slot} must be {wanted}, and is {found}")
-    layouts = tuple(_actual(layout, x, sizes) for layout, x in zip(plan.inputs, tensors))
-    misaligned = frozenset(slot for slot, x in enumerate(tensors) if x.data_ptr() % 16)
-    return Operands(device, layouts, tuple(sizes), tuple(numbers), misaligned)
+        layouts.append(_actual(layout, x, sizes))
+    misaligned = frozenset(slot for slot in range(len(layouts)) if args[slot].data_ptr() % 16)
+    numbers = tuple(args[len(layouts) :][: plan.numbers])
+    return Operands(device, tuple(layouts), tuple(sizes), numbers, misaligned)
 
 
 def _actual(planned: Layout, tensor: Tensor, sizes: list[int]) -> Layout:

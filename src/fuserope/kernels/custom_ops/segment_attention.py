@@ -11,15 +11,9 @@ from torch import Tensor
 
 from fuserope.compat.value_guards import is_capturing
 from fuserope.conditions import Conditions
-from fuserope.kernels.custom_ops.library import LIBRARY
+from fuserope.kernels.custom_ops.library import LIBRARY, define
 from fuserope.kernels.exact.samples import noise_like
 from fuserope.kernels.exact.verify import ENOUGH, ENOUGH_NARROWED, MAX_DRAWS, verify
-
-LIBRARY.define(
-    "segment_attention(Tensor q, Tensor k, Tensor v, Tensor lengths, "
-    "bool is_causal, float? scale, bool enable_gqa, int[] order) -> Tensor",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag),
-)
 
 
 def _run(
@@ -47,8 +41,8 @@ def _run(
         for (count, _), *operands in zip(batches, *pieces)
         for result in _attend_to_each(attend, operands, count)
     ]
-    whole = results[0] if len(results) == 1 else torch.cat(results, order.index(q.ndim - 2))
-    return whole.contiguous()
+    joined = results[0] if len(results) == 1 else torch.cat(results, order.index(q.ndim - 2))
+    return joined.contiguous()
 
 
 def _batches(sizes: list[int]) -> list[tuple[int, int]]:
@@ -101,7 +95,10 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: list[int]) -> Tensor:
     return q.new_empty([shape[axis] for axis in rest[-1]])
 
 
-LIBRARY.impl("segment_attention", _run, "CompositeExplicitAutograd")
+_SCHEMA = (
+    "(Tensor q, Tensor k, Tensor v, Tensor lengths, "
+    "bool is_causal, float? scale, bool enable_gqa, int[] order) -> Tensor"
+)
+_TAGS = torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe
+segment_attention = define("segment_attention", _SCHEMA, _run, _fake, *_TAGS)
 LIBRARY.impl("segment_attention", torch.library.fallthrough_kernel, "Autograd")  # for tangents
-torch.library.register_fake("fuserope::segment_attention", _fake, lib=LIBRARY)
-segment_attention = torch.ops.fuserope.segment_attention.default

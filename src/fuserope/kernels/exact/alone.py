@@ -56,12 +56,9 @@ def _shape(
     real, is_parameter = hints.of_all(arg.shape), len(arg.shape) < len(value.args[0].shape)
     if value.op in images.ENTRIES:
         shape = _image(value, rows, hints)
-        last = value.attrs[0][1] == 1 and not is_parameter
-        return shape[1:2] if is_parameter else shape, (
-            0,
-            *range(2, len(shape)),
-            1,
-        ) if last else None
+        if is_parameter:
+            return shape[1:2], None
+        return shape, (0, *range(2, len(shape)), 1) if value.attrs[0][1] == 1 else None
     if (width := columns(value, hints)) > 1:
         return (rows, min(width, 256 + width % 4), real[-1]), (0, 2, 1)
     if value.op == "depthwise":

@@ -51,16 +51,10 @@ class Padding(NamedTuple):
 
 
 def lane_op(op: str, term: Expr, *attrs: Any, **named: Any) -> Expr:
-    """The last arguments are those of `Shuffle`."""
+    """Apply one of `LANE_OPS` to `term`. The other arguments are those of `Shuffle`."""
     if term.op == "nothing":
         return term
-    return expr.node(
-        op,
-        (term,),
-        term.dtype,
-        Shuffle(*attrs, **named),
-        [var for var in term.vars if lanes_of(var)],
-    )
+    return expr.node(op, (term,), term.dtype, Shuffle(*attrs, **named), filter(lanes_of, term.vars))
 
 
 def by_lane(numbers: Sequence[float], dtype: torch.dtype) -> Expr:

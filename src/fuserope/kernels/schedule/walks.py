@@ -51,8 +51,7 @@ def walks_of(variables: Iterable[Var]) -> set[Walk]:
 
 def index_terms(term: Expr) -> list[Expr]:
     """The terms that give a load or a position its run-time indices."""
-    at = term.attrs.at if term.op == "load" else term.attrs if term.op == "position" else ()
-    return [var.source for coordinate in at for var, _ in coordinate.terms if var.source]
+    return [var.source for coordinate in term.index for var, _ in coordinate.terms if var.source]
 
 
 def with_indices(terms: Iterable[Expr]) -> list[Expr]:
