@@ -18,7 +18,7 @@ BELOW = {
     "passes": {"diagnostics", "autograd", "patterns", "options", *READERS},
     "runtime": {"report", "graph", "kernels", *BASE},
     "diagnostics": {"patterns", *READERS},
-    "autograd": READERS,
+    "autograd": {"runtime", *READERS},
     "patterns": READERS,
     "ops": {"kernels", *BASE},
     "report": {"graph", *BASE},

@@ -8,31 +8,37 @@ from __future__ import annotations
 
 import logging
 import math
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from fuserope.autograd.backward_graph import Run, programs, simplify
 from fuserope.autograd.derivative import Derivative, Forward, Gradients, present, refilled
-from fuserope.compat.autograd import is_plain, is_transformed
-from fuserope.compat.dispatch import autocast_off, is_autocasting
+from fuserope.compat.autograd import is_plain, is_transformed, same_kind_as
+from fuserope.compat.dispatch import autocast_off, is_autocasting, mark_written
 from fuserope.compat.retracing import Retracer, isolated
 from fuserope.conditions import Conditions
+from fuserope.graph.flow import Flow
 from fuserope.graph.trace import Mode
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.sizes import Hints
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.exact import samples
-from fuserope.kernels.exact.verify import Run, verify
+from fuserope.kernels.exact.verify import verify
 from fuserope.kernels.reference import laid_out
 
 log = logging.getLogger("fuserope")
 
 MAX_VERSIONS = 16
-Fuse = Callable[[fx.GraphModule], fx.GraphModule]
-"""Returns a fused copy of a graph of ATen ops."""
+MAX_RECENT = 4
+Fuse = Callable[[fx.GraphModule], Flow]
+"""Fuses a copy of a graph of ATen ops."""
+_Programs = Callable[[int | None], Run | None]
 _Strides = tuple[Any, ...]
 """Each is a number, `("dense", dim)` for the extent of that dimension, or `("symbol", factor)`."""
 
@@ -46,7 +52,7 @@ class Saved(NamedTuple):
 
 class _Version(NamedTuple):
     holds: Callable[[Sequence[int]], bool]
-    module: fx.GraphModule | None
+    programs: _Programs | None
     """None if the trace does not have eager's bits."""
 
 
@@ -69,7 +75,8 @@ class Backward:
         self.count = count = len(plan.inputs)
         self.layouts = [*plan.inputs, *(output.layout for output in plan.outputs)]
         self._versions: dict[Hashable, list[_Version]] = {}
-        self._calls: LruCache[tuple[fx.GraphModule | None, list[int]]] = LruCache(256)
+        self._calls: LruCache[list[tuple[Callable[..., bool], Run]]] = LruCache(256)
+        self._lock = threading.RLock()
         with isolated(), autocast_off(), (retracer := Retracer()).mode:
             args = [*(self.blank(slot, scalars) for slot in range(count)), *scalars]
             incoming = [self.blank(count + n, scalars) for n in derivative.outputs]
@@ -103,31 +110,67 @@ class Backward:
         }
         return self.derivative.forward([*inputs, *scalars], outputs, record)
 
-    def __call__(self, saved: Saved, incoming: Gradients) -> Gradients:
-        """Return a gradient for each of `survey.targets`."""
-        tensors = *saved.tensors.values(), *present(incoming)
-        complete = len(saved.tensors) == len(self.saved)
-        if complete and all(map(is_plain, tensors)) and not is_transformed():
-            incoming = [x if x is None else x.resolve_conj().resolve_neg() for x in incoming]
-            strides = (x if x is None else x.stride() for x in incoming)
-            key = repr(saved.scalars), is_autocasting() and Mode.current(), *strides
-            module, sizes = self._calls.get_or_make(key, lambda: self._find(saved, incoming))
-            if module:
-                return self._run(module, sizes, saved, incoming)
-        return self._unfused(saved, incoming)
+    def __call__(
+        self, tensors: Sequence[Tensor], scalars: Any, incoming: Gradients, donor: int | None
+    ) -> Gradients:
+        """Return a gradient for each of `survey.targets`. They may overwrite the slot `donor`."""
+        key = len(tensors), repr(scalars), donor, is_autocasting() and Mode.current()
+        if not (transformed := is_transformed()):
+            for fits, run in (recent := self._calls.get(key) or []):
+                if fits(*tensors, *incoming):
+                    return run(*tensors, *incoming)  # type: ignore[no-any-return]
+        saved = self.restored(tensors, scalars)
+        ordinary = all(map(is_plain, (*saved.tensors.values(), *present(incoming))))
+        if transformed or not (ordinary and self._is_as_planned(saved)):
+            return self._unfused(saved, incoming)
+        incoming = [x if x is None else x.resolve_conj().resolve_neg() for x in incoming]
+        with self._lock:
+            found, sizes = self._find(saved, incoming, donor)
+        if not found:
+            return self._unfused(saved, incoming)
+        run = self._bound(found, sizes, incoming, donor)
+        given = [*saved.tensors.values(), *present(incoming)]
+        if len(given) == len(tensors) + len(incoming):
+            self._calls.put(key, [(same_kind_as(given), run), *recent[: MAX_RECENT - 1]])
+        return run(*given)  # type: ignore[no-any-return]
+
+    def _is_as_planned(self, saved: Saved) -> bool:
+        """An assignment to `.data` can change a saved tensor in any way."""
+        at = Hints(saved.scalars[self.plan.numbers :])
+        planned = [(*self.layouts[n].resolved(at), self.device) for n in self.saved]
+        return planned == [(x.shape, x.stride(), x.dtype, x.device) for x in saved.tensors.values()]
 
     def _unfused(self, saved: Saved, incoming: Gradients) -> Gradients:
         return self.derivative.backward(self.recompute(saved), incoming)
 
-    def _run(
-        self, module: fx.GraphModule, sizes: Sequence[int], saved: Saved, incoming: Gradients
-    ) -> Gradients:
-        inputs = map(saved.tensors.get, range(self.count))
-        outputs = (saved.tensors.get(self.count + n) for n in self.derivative.saveable)
-        with autocast_off():  # the trace has the casts
-            return module.forward(*sizes, *inputs, *present(incoming), *outputs)  # type: ignore[no-any-return]
+    def _bound(
+        self, found: _Programs, sizes: list[int], incoming: Gradients, donor: int | None
+    ) -> Run:
+        """The graph as a function of the saved tensors, and then the gradients that are present."""
+        count, saved, first = self.count, self.saved, len(sizes)
+        given = range(first + len(saved), first + len(saved) + len(present(incoming)))
+        slots = *range(count), *(count + n for n in self.derivative.saveable)
+        places = [first + saved.index(n) if n in saved else -1 for n in slots]
+        pick = itemgetter(*range(first), *places[:count], *given, *places[count:])
+        donated = -1 if donor is None else places[donor]
+        donating = donor is not None and donated >= 0 and found(first + donor)
+        program: Any = donating or found(None)
 
-    def _find(self, saved: Saved, incoming: Gradients) -> tuple[fx.GraphModule | None, list[int]]:
+        def run(*tensors: Tensor) -> Any:
+            args: list[Any] = [*sizes, *tensors, None]
+            if donating:
+                args[donated] = args[donated].detach()
+                mark_written([args[donated]])
+            if not is_autocasting():
+                return program(*pick(args))
+            with autocast_off():  # the trace has the casts
+                return program(*pick(args))
+
+        return run
+
+    def _find(
+        self, saved: Saved, incoming: Gradients, donor: int | None
+    ) -> tuple[_Programs | None, list[int]]:
         """Find or build the graph for this call, and return it with the sizes that it takes."""
         sizes, symbolic = [x for x in saved.scalars if type(x) is int], bool(self.plan.symbols)
         patterns = [x if x is None else _pattern(x, sizes, symbolic) for x in incoming]
@@ -136,11 +179,16 @@ class Backward:
         version = next((v for v in versions if v.holds(sizes)), None)
         if not version and sum(map(len, self._versions.values())) < MAX_VERSIONS:
             with isolated():
-                versions.append(version := self._build(saved, incoming, sizes, patterns))
-        return version.module if version else None, sizes
+                versions.append(version := self._build(saved, incoming, sizes, patterns, donor))
+        return version.programs if version else None, sizes
 
     def _build(
-        self, saved: Saved, incoming: Gradients, sizes: list[int], patterns: list[Any]
+        self,
+        saved: Saved,
+        incoming: Gradients,
+        sizes: list[int],
+        patterns: list[Any],
+        donor: int | None,
     ) -> _Version:
         retracer = Retracer(sizes)
         symbols = iter(retracer.sizes)
@@ -154,37 +202,33 @@ class Backward:
         try:
             traced = self.derivative.graph(retracer, [*inputs, *scalars], fakes)
             with autocast_off():
-                module = self.fuse(traced)
-            problem = self._verify(module, sizes, saved, incoming)
+                simplify(traced.graph)
+                found = programs(self.fuse(traced))
+            problem = self._verify(self._bound(found, sizes, incoming, donor), saved, incoming)
         except Exception as error:
             problem = repr(error)
         if problem:
             log.info("a backward pass runs unfused: %s", problem)
-        return _Version(retracer.validity(), None if problem else module)
+        return _Version(retracer.validity(), None if problem else found)
 
-    def _verify(
-        self, module: fx.GraphModule, sizes: list[int], saved: Saved, incoming: Gradients
-    ) -> str:
+    def _verify(self, run: Run, saved: Saved, incoming: Gradients) -> str:
         """Compare the graph with autograd. One draw will do: each kernel has had its own check."""
         tensors, mode = [*saved.tensors.values(), *present(incoming)], Mode.current()
+        draw = partial(samples.noise_like, tensors)
 
-        def on_samples(run: Callable[[Saved, Gradients], Gradients]) -> Run:
-            def call(given: list[Tensor]) -> list[Tensor]:
-                sample = Saved(dict(zip(self.saved, given)), saved.scalars)
-                with mode.autocasting():
-                    found = run(sample, refilled(incoming, given[len(self.saved) :]))
-                return [torch.empty(0) if x is None else x for x in found]
+        def unfused(*given: Tensor) -> Gradients:
+            sample = Saved(dict(zip(self.saved, given)), saved.scalars)
+            return self._unfused(sample, refilled(incoming, given[len(self.saved) :]))
 
-            return call
+        def results(function: Run, given: list[Tensor]) -> list[Tensor]:
+            with mode.autocasting():
+                return [torch.empty(0) if x is None else x for x in function(*given)]
 
-        return verify(
-            Conditions.now(module, self.device, *tensors),
-            on_samples(partial(self._run, module, sizes)),
-            on_samples(self._unfused),
-            partial(samples.noise_like, tensors),
-            elements=0,
-            persist=False,
-        )
+        if self.device.type != "cpu":
+            run(*draw(0))  # a call site launches directly from its second call on
+        conditions = Conditions.now(run, self.device, *tensors)
+        runs = partial(results, run), partial(results, unfused)
+        return verify(conditions, *runs, draw, elements=0, persist=False)
 
 
 def blank(layout: Layout, sizes: Sequence[Any], device: torch.device) -> Tensor:

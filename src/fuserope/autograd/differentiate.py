@@ -52,12 +52,13 @@ def differentiated(op: Any, found: Extraction, rules: GradientRules, fuse: Fuse)
         copied = tuple(n for n in rules.overwritable(found) if any(n in x.extra for x in nodes))
         if (whole := (*keys, copied)) not in _OPS:
             suffix = hashlib.sha256(repr(whole).encode()).hexdigest()[:8]
-            _OPS[whole] = _define(f"{short_name(op)}_grad{suffix}", op, History(nodes, copied))
+            history = History(found.plan, nodes, copied)
+            _OPS[whole] = _define(f"{short_name(op)}_grad{suffix}", op, history)
         return _OPS[whole]
 
 
 def _define(name: str, op: Any, history: History) -> Any:
     tracked = define_plan_op(name, op.runner)
     register_autograd_kernel(LIBRARY, tracked, lambda run, args: packed(history(run, args)))
-    tracked.has_history = True
+    tracked.history = history
     return tracked

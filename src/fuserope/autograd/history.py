@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,51 +12,76 @@ from fuserope.autograd.backward import Backward
 from fuserope.autograd.derivative import Gradients
 from fuserope.autograd.higher_order import HigherOrder
 from fuserope.compat.autograd import (
+    bare_apply,
+    has_hooks,
     has_user_hooks,
     is_transformed,
     keeps_graph,
     pin_graphs_in_checkpoint,
     wants_gradient,
 )
-from fuserope.kernels.custom_ops.runner import unpacked
+from fuserope.ir.plan import Plan
+from fuserope.kernels.custom_ops.runner import packed, unpacked
+
+Run = Callable[..., Any]
 
 
-class History(NamedTuple):
+class History:
     """Gives the results of a fused op their autograd nodes."""
 
-    nodes: Sequence[Backward]
-    overwritable: Collection[int]
-    """The inputs that may be written before the backward pass."""
+    def __init__(self, plan: Plan, nodes: Sequence[Backward], overwritable: Collection[int]):
+        """`overwritable` are the inputs that may be written before the backward pass."""
+        scope: dict[str, Any] = {f"node{n}": node for n, node in enumerate(nodes)}
+        scope |= {"apply": bare_apply(FusedRegion), "__name__": __name__}
+        exec(_source(plan, nodes, overwritable), scope)
+        self.nodes, self._track = nodes, scope["track"]
 
-    def __call__(self, run: Callable[[], Any], args: Sequence[Any]) -> list[Tensor]:
+    def __call__(self, run: Callable[[], Any], args: Sequence[Any]) -> Sequence[Tensor]:
         """`run` calls the op. Hooks and transforms get the original nodes, as in eager."""
         if has_user_hooks() or is_transformed():
             return self.nodes[0].derivative.original(args, {})
         pin_graphs_in_checkpoint()
-        results = [y.data for y in unpacked(run())]  # a view could not be written in place
-        for node in self.nodes:
-            slots = *args[: node.count], *results
-            saved = [
-                slots[n].clone() if n in node.extra and n in self.overwritable else slots[n]
-                for n in node.saved
-            ]
-            # Inside a tuple, autograd does not take a tensor for an input of the node.
-            call = node, [results[n] for n in node.derivative.outputs], saved, args[node.count :]
-            tracked = FusedRegion.apply(call, *(args[slot] for slot in node.survey.targets))
-            for number, result in zip(node.derivative.outputs, tracked):
-                results[number] = result
-        return results
+        return unpacked(self._track(lambda *_: packed(unpacked(run())), None, *args))
+
+    def around(self, site: Run, op: Run, donor: int | None) -> Run:
+        """What `op` does, by its call `site`. Nothing else holds the input `donor`."""
+        track, donor = self._track, donor if len(self.nodes) == 1 else None
+
+        def tracked(*args: Any) -> Any:
+            return op(*args) if has_hooks() else track(site, donor, *args)
+
+        return tracked
+
+
+def _source(plan: Plan, nodes: Sequence[Backward], overwritable: Collection[int]) -> str:
+    inputs = [f"x{n}" for n in range(len(plan.inputs))]
+    results = [f"y{n}" for n in range(len(plan.outputs))]
+    slots, given, made = [*inputs, *results], ", ".join([*inputs, "*scalars"]), ", ".join(results)
+    lines = [f"def track(run, donor, {given}):", f"{made or '_'} = run({given})"]
+    lines += (f"{y} = {y}.data" for y in results)  # a view could not be written in place
+    for number, node in enumerate(nodes):
+        outputs = [results[n] for n in node.derivative.outputs]
+        saved = [
+            slots[n] + ".clone()" * (n in node.extra and n in overwritable) for n in node.saved
+        ]
+        if node.survey.saves_intermediates:
+            lines.append(f"handle = {outputs[0]}.new_empty(0)")
+            outputs, saved = [*outputs, "handle"], [*saved, "handle"]
+        # Inside a tuple, autograd does not take a tensor for an input of the node.
+        call = f"node{number}, scalars, donor, ({', '.join(outputs)},), [{', '.join(saved)}]"
+        targets = ", ".join(slots[n] for n in node.survey.targets)
+        lines.append(f"{', '.join(outputs)}, = apply(({call}), {targets})")
+    return "\n    ".join([*lines, f"return {made}"])
 
 
 class FusedRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *_: Tensor) -> Any:
-        ctx.node, results, saved, ctx.scalars = call
-        ctx.higher_order, ctx.freed, ctx.spare = None, None, ()
-        handle = [results[0].new_empty(0)] if ctx.node.survey.saves_intermediates else []
-        ctx.save_for_backward(*saved, *handle)
+        ctx.node, ctx.scalars, ctx.donor, results, saved = call
+        ctx.higher_order = ctx.freed = None
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        return *results, *handle
+        return results
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
@@ -66,15 +91,16 @@ class FusedRegion(torch.autograd.Function):
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _backward(ctx: Any, incoming: Gradients) -> Gradients:
     node: Backward = ctx.node
-    if all(x is None for x in incoming) and not (ctx.higher_order and ctx.higher_order.of_saved):
+    idle = incoming[0] is None and all(x is None for x in incoming)
+    if idle and not (ctx.higher_order and ctx.higher_order.of_saved):
         return [None] * len(node.survey.targets)
     tensors = _saved_tensors(ctx) if node.saved or node.survey.saves_intermediates else ()
-    saved = node.restored(tensors, ctx.scalars)
+    count = len(node.saved)
     if not (ctx.higher_order or torch.is_grad_enabled()):
-        return node(saved, incoming)
+        return node(tensors[:count], ctx.scalars, incoming, None if keeps_graph() else ctx.donor)
     ctx.higher_order = ctx.higher_order or HigherOrder(node)
-    handle = tensors[-1] if len(tensors) > len(node.saved) else None
-    return ctx.higher_order(saved, incoming, handle)  # type: ignore[no-any-return]
+    handle = tensors[-1] if len(tensors) > count else None
+    return ctx.higher_order(node.restored(tensors, ctx.scalars), incoming, handle)  # type: ignore[no-any-return]
 
 
 def _saved_tensors(ctx: Any) -> Sequence[Tensor]:
@@ -92,5 +118,5 @@ def _saved_tensors(ctx: Any) -> Sequence[Tensor]:
     if not keeps_graph():
         ctx.freed = read.union(ctx.freed or ())
         unread = any(map(ctx.freed.isdisjoint, survey.paths.values()))
-        ctx.spare = [x.detach().clone() for x in tensors[: len(ctx.node.saved)] if unread]
+        ctx.spare = [x.detach().clone() for x in tensors[: len(ctx.node.saved)]] if unread else ()
     return tensors  # type: ignore[no-any-return]

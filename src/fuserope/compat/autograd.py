@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
 running_node = private("torch._C._current_autograd_node")
 without_transforms = private("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 _top_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
+_TensorGuards = private("torch._C._dynamo.guards.TensorGuards", False)
 _set_lru_cache = private("torch._C._dynamo.eval_frame._set_lru_cache", bool)
 
 
@@ -34,6 +36,25 @@ def is_plain(x: Tensor) -> bool:
     """Whether a kernel can read it: it is no subclass, and not batched or sparse."""
     ordinary = type(x) in (Tensor, torch.nn.Parameter)
     return ordinary and torch._C._has_storage(x) and not x._is_zerotensor()
+
+
+has_hooks = functools.partial(_top_hooks, False)
+"""Gives the saved-tensor hooks that are on, or None."""
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only transforms need."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def same_kind_as(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that its arguments differ from `tensors` only in their memory and values.
+
+    It fails for a tensor that is given twice, and under other dispatch modes.
+    """
+    if not _TensorGuards:
+        return lambda *_: False
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 def has_user_hooks() -> bool:

@@ -36,7 +36,7 @@ def dump(
     ops = {runner.name: dump_op(runner.plan) for runner in filter(None, map(runner_of, targets))}
     index: dict[str, Any] = {"version": VERSION}
     graphs = {"original": artifacts.dump_graph(original())}
-    if not any(getattr(target, "has_history", False) for target in targets):
+    if not any(hasattr(target, "history") for target in targets):
         index |= {"ops": ops, "runtime": asdict(spec)}
         graphs["rewritten"] = artifacts.dump_graph(Snapshot(module).as_module())
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as file:

@@ -27,7 +27,7 @@ from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops.library import LIBRARY, define
 from fuserope.kernels.custom_ops.runner import Runner, packed, unpacked
 from fuserope.kernels.reference import Reference
-from fuserope.passes.fuse import fused_copy
+from fuserope.passes.fuse import fused_flow
 
 KINDS = "rope", GLUE, *STEPS
 MAX_RESULTS = 4
@@ -87,10 +87,10 @@ def _history(
     if not (outputs := [number for number, y in enumerate(results) if y.requires_grad]):
         return lambda run, _: unpacked(run())
     derivative = replace(derivative, outputs=outputs)
-    node = Backward(derivative, plan, device, scalars, fused_copy, all_outputs=True)
+    node = Backward(derivative, plan, device, scalars, fused_flow, all_outputs=True)
     if node.survey.overwrites:  # autograd raises, or inside a checkpoint reads the new values
         return lambda _, args: derivative.original(args, {})
-    return History([node], inputs)
+    return History(plan, [node], inputs)
 
 
 def _define(kind: str, count: int | None) -> Any:

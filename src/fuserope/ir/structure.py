@@ -79,7 +79,7 @@ def norms_of_the_output(plan: Plan, hints: Hints, steps: Sequence[Value]) -> lis
 def overwritable_inputs(plan: Plan) -> list[int]:
     """Those that the one result can replace, since each element leads only to its own place.
 
-    A softmax has read all of a row before it stores any.
+    A softmax, or its gradient, has read all of a row before it stores any.
     """
     if len(plan.outputs) != 1 or plan.writes or (layout := plan.outputs[0].layout).complex:
         return []
@@ -87,7 +87,8 @@ def overwritable_inputs(plan: Plan) -> list[int]:
     def stays_in_place(value: Value) -> bool:
         if isinstance(PRIMITIVES[value.op], Movement):
             return value.op == "reshape"
-        return value.op in softmax.SOFTMAXES or value.op not in (*formulas.REDUCTIONS, *_MIXING)
+        along_rows = value.op in (*softmax.SOFTMAXES, *softmax.SLOPES)
+        return along_rows or value.op not in (*formulas.REDUCTIONS, *_MIXING)
 
     def leads_straight(source: Value) -> bool:
         reached = {source}

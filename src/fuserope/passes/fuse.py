@@ -67,7 +67,7 @@ def fuse(flow: Flow, context: Context, checks: Sequence[Check] = ()) -> None:
         remarks += outside(glue.info, glue.why_outside)
 
 
-def fused_copy(module: fx.GraphModule) -> fx.GraphModule:
+def fused_flow(module: fx.GraphModule) -> Flow:
     """Fuse a copy of a region's backward graph, which is all glue."""
     copy = Snapshot(module).as_module()
     refresh_examples(copy, ())
@@ -75,8 +75,7 @@ def fused_copy(module: fx.GraphModule) -> fx.GraphModule:
     correct_strides(flow, context)
     info = GraphInfo(flow)
     _Fuser(Glue(info, []), Leftovers(info, {}), context, ()).run()
-    copy.recompile()
-    return copy
+    return flow
 
 
 class _Fuser:
@@ -130,7 +129,7 @@ class _Fuser:
             Accumulation(self.info, found).check(self.gradients.backward_groups(found))
         op, source = self._prepare(found)
         target = (
-            differentiated(op, found, self.gradients, fused_copy) if any(found.needs_grad) else op
+            differentiated(op, found, self.gradients, fused_flow) if any(found.needs_grad) else op
         )
         region, words = found.region, self.pattern.describe(found)
         place, names = (

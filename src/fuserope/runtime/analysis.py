@@ -33,8 +33,8 @@ MAX_BRANCHES = 3
 
 def analyse(flow: Flow, changed: bool, cuda_graphs: bool, remarks: list[Remark]) -> RuntimeSpec:
     """If `cuda_graphs` are wanted and cannot be had, `remarks` gets the reason."""
-    sites = {call.name: _site(flow, call) for call in flow.facts if _is_site(flow, call)}
-    device, spec = _graphed_device(flow), RuntimeSpec(sites, inputs=tuple(input_memories(flow)))
+    device = _graphed_device(flow)
+    spec = RuntimeSpec(call_sites(flow), inputs=tuple(input_memories(flow)))
     if cuda_graphs and device:
         if not (obstacle := next(obstacles(flow, device), None)):
             spec = replace(spec, branches=tuple(branches(flow)), capturing=capturing(flow, device))
@@ -53,13 +53,18 @@ def _graphed_device(flow: Flow) -> torch.device | None:
     return next((x.device for x in tensors if x.is_cuda), None)
 
 
+def call_sites(flow: Flow, spare: fx.Node | None = None) -> dict[str, CallSite]:
+    """`spare` is an argument of the graph that its caller no longer needs."""
+    return {call.name: _site(flow, call, spare) for call in flow.facts if _is_site(flow, call)}
+
+
 def _is_site(flow: Flow, node: fx.Node) -> bool:
-    if not runner_of(node.target) or flow.is_tracked(node):
+    if not runner_of(node.target) or flow.is_tracked(node) != hasattr(node.target, "history"):
         return False
     return runs_kernels(example(node.all_input_nodes[0]).device)
 
 
-def _site(flow: Flow, call: fx.Node) -> CallSite:
+def _site(flow: Flow, call: fx.Node, spare: fx.Node | None) -> CallSite:
     def is_view(node: fx.Node) -> bool:
         facts = flow.facts[node]
         if is_unpacking(node):
@@ -74,17 +79,31 @@ def _site(flow: Flow, call: fx.Node) -> CallSite:
         guarded = node.op == "placeholder" and not free_symbols(*x.shape, *x.stride())
         return "fixed" if guarded else "tensor"
 
+    device, args = example(call.all_input_nodes[0]).device, _arguments(call)
+    own = [n for n, x in enumerate(args) if len(x.users) == args.count(x) == 1]
+    if flow.is_tracked(call):  # autograd needs the views
+        donor = next((n for n in own if can_reorder(flow) and _is_product(args[n])), None)
+        return CallSite((), {x.name: kind(x) for x in args}, device, donor)
     nodes = sorted(reached([call], lambda node: filter(is_view, node.all_input_nodes)))
     given = {x.name: kind(x) for node in nodes for x in node.all_input_nodes if x not in nodes}
-    device = example(call.all_input_nodes[0]).device
     slots = overwritable_inputs(call.target.runner.plan) if can_reorder(flow) else ()  # type: ignore[union-attr]
-    donor = next((slot for slot in slots if _is_last_use(flow, call, slot)), None)
-    return CallSite(tuple(node.name for node in nodes[:-1]), given, device, donor)
+    free = (n for n in slots if (args[n] is spare and n in own) or _is_last_use(flow, call, n))
+    return CallSite(tuple(node.name for node in nodes[:-1]), given, device, next(free, None))
+
+
+def _arguments(call: fx.Node) -> list[fx.Node]:
+    return [x for x in call.args if isinstance(x, fx.Node)]
+
+
+def _is_product(node: fx.Node) -> bool:
+    """Its result is new memory, which its own autograd node does not save."""
+    plain = all(type(example(x)) is FakeTensor for x in node.all_input_nodes)
+    return node.target is F.linear and plain
 
 
 def _is_last_use(flow: Flow, call: fx.Node, slot: int) -> bool:
     """Whether nothing but this argument of `call` can ever show its memory again."""
-    arguments = [x for x in call.args if isinstance(x, fx.Node)]
+    arguments = _arguments(call)
     (storage,), returned = (
         storages(source := arguments.pop(slot)),
         flow.facts[flow.graph.output_node()].reads,

@@ -30,7 +30,7 @@ def entry_point(
         run = Replays(run, lambda: program(module, spec, branching=True), spec)
     if spec.inputs is not None:
         nodes = (node for part in graph_modules(module) for node in part.graph.nodes)
-        saves = next((location(x) for x in nodes if hasattr(x.target, "has_history")), None)
+        saves = next((location(x) for x in nodes if hasattr(x.target, "history")), None)
         run = guarded(run, original, spec.inputs, saves)
     if not spec.settings:
         return run

@@ -89,14 +89,16 @@ def _site(call: fx.Node, about: CallSite, nodes: dict[str, fx.Node]) -> Run:
         )
     graph.output(fx.map_arg(call.args, copies.__getitem__))
     places = [owners[x] for x in call.args if isinstance(x, fx.Node)]
-    return site(
-        call.target.runner,  # type: ignore[union-attr]
-        functools.partial(_interpret, graph),
-        list(about.given.values()),
-        places,
-        about.device,
-        about.donor,
-    )
+    op: Any = call.target
+    views, kinds = functools.partial(_interpret, graph), list(about.given.values())
+    if not hasattr(op, "history"):
+        return site(op.runner, views, kinds, places, about.device, about.donor)
+    run = site(op.runner, lambda *x: views(*map(_detached, x)), kinds, places, about.device)
+    return op.history.around(run, op, about.donor)  # type: ignore[no-any-return]
+
+
+def _detached(x: Any) -> Any:
+    return x.detach() if getattr(x, "requires_grad", False) else x
 
 
 def _interpret(graph: fx.Graph, *args: Any) -> Any:

@@ -31,7 +31,7 @@ class CudaGraphSpec:
 
 @dataclass(frozen=True)
 class CallSite:
-    """A fused call that needs no gradient."""
+    """A fused call that runs without the dispatcher."""
 
     views: tuple[str, ...]
     """Those between it and the tensors whose memory it uses."""
@@ -39,7 +39,7 @@ class CallSite:
     """The nodes that it and the views take, each a "number", a "tensor", or one that is "fixed"."""
     device: torch.device
     donor: int | None = None
-    """The input whose memory the result takes over."""
+    """The input whose memory the result takes over, or with autograd nodes, a gradient may."""
 
 
 @dataclass(frozen=True)
