@@ -70,7 +70,7 @@ class EqualValues:
 
     def _record(self, node: fx.Node, number: int) -> None:
         facts = self.flow.facts[node]
-        same = _returned_argument(node, facts.trace)
+        same = returned_argument(node, facts.trace)
         self._numbers[node] = self._numbers[same] if same else number
         for tensor in tensors_in(example(node)):
             if (key := storage_key(tensor)) not in facts.reads:
@@ -129,7 +129,7 @@ def _value_arguments(step: Step, trace: Trace) -> dict[str, Any]:
     return step.arguments
 
 
-def _returned_argument(node: fx.Node, trace: Trace | None) -> fx.Node | None:
+def returned_argument(node: fx.Node, trace: Trace | None) -> fx.Node | None:
     """The argument that an in-place op, or a cast with nothing to do, hands back."""
     if not trace or not isinstance(example(node), Tensor):
         return None

@@ -35,6 +35,7 @@ from fuserope.passes.localise import localise
 from fuserope.passes.overwrite import overwrite_inputs
 from fuserope.passes.snapshot import Snapshot
 from fuserope.passes.split_convolutions import split_convolutions
+from fuserope.passes.trim import trim
 from fuserope.regions.pattern import advice_on
 
 log = logging.getLogger("fuserope")
@@ -53,7 +54,7 @@ def compile_passes(options: Options, saved: bool) -> list[Pass]:
         partial(split_convolutions, saved=saved),
         *([] if saved else [align_products]),
     ]
-    return [*passes, *BEFORE_GLUE, *products, fuse, overwrite_inputs]
+    return [*passes, *BEFORE_GLUE, *products, fuse, trim, overwrite_inputs]
 
 
 def run_passes(
