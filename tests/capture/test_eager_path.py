@@ -76,6 +76,17 @@ def test_the_guards_read_back_no_more_than_eager(monkeypatch):
         assert len(reads) == sum(event.name == "aten::is_nonzero" for event in profiler.events())
 
 
+def test_a_guard_reads_back_only_after_the_others_have_passed(monkeypatch):
+    model, reads, tolist = build("llama", "cpu"), [], torch.Tensor.tolist
+    compiled = torch.compile(model, backend="fuserope")
+    compiled(**(inputs := batch("cpu")))
+    model.norm.register_forward_hook(lambda *_: None)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append(x) or tolist(x))
+    with torch.compiler.set_stance("eager_on_recompile"):
+        compiled(**inputs)
+    assert not reads
+
+
 def test_a_mask_that_changes_in_place_is_read_again():
     model, inputs = build("llama", "cpu"), batch("cpu")
     compiled = torch.compile(model, backend="fuserope")

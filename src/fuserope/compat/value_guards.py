@@ -86,7 +86,8 @@ def guard_value(shapes: Any, known: GuardedValue) -> None:
         name = "___value_" + hashlib.sha256((known.recipe.code + inputs).encode()).hexdigest()[:12]
         check = _GivesValue(name, known.recipe, known.value, known.waits)
         text = f"fuserope compiled the path for which a test of {inputs} gives {known.value}"
-        install_guard(name, check, f"L, [{inputs}], [{written}]", text)
+        call = f"{name}(L, [{inputs}], [{written}])"
+        _install(make_guard([call], text, {name: check}, _add_read_back))
 
 
 def guard_capturing() -> None:
@@ -104,17 +105,24 @@ def _install(guard: Any) -> None:
     torch._dynamo.guards.install_guard(guard)
 
 
-def make_guard(conditions: Sequence[str], text: str, scope: Mapping[str, Any]) -> Any:
-    """A guard of Python expressions over `scope` and the frame. It runs after Dynamo's own."""
-    create = functools.partial(_add_check, conditions=conditions, text=text, scope=scope)
-    return torch._dynamo.source.GlobalStateSource().make_guard(create)
-
-
 def _add_check(
     builder: Any, guard: Any, conditions: Sequence[str], text: str, scope: Mapping[str, Any]
 ) -> None:
     names = {**torch._dynamo.guards._get_closure_vars(), **scope}
     builder.add_python_lambda_leaf_guard_to_root(conditions, [text], closure_vars=names)
+
+
+def _add_read_back(*args: Any, **kwargs: Any) -> None:
+    """Dynamo sorts guards by their function's line, so this one waits for the GPU last."""
+    _add_check(*args, **kwargs)
+
+
+def make_guard(
+    conditions: Sequence[str], text: str, scope: Mapping[str, Any], add: Any = _add_check
+) -> Any:
+    """A guard of Python expressions over `scope` and the frame. It runs after Dynamo's own."""
+    create = functools.partial(add, conditions=conditions, text=text, scope=scope)
+    return torch._dynamo.source.GlobalStateSource().make_guard(create)
 
 
 def _source(shapes: Any, node: fx.Node) -> str:
