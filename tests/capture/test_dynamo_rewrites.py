@@ -250,6 +250,9 @@ def test_flex_attention_of_transformers(device):
     with torch.no_grad():
         scenario = lambda run: [run(x, use_cache=False)[0] for x in (tokens, tokens[:, :200])]  # noqa: E731
         assert len(assert_as_eager(scenario, model, fullgraph=True).fused) == 4
+        masks = torch.ones_like(tokens), (torch.arange(300, device=device) > 6)[None].long()
+        scenario = lambda run: [run(tokens, x, use_cache=False)[0] for x in masks]  # noqa: E731
+        assert_as_eager(scenario, model, fullgraph=True)
 
 
 @pytest.mark.gpu

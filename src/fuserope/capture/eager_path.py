@@ -47,6 +47,8 @@ _SAME_VALUES = {
     COMPILES_UNLESS_TRACED,
 }
 """Functions whose traced path has the same bits, and whose uncompiled path cannot be traced."""
+_ALWAYS_TESTS = "flex_attention_mask"
+"""transformers' function that tests for padding without asking. Its test becomes a guard too."""
 _CHECKS_VALUES = re.compile(
     r"_assert_async|multinomial|(linalg_)?(cholesky|inv(erse)?|solve|lu_factor|eig\w*|svd\w*|lstsq)"
 )
@@ -96,10 +98,11 @@ class EagerPath:
         return True
 
     def has_asked(self, code: CodeType) -> bool:
-        return id(code) in self.asked
+        return id(code) in self.asked or code.co_name == _ALWAYS_TESTS
 
     def is_on_path(self, frame: Frame) -> bool:
-        return any(frame.line in lines for lines in self.asked[id(frame.code)])
+        spans = self.asked.get(id(frame.code), ())
+        return frame.code.co_name == _ALWAYS_TESTS or any(frame.line in lines for lines in spans)
 
     def evaluate(self, condition: fx.Node) -> GuardedValue | None:
         if known := evaluate_early(condition):

@@ -53,10 +53,11 @@ def _structure(module: fx.GraphModule) -> Hashable:
 
 
 def _retraceable(body: fx.GraphModule) -> fx.GraphModule:
-    """Dynamo takes the op only in the form in which its two functions are closures."""
+    """Dynamo takes the op only with closures for its two functions, and no `sym_sum` of ints."""
     graph = copy.deepcopy(body.graph)
-    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention):
-        node.target = _attend
+    targets = {torch.ops.higher_order.flex_attention: _attend, torch.sym_sum: sum}
+    for node in graph.nodes:
+        node.target = targets.get(node.target, node.target)
     return fx.GraphModule(body, graph)
 
 
