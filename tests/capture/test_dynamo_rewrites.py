@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from transformers import AutoModel, LlamaConfig
 
 import fuserope
+from fuserope.testing import assert_exact
 
 from support.compare import assert_as_eager, reasons
 
@@ -46,6 +47,26 @@ def test_min_and_max_of_tensors_keep_pythons_treatment_of_nan():
 def test_full_takes_its_dtype_from_the_value():
     scenario = lambda run: [run(torch.tensor(x)) for x in (3, True, 0.5)]  # noqa: E731
     assert_as_eager(scenario, lambda value: torch.full((2,), value))
+
+
+def rebound_product(x):
+    old = new = x * 2
+    new @= x
+    return old + new
+
+
+MISPRINTED = {
+    "negative base": lambda x: (-1) ** x.long() * (-0.5) ** x + 1,
+    "power of a size": lambda x: x * (-1) ** len(x),
+    "product in place": rebound_product,
+    "signed zero": lambda x: torch.view_as_real(torch.complex(x, -x) * -1j).signbit(),
+}
+
+
+@pytest.mark.parametrize("name", MISPRINTED)
+def test_operators_that_fx_would_misprint(name):
+    x = torch.arange(4.0).view(2, 2)
+    assert_exact(MISPRINTED[name], x, fullgraph=True, dynamic="size" in name)
 
 
 GENERATOR = random.Random()

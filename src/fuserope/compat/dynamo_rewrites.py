@@ -5,10 +5,12 @@ Where the call itself cannot be a node, the graph breaks and Python makes it.
 
 from __future__ import annotations
 
+import operator
 import re
 from typing import Any
 
 import torch
+from torch import fx
 
 from fuserope.compat.hooks import FUNCTION_CALL, PathObserver, break_graph, variables
 from fuserope.compat.tracing import unset_fake_temporarily
@@ -137,6 +139,30 @@ def _trace_body(stock: Any, paths: PathObserver, function: Any, tx: Any, *args: 
     return result
 
 
+def _create_proxy(stock: Any, paths: PathObserver, *args: Any, **kwargs: Any) -> Any:
+    """FX prints a graph as Python source, which must mean what the nodes do."""
+    proxy = stock(*args, **kwargs)
+    node = proxy.node
+    node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _printable)
+    if node.target is operator.pow and repr(node.args[0]).startswith("-"):
+        node.target = pow  # `-1 ** x` would negate the power
+    elif node.target is operator.imatmul:
+        node.target = operator.matmul  # `x @= y` would give the product to later readers of `x`
+    return proxy
+
+
+def _printable(x: Any) -> Any:
+    has_signed_zero = type(x) is complex and 0 in (x.real, x.imag) and "-" in repr(x)
+    return _SignedComplex(x) if has_signed_zero else x
+
+
+class _SignedComplex(complex):
+    """Python prints `-1j` as `(-0-1j)`, and reads that back with another sign of the zero."""
+
+    def __repr__(self) -> str:
+        return f"complex({self.real}, {self.imag})"
+
+
 def _never(stock: Any, paths: PathObserver, *args: Any) -> bool:
     return False
 
@@ -149,6 +175,7 @@ def _inline(stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwar
 _VARIABLES = "torch._dynamo.variables"
 HOOKS = {
     FUNCTION_CALL: _call_function,
+    "torch._dynamo.output_graph:SubgraphTracer.create_proxy": _create_proxy,
     f"{_VARIABLES}:BuiltinVariable._call_min_max_binary(self, tx, a, b)": _min_or_max,
     f"{_VARIABLES}:BuiltinVariable.call_function(self, tx, args, kwargs)": _call_operator,
     f"{_VARIABLES}.functions:WrapperUserFunctionVariable.call_function(self, tx)": _call_cached,
