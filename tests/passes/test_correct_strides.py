@@ -1,19 +1,27 @@
 """A region's result has eager's real strides, also where fake tensors have others."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fuserope.testing import assert_exact
 
+from support.fallbacks import watching
 from support.marks import every_other
+
+
+def attention(x):
+    tokens = x.flatten(2).transpose(1, 2)[:, None].contiguous()
+    mixed = F.scaled_dot_product_attention(tokens, tokens, tokens).transpose(1, 2).flatten(2)
+    return (mixed.transpose(1, 2).reshape(x.shape) + x) / 2
 
 
 def after_attention(x, weight):
     """At batch 1, the stride of the batch decides whether the convolution is channels-last."""
-    tokens = x.flatten(2).transpose(1, 2)[:, None].contiguous()
-    mixed = F.scaled_dot_product_attention(tokens, tokens, tokens).transpose(1, 2).flatten(2)
-    image = (mixed.transpose(1, 2).reshape(x.shape) + x) / 2
+    image = attention(x)
     return image, F.conv2d(F.silu(F.group_norm(image, 4)) * 2, weight, padding=1)
 
 
@@ -35,6 +43,17 @@ def test_results_keep_their_strides(function, layout, batch, device):
     weight = torch.randn(8, 16, 3, 3, device=device).bfloat16()
     report = assert_exact(function, x, weight, dynamic=batch > 1)
     assert report.glue and not report.missed
+
+
+@pytest.mark.parametrize("place", [0, 1], ids=["out of", "into"])
+def test_strides_pass_through_a_checkpoint(place, device):
+    """Else a kernel is planned for other strides, and is refused when it first runs."""
+    stages = [attention, lambda image: F.silu(F.group_norm(image, 4)) * 2 + 1]
+    stages[place] = partial(checkpoint, stages[place], use_reentrant=False)
+    x = torch.randn(1, 16, 4, 6, device=device).bfloat16().requires_grad_()
+    with watching() as (_, failures):
+        report = assert_exact(lambda x: stages[1](stages[0](x)), x, backward=True)
+    assert report.glue and not failures
 
 
 @torch.no_grad()

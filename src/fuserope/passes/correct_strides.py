@@ -26,13 +26,28 @@ from fuserope.ir.sizes import match_strides, span
 from fuserope.passes.context import Context
 from fuserope.passes.editor import evaluate
 
+_CALLS_BODY = "wrap", "tag_activation_checkpoint"
+"""These higher-order ops call their body on their last arguments, and return its results."""
+_Measured = dict[tuple[int, bool], list[Any]]
+
 
 def correct_strides(flow: Flow, context: Context) -> None:
-    """Edits no node. A fake value keeps its identity and its memory wherever it can."""
-    measured: dict[tuple[int, bool], list[Any]] = {}
-    changed: set[fx.Node] = set()
-    for node in () if is_capturing() else flow.graph.nodes:
-        if stale := not changed.isdisjoint(node.all_input_nodes):
+    """Edits no node. A fake value keeps its identity and its memory wherever it can.
+
+    A checkpoint's body is corrected as a part of the graph around it, whose strides depend on it.
+    """
+    if not (is_capturing() or flow.owner.startswith(_CALLS_BODY)):
+        _correct(flow, set(), {})
+
+
+def _correct(flow: Flow, changed: set[fx.Node], measured: _Measured) -> None:
+    """Adds the nodes whose fake values have changed to `changed`."""
+    for node in flow.graph.nodes:
+        if body := _body(flow, node):
+            if stale := _correct_body(node, body, changed, measured):
+                set_example(node, fx.map_arg(body.graph.output_node().args[0], example))
+            flow.refresh(node)
+        elif stale := not changed.isdisjoint(node.all_input_nodes):
             _follow_arguments(flow, node)
             flow.refresh(node)
         if (trace := flow.facts[node].trace) and _is_safe_to_run(flow, node, trace):
@@ -42,6 +57,21 @@ def correct_strides(flow: Flow, context: Context) -> None:
                 stale |= _adopt(fake, strides, node)
         if stale and tensors_in(example(node)):
             changed.add(node)
+
+
+def _body(flow: Flow, node: fx.Node) -> Flow | None:
+    nested = (flow.children.get(str(x.target)) for x in node.all_input_nodes if x.op == "get_attr")
+    return next((x for x in nested if x and x.owner.startswith(_CALLS_BODY)), None)
+
+
+def _correct_body(caller: fx.Node, body: Flow, changed: set[fx.Node], measured: _Measured) -> bool:
+    """Returns whether one of its results has changed."""
+    for inner, outer in zip(body.graph.find_nodes(op="placeholder")[::-1], caller.args[::-1]):
+        if isinstance(outer, fx.Node) and outer in changed:
+            changed.add(set_example(inner, example(outer)))
+            body.refresh(inner)
+    _correct(body, changed, measured)
+    return not changed.isdisjoint(body.graph.output_node().all_input_nodes)
 
 
 def _follow_arguments(flow: Flow, node: fx.Node) -> None:
