@@ -1,4 +1,4 @@
-"""Common subexpression elimination, for the hoisting passes."""
+"""Common subexpression elimination."""
 
 from __future__ import annotations
 
