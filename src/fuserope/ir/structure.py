@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
 from fuserope.ir import values
@@ -14,7 +14,7 @@ from fuserope.ir.primitives.entry import Movement
 from fuserope.ir.sizes import Hints, product
 from fuserope.ir.values import Unsupported, Value, in_order
 
-_FACTORS = {"mul": slice(2), "addcmul": slice(1, 3)}
+_FACTORS = {"mul": slice(2), "fma": slice(2), "addcmul": slice(1, 3)}
 _SCALINGS = "mul", "div", "div_by_number", "neg", "cast", "reshape", "permute"
 _ADDITIONS = "add", "sub", "add_scaled"
 _MIXING = "complex_mul", "matmul", "matmul_by_two", "depthwise", "max_pool"
@@ -37,22 +37,24 @@ def structure_of(plan: Plan, hints: Hints) -> Structure:
 
 
 def matrix_read(plan: Plan, hints: Hints) -> Value | None:
-    """The sum over a matrix whose result is added back as an outer product, if there is one.
+    """The sum over a matrix whose result is added back as an outer product, if there is one."""
+    return next((read for _, read in rank_one_updates(plan.values, hints)), None)
 
-    That is a rank-one update, as in the delta rule.
-    """
+
+def rank_one_updates(everything: Sequence[Value], hints: Hints) -> Iterator[tuple[Value, Value]]:
+    """Each new matrix, as in the delta rule, with the sum over the old one that went into it."""
     updates: dict[Value, Value] = {}
-    for value in plan.values:
+    for value in everything:
         dense = [x for x in value.args if x.op not in (*values.SCALARS, "expand")]
         if read := _sum_behind_outer_product(value, hints):
-            if value.op == "addcmul":
-                return read
-            updates[value] = read
+            if value.op in ("addcmul", "fma"):
+                yield value, read
+            else:
+                updates[value] = read
         elif value.op in _ADDITIONS and (update := next((x for x in dense if x in updates), None)):
-            return updates[update]
+            yield value, updates[update]
         elif value.op in _SCALINGS and len(dense) == 1 and dense[0] in updates:
             updates[value] = updates[dense[0]]
-    return None
 
 
 def _sum_behind_outer_product(value: Value, hints: Hints) -> Value | None:
@@ -62,7 +64,7 @@ def _sum_behind_outer_product(value: Value, hints: Hints) -> Value | None:
     elif {x.op for x in factors} != {"expand"}:
         return None
     size = hints.of(product(value.shape))
-    sums = (x for x in in_order(factors) if x.op in (*formulas.SUMS, "matmul"))
+    sums = (x for x in in_order(factors) if x.op in (*formulas.SUMS, "matmul", "reduce"))
     reads = (x for x in sums if x.args[0].shape[-1] <= MAX_KEYS and _size(x, hints) == size)
     return next(reads, None)
 

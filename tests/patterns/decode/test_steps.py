@@ -223,9 +223,10 @@ def test_the_tokens_of_one_state_share_a_call(tokens, calls):
     assert_fuses(each_token, *token_inputs(tokens, "cpu"), count=calls)
 
 
-def test_the_tokens_of_one_state_share_a_kernel(kernel_device):
-    report = with_formulas(assert_fuses, each_token, *token_inputs(3, kernel_device), count=1)
-    assert report.fused[0].kernel_source.count("tl.program_id") == 1
+@pytest.mark.parametrize(("tokens", "kernels"), [(3, 1), (7, 3)])
+def test_three_tokens_of_one_state_share_a_kernel(tokens, kernels, kernel_device):
+    report = with_formulas(assert_fuses, each_token, *token_inputs(tokens, kernel_device), count=1)
+    assert report.fused[0].kernel_source.count("tl.program_id") == kernels
 
 
 def returns_the_state(*args):

@@ -1,7 +1,8 @@
 """Cuts a plan into launches where one program cannot hold what a statistic needs or gives.
 
 A group of channels has one program for its statistics, but needs the whole GPU to be normalised.
-And a sum over the results of other rows' statistics must wait for all of them.
+And a sum over the results of other rows' statistics must wait for all of them. A decode
+step of many tokens is cut too, because Triton's compile time grows much faster than its code.
 """
 
 from __future__ import annotations
@@ -11,9 +12,12 @@ from collections.abc import Callable, Sequence
 from fuserope.ir import values
 from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, dense_strides, product, quotient
+from fuserope.ir.structure import rank_one_updates
 from fuserope.ir.values import Value, in_order
 from fuserope.kernels.schedule.loops import needs_loops
 
+MAX_UPDATES = 3
+"""Of one state in one launch."""
 Scratch = Callable[[Value], Value]
 """Gives a new contiguous buffer for a value."""
 
@@ -27,7 +31,7 @@ def stages(
         everything = in_order(store.value for store in stores)
         copies = {x: y for x in everything if _spans_axes(x) and (y := _far_operand(x, layouts))}
         cuts = list(dict.fromkeys(copies.values())) or _first(_cuts(everything, hints))
-        if not cuts:
+        if not (cuts := cuts or _first_tokens(everything, hints)):
             return [*found, stores]
         buffers = {value: scratch(value) for value in cuts}
         shared = {x for x in in_order(cuts) if x.op == "reduce" and not _spans_axes(x)}
@@ -83,6 +87,17 @@ def _cuts(everything: Sequence[Value], hints: Hints) -> list[Value]:
         if value.op == "reduce" and _sums_other_rows(value, hints):
             cuts.append(value.args[0])
     return list(dict.fromkeys(cuts))
+
+
+def _first_tokens(everything: Sequence[Value], hints: Hints) -> list[Value]:
+    """If a state is updated too often: what it is after the first tokens, and their outputs."""
+    states = [state for state, _ in rank_one_updates(everything, hints)]
+    if len(states) <= MAX_UPDATES:
+        return []
+    state = states[MAX_UPDATES - 1]
+    before, size = set(in_order([state])), product(state.shape)
+    sums = (x for x in everything if x.op == "reduce" and product(x.args[0].shape) == size)
+    return [state, *(x for x in sums if x not in before and state not in in_order([x]))]
 
 
 def _is_small(value: Value, group: Value) -> bool:
