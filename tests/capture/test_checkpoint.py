@@ -102,6 +102,16 @@ def test_a_reentrant_checkpoint_runs_first_without_gradients():
     assert_as_eager(step("cpu"), model)
 
 
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_reentrant_checkpoint_adds_the_gradients_of_an_input_that_it_returns(is_argument):
+    def model(x, weight):
+        h = x if is_argument else x.tanh()
+        y, same = checkpoint(lambda h: (h.sin() * h, h), h, use_reentrant=True)
+        return y + same.exp() + h.cos() + (same is h)
+
+    assert_as_eager(step("cpu"), model)
+
+
 def test_a_context_may_change_the_computation():
     def contexts():
         return torch.autocast("cpu"), torch.autocast("cpu")

@@ -19,6 +19,9 @@ def exceptions_in(records):
 @pytest.mark.parametrize(
     "stage",
     [
+        "graph.trace._blank_copy",
+        "graph.trace.as_traced",
+        "graph.trace.Step",
         "graph.translate.Translator.run",
         "patterns.glue.pattern.clusters",
         "regions.pattern.translate",
@@ -37,12 +40,41 @@ def test_a_bug_at_any_stage_is_reported_as_one(stage):
 
 @pytest.mark.parametrize(
     ("function", "shape"),
-    [(lambda x: -(-x).roll(1, 2), (0, 0, 0)), (lambda x: x * torch.add(2, 3.0) + 1, (8,))],
-    ids=["empty", "a sum of numbers"],
+    [
+        (lambda x: -(-x).roll(1, 2), (0, 0, 0)),
+        (lambda x: x * torch.add(2, 3.0) + 1, (8,)),
+        (lambda x: torch.ones_like(x) + torch.zeros_like(x).mT, (0, 3, 3)),
+        (lambda x: x * x.pow(2).mean(1, keepdim=True).rsqrt(), (2, 4, 3, 5)),
+    ],
+    ids=["empty", "a sum of numbers", "empty factories", "a mean of channels"],
 )
-def test_an_odd_program_raises_nothing_inside(function, shape):
-    report = assert_exact(function, torch.randn(shape))
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_odd_program_raises_nothing_inside(function, shape, dynamic):
+    x = torch.randn(shape)
+    if x.dim() == 4:
+        torch._dynamo.mark_static(x, 1)
+    report = assert_exact(function, x, dynamic=dynamic)
     assert not report.missed and not exceptions_in(report.outside)
+
+
+@pytest.mark.filterwarnings("error:fuserope")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * x).masked_fill(x > 0, 70000.0) + 1,
+        lambda x: torch.add(x * x, x, alpha=70000.0),
+        lambda x: x.index_copy_(0, torch.arange(3, dtype=torch.int32), x * 2 + 1),
+        lambda x: F.batch_norm(x.double(), x[0, :, 0].float(), x[1, :, 0].float()).relu(),
+    ],
+    ids=["a filled number overflows", "a factor overflows", "int32 index", "mixed dtypes"],
+)
+def test_what_only_real_tensors_refuse_is_no_internal_error(function):
+    x = torch.randn(3, 4, 5).half()
+    with pytest.raises(RuntimeError) as wanted:
+        function(x)
+    with fuserope.record() as report, pytest.raises(RuntimeError) as got:
+        torch.compile(function, backend="fuserope")(x)
+    assert str(got.value) == str(wanted.value) and report.graphs and not report.missed
 
 
 @torch.no_grad()

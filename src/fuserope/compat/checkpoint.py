@@ -45,9 +45,11 @@ def _call_checkpoint(
     stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     tracer = tx.output.current_tracer
-    inputs = [x.as_proxy() for x in args[1:] if isinstance(x, variables.TensorVariable)]
+    tensors = [x.realize() for x in args[1:] if isinstance(x, variables.TensorVariable)]
+    inputs = [x.as_proxy() for x in tensors]
     reentrant = "use_reentrant" not in kwargs or kwargs["use_reentrant"].as_python_constant()
-    reentrant = reentrant is not False and torch.is_grad_enabled()
+    is_function = reentrant is not False
+    reentrant = is_function and torch.is_grad_enabled()
     if reentrant and not any(x.node.meta["example_value"].requires_grad for x in inputs):
         break_graph(paths, "no input of this reentrant checkpoint needs a gradient")
     if "context_fn" in kwargs and not _only_selects(kwargs["context_fn"]):
@@ -58,6 +60,8 @@ def _call_checkpoint(
     finally:
         _in_reentrant.reset(token)
     node: Any = last_call(tracer, self.value)
+    if is_function and any(x.realize() is y for x in _parts(result) for y in tensors):
+        break_graph(paths, "this reentrant checkpoint returns its input, which gets a new history")
     if reentrant:
         _check_reentrant(paths, tx.output.nn_modules[node.args[0].target], result)
     if tracer.parent:
@@ -78,8 +82,12 @@ def _only_selects(context_fn: Any) -> bool:
     return bool(code and "create_selective_checkpoint_contexts" in (code.co_name, *code.co_names))
 
 
+def _parts(result: Any) -> list[Any]:
+    return list(result.items) if isinstance(result, variables.TupleVariable) else [result]
+
+
 def _check_reentrant(paths: PathObserver, body: fx.GraphModule, result: Any) -> None:
-    parts = result.items if isinstance(result, variables.TupleVariable) else [result]
+    parts = _parts(result)
     if not all(isinstance(x, variables.TensorVariable) or x.is_python_constant() for x in parts):
         break_graph(paths, "this reentrant checkpoint returns tensors that autograd does not see")
     if any(node.target is torch._C._set_grad_enabled for node in body.graph.nodes):

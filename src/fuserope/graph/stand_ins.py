@@ -13,16 +13,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fuserope.graph.examples import call, example
 
 
-def as_traced(node: fx.Node) -> Callable[..., Any]:
-    """The function that a trace of `node` runs on its arguments."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        upsamples = node.target is F.interpolate
-        if upsamples and (copies := _nearest_copies(example(node), *args, **kwargs)):
-            return _repeated(args[0], copies).to(example(node).dtype)
-        return call(node, args, kwargs)
-
-    return run
+def as_traced(node: fx.Node, args: Any, kwargs: Any) -> Callable[[], Any]:
+    """The call that a trace of `node` makes with these arguments."""
+    if node.target is F.interpolate and (copies := _nearest_copies(example(node), *args, **kwargs)):
+        return lambda: _repeated(args[0], copies).to(example(node).dtype)
+    return lambda: call(node, args, kwargs)
 
 
 def _nearest_copies(

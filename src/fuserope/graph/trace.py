@@ -11,6 +11,7 @@ import operator
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -166,6 +167,8 @@ class _OpRecorder(TorchDispatchMode):
         self.steps: list[Step] = []
         self.writes: set[int] = set()
         self.random = False
+        self.bug: Exception | None = None
+        """An exception of the recorder's own. Raised at once, it would pass for the op's."""
 
     def slot(self, tensor: Tensor) -> Slot:
         if id(tensor) not in self.slots:
@@ -177,9 +180,16 @@ class _OpRecorder(TorchDispatchMode):
         if any(map(is_dtensor, tensors_in([*args, *(kwargs or {}).values()]))):
             return NotImplemented  # DTensor goes first, and its ops on the shards come back here
         result = op(*args, **(kwargs or {}))
+        try:
+            self._note(op, args, kwargs or {}, result)
+        except Exception as error:
+            self.bug = self.bug or error
+        return result
+
+    def _note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         parameters = op._schema.arguments
         named = {p.name: p.default_value for p in parameters}
-        named |= {p.name: value for p, value in zip(parameters, args)} | (kwargs or {})
+        named |= {p.name: value for p, value in zip(parameters, args)} | kwargs
         if op is torch.ops.aten._fused_rms_norm.default:  # C++ passes a symbol's address as a size
             named["normalized_shape"] = list(args[0].shape[-len(args[1]) :])
         # In training, batch norm updates its running statistics without declaring it.
@@ -197,7 +207,6 @@ class _OpRecorder(TorchDispatchMode):
         if op.namespace != "prim" and op._schema.name != "aten::size":
             arguments = pytree.tree_map_only(Tensor, self.slot, named)
             self.steps.append(Step(op, arguments, tuple(map(self.slot, tensors_in(result)))))
-        return result
 
 
 class Tracer:
@@ -236,8 +245,7 @@ class Tracer:
         except TypeError:  # an argument that cannot be hashed
             return None
         if not known:
-            run = instead or as_traced(node)
-            self._traces[key] = _record(node, run, arguments, inputs, fakes[0], mode)
+            self._traces[key] = _record(node, instead, arguments, inputs, fakes[0], mode)
         return self._traces[key]
 
 
@@ -266,23 +274,27 @@ def _is_tensor_call(node: fx.Node) -> bool:
 
 
 def _record(
-    node: fx.Node, run: Any, arguments: Any, inputs: list[Tensor], fake: Any, mode: Mode
+    node: fx.Node, instead: Any, arguments: Any, inputs: list[Tensor], fake: Any, mode: Mode
 ) -> Any:
     # Eager's C++ composites are the truth, but several take only static sizes.
     sizes = [n for x in inputs for n in (*x.shape, *x.stride())] + pytree.tree_leaves(arguments)
     symbolic = any(isinstance(n, SYMBOLIC) for n in sizes)
     dispatcher = enable_python_dispatcher if symbolic else nullcontext
-    try:
-        with without_guards(fake.fake_mode), mode.without_autograd(), dispatcher():
-            copies = [with_shard(tensor, _blank_copy(shard(tensor))) for tensor in inputs]
-            args, kwargs = map_aggregate(
-                arguments, lambda x: copies[x.index] if isinstance(x, Slot) else x
-            )
-            with _OpRecorder(list(map(shard, copies))) as recorder:
-                result = run(*args, **kwargs)
-    except Exception:
-        log.debug("cannot trace %s", node.format_node(), exc_info=True)
-        return None
+    with without_guards(fake.fake_mode), mode.without_autograd(), dispatcher():
+        copies = [with_shard(tensor, _blank_copy(shard(tensor))) for tensor in inputs]
+        args, kwargs = map_aggregate(
+            arguments, lambda x: copies[x.index] if isinstance(x, Slot) else x
+        )
+        run = partial(instead, *args, **kwargs) if instead else as_traced(node, args, kwargs)
+        with _OpRecorder(list(map(shard, copies))) as recorder:
+            try:
+                result = run()
+            except Exception:
+                log.debug("cannot trace %s", node.format_node(), exc_info=True)
+                return None
+            finally:
+                if recorder.bug:
+                    raise recorder.bug
     results = tensors_in(result)
     expected = tensors_in(example(node))
     slots = tuple(recorder.slot(shard(x)) for x in results)

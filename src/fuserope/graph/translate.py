@@ -202,13 +202,12 @@ class Translator:
             raise Unsupported(f"its result is {results[0].dtype}")
         if op_name(step.op) == "detach" and self.flow.is_tracked(node):
             # Factories such as `empty_like` detach their own result, which has no history.
-            held = slots[step.arguments["self"].index].buffer.value
+            held = _computed(slots, step.arguments["self"]).buffer.value
             if not held or held.op not in ("nothing", "full"):
                 raise Unsupported("it detaches from autograd")
 
         def operand(slot: Slot, base: Value | None = None) -> Operand:
-            if (tensor := slots.get(slot.index)) is None:
-                raise Unsupported("it uses a tensor that no rule computes")
+            tensor = _computed(slots, slot)
             if fakes[slot.index].device != results[0].device and tensor.buffer.literal is None:
                 raise Unsupported("its tensors are on different devices")
             dtype = real_dtype(fakes[slot.index])
@@ -229,11 +228,11 @@ class Translator:
             return made
 
         if step.op._schema.is_mutable:
-            target = slots[step.arguments["out" if "out" in step.arguments else "self"].index]
+            target = _computed(slots, step.arguments["out" if "out" in step.arguments else "self"])
             self._write(target, apply()[0], node)
             slots[step.results[0].index] = target
         elif rule.kind == Kind.VIEW:
-            source = slots[parent := step.arguments["self"].index]
+            source, parent = _computed(slots, step.arguments["self"]), step.arguments["self"].index
             for i, slot in enumerate(step.results):
                 view = partial(lambda i, base: apply(base)[i], i)
                 offset = source.offset + _offset(fakes[slot.index]) - _offset(fakes[parent])
@@ -263,6 +262,12 @@ class Translator:
     def _credit(self, node: fx.Node, made: Iterable[Value]) -> None:
         for value in values.in_order(made, lambda v: () if v in self.origins else v.args):
             self.origins.setdefault(value, node)
+
+
+def _computed(slots: dict[int, _Tensor], slot: Slot) -> _Tensor:
+    if slot.index not in slots:
+        raise Unsupported("it uses a tensor that no rule computes")
+    return slots[slot.index]
 
 
 def _has_no_dimension(step: Step, fakes: Sequence[Tensor]) -> bool:

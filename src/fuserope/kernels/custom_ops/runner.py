@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fuserope import conditions
-from fuserope.compat.dispatch import real_execution
+from fuserope.compat.dispatch import autocast_off, real_execution
 from fuserope.compat.value_guards import is_capturing
 from fuserope.conditions import Conditions
 from fuserope.ir.plan import Layout, Plan
@@ -153,8 +154,21 @@ class Runner:
         except Unsupported:
             raise
         except Exception as error:
+            if refusal := self._error_of_original(plan, operands):
+                raise Unsupported(f"PyTorch itself refuses it: {refusal}") from None
             log.debug("%s failed", self.name, exc_info=True)
             return Variant(lowered, bind, (reason, f"{type(error).__name__}: {error}"))
+
+    def _error_of_original(self, plan: Plan, at: Operands) -> RuntimeError | None:
+        """Fake tensors pass some calls that real ones refuse. The program then raises anyway."""
+        with suppress(Exception), autocast_off():  # the caller has an error of ours to report
+            given = random_inputs(plan, Hints(at.sizes), at.device, 0, at.misaligned)
+            try:
+                self.original(*given, *at.numbers, *at.sizes[: plan.symbols])
+            except RuntimeError as error:
+                ours = isinstance(self.original, Reference)
+                return None if ours or isinstance(error, torch.OutOfMemoryError) else error
+        return None
 
     def _as_torch_ops(self, sizes: Sequence[int]) -> Binding:
         return Binding(Reference(self.plan))

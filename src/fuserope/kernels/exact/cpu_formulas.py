@@ -29,7 +29,7 @@ COMPLEX_VECTOR = 8
 def cpu_candidates(value: Value, hints: Hints) -> list[Any]:
     """For these sizes, and the current number of threads."""
     if value.op in (*formulas.SUMS, "mean"):
-        return _orders(value)
+        return _orders(value, hints)
     if value.op == "complex_mul":
         return _tails(value, hints)
     return [formulas.TRUE_DIVISION] if value.op == "div_by_number" else []
@@ -41,7 +41,7 @@ def reads_other_dtypes(value: Value) -> bool:
     return value.dtype in STORED and any(not x.args and x.op != "table" for x in unknown)
 
 
-def _orders(value: Value) -> list[Cascade]:
+def _orders(value: Value, hints: Hints) -> list[Cascade]:
     """`SumKernel.cpp`. Threads never share a row, and take columns in runs of 128 bytes."""
     (x,), (strides,) = value.args, value.attrs
     if x.dtype.itemsize == 2 or not isinstance(x.shape[-1], int) or x.shape[-1] > MAX_ROW:
@@ -50,7 +50,8 @@ def _orders(value: Value) -> list[Cascade]:
         lanes = (size // x.dtype.itemsize for size in _VECTOR_BYTES)
         return [Cascade(count) for count in lanes if count <= x.shape[-1]]
     kept = [(size, stride) for size, stride in zip(x.shape[:-1], strides) if size != 1]
-    return [Cascade(0)] if kept[-1:] == [(columns(value), 1)] and columns(value) % 32 == 0 else []
+    width = columns(value, hints)
+    return [Cascade(0)] if kept[-1:] == [(width, 1)] and width % 32 == 0 else []
 
 
 def _tails(value: Value, hints: Hints) -> list[Tail]:

@@ -63,7 +63,7 @@ def _general_order(value: Value, rows: int, hints: Hints) -> Order | None:
     return order and replace(order, head=vector, tail=vector)
 
 
-def columns(value: Value, hints: Hints = _NO_SIZES) -> int:
+def columns(value: Value, hints: Hints) -> int:
     """If a statistic runs down the columns of dense matrices, how many one has. Otherwise 1."""
     if value.op not in (*SUMS, "mean", "norm2", *MOMENTS):
         return 1
