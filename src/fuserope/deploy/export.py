@@ -15,11 +15,8 @@ from fuserope.deploy.make_portable import check_storable, keeps_gradient_order, 
 from fuserope.graph.examples import example, refresh_examples
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context, Pass
-from fuserope.passes.correct_strides import correct_strides
-from fuserope.passes.definitions import inline_definitions
 from fuserope.passes.fuse import fuse
-from fuserope.passes.localise import localise
-from fuserope.passes.pipeline import BEFORE_GLUE, HOISTS, run_passes, undone_on_error
+from fuserope.passes.pipeline import BEFORE_GLUE, FIRST, HOISTS, run_passes, undone_on_error
 from fuserope.passes.snapshot import Snapshot
 from fuserope.report.recording import reported
 
@@ -40,14 +37,8 @@ def rewrite(
     if all(example(node) is None for node in given.graph.nodes):
         raise ValueError("the graph has no fake values; trace it with `make_fx` or `torch.export`")
     layouts = BEFORE_GLUE if context.options.glue else []
-    passes: list[Pass] = [
-        correct_strides,
-        inline_definitions,
-        localise,
-        *HOISTS,
-        *layouts,
-        partial(fuse, checks=[check_storable, keeps_gradient_order(given)]),
-    ]
+    checked = partial(fuse, checks=[check_storable, keeps_gradient_order(given)])
+    passes: list[Pass] = [*FIRST, *HOISTS, *layouts, checked]
     module = rewritten_copy(given, passes, context)
     return with_graph(program, module) if isinstance(program, ExportedProgram) else module
 

@@ -43,9 +43,7 @@ def why_inductor_wins(info: GraphInfo, found: Extraction) -> tuple[fx.Node, str]
     """The node that decides it, and how."""
     rotations, values = rotations_of(found.region), found.plan.values
     size = sum(numel(seed) for rotation in rotations for seed in rotation.ends)
-    if size < LARGE_ELEMENTS:
-        return None
-    if any(value.op == "complex_mul" for value in values):
+    if size < LARGE_ELEMENTS or any(value.op == "complex_mul" for value in values):
         return None
     for rotation in rotations:
         if _channels_are_apart(rotation):
@@ -94,6 +92,5 @@ def _neighbours(info: GraphInfo, found: Extraction) -> dict[fx.Node, int]:
 
 def _fuses(info: GraphInfo, node: fx.Node, tags: set[torch.Tag]) -> bool:
     """Copies aside: after a rotation they repeat K for more heads, which costs Inductor as much."""
-    trace = info.flow.facts[node].trace
-    ops = [step.op for step in trace.steps if op_name(step.op) != "clone"] if trace else []
+    ops = [step.op for step in info.flow.facts[node].steps if op_name(step.op) != "clone"]
     return bool(ops) and all(tags.intersection(op.tags) for op in ops)

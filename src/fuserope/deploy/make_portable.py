@@ -15,7 +15,7 @@ from fuserope.autograd.accumulation import Accumulation
 from fuserope.autograd.rules import needs_gradient
 from fuserope.compat.tracing import graph_modules
 from fuserope.deploy.stored_ops import MAX_RESULTS, portable_call
-from fuserope.graph.examples import example, set_example, tensors_in
+from fuserope.graph.examples import example, is_fractional, set_example, tensors_of
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.walk import reached
 from fuserope.ir.plan import STEPS
@@ -36,7 +36,7 @@ def make_portable(root: fx.GraphModule, differentiable: bool) -> None:
             node.target, node.args = portable_call(runner, node.args, differentiable)
             if runner.plan.written:
                 continue
-            if len(results := tensors_in(example(node))) == 1:
+            if len(results := tensors_of(node)) == 1:
                 with graph.inserting_after(node):
                     first = graph.call_function(operator.getitem, (node, 0))
                 first.meta = dict(node.meta)
@@ -57,11 +57,7 @@ def keeps_gradient_order(given: fx.GraphModule) -> Check:
 
     def users(node: fx.Node) -> Iterator[fx.Node]:
         passing = (user for user in node.users if user.target is not torch.ops.aten.detach.default)
-        return (
-            x
-            for x in passing
-            if any(y.is_floating_point() or y.is_complex() for y in tensors_in(example(x)))
-        )
+        return (user for user in passing if any(map(is_fractional, tensors_of(user))))
 
     def check(info: GraphInfo, found: Extraction) -> None:
         graph = info.flow.graph

@@ -16,7 +16,7 @@ from torch import fx
 
 from fuserope.graph.examples import example
 from fuserope.graph.flow import storages
-from fuserope.graph.walk import reached
+from fuserope.graph.walk import nodes_from, reached
 
 aten = torch.ops.aten
 
@@ -59,7 +59,7 @@ def _move_up(scatter: fx.Node, previous: fx.Node) -> None:
     Inductor moves each node next to its user, which puts readers of K before the write of V.
     """
     needed = set(reached([scatter], lambda x: (y for y in x.all_input_nodes if y >= previous)))
-    between = list(reached([previous.next], lambda x: [x.next] if x < scatter else []))
+    between = itertools.takewhile(lambda x: x <= scatter, nodes_from(previous))
     readers = set(scatter.all_input_nodes[0].users) - needed
     if previous not in needed and not any(x.is_impure() or x in readers for x in between):
         for node in sorted(needed, reverse=True):

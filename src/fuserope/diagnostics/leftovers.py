@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from torch import Tensor, fx
 
 from fuserope.compat.logs import ending_break
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.source_lines import missed, target_name
 from fuserope.graph.trace import is_unpacking
-from fuserope.graph.walk import reached
+from fuserope.graph.walk import nodes_from, reached
 from fuserope.ir.remarks import Missed, Reason
 from fuserope.regions.region import Refusal
 
@@ -121,21 +121,16 @@ class Leftovers:
 
     def _neighbours(self, call: fx.Node, direction: str) -> Iterator[fx.Node]:
         """The nodes from `call` up to the nearest matrix product or attention."""
-        node = call
-        for _ in range(_SEARCH_LIMIT):
-            node = getattr(node, direction)
-            if node not in self.flow.facts or self._is_large_op(node):
-                return
-            yield node
+        nearby = itertools.islice(nodes_from(call, direction), _SEARCH_LIMIT)
+        return itertools.takewhile(lambda node: not self._is_large_op(node), nearby)
 
     def _is_large_op(self, node: fx.Node) -> bool:
         ops = self.info.of(node).ops or [target_name(node)]  # a call on DTensors has no trace
         return any(name in op for op in ops for name in _LARGE_OPS)
 
     def _is_custom(self, node: fx.Node) -> bool:
-        trace = self.flow.facts[node].trace
-        foreign = trace and any(step.op.namespace != "aten" for step in trace.steps)
-        return bool(foreign) or node in self.flow.opaque
+        foreign = any(step.op.namespace != "aten" for step in self.flow.facts[node].steps)
+        return foreign or node in self.flow.opaque
 
     def _is_boundary(self, node: fx.Node) -> bool:
         return self._is_large_op(node) or self._is_custom(node) or self.info.is_cache_write(node)
@@ -146,7 +141,7 @@ class Leftovers:
         if node in self.calls or not (isinstance(rows, Tensor) and numel(sources[0]) >= size):
             return False
         if self._is_custom(node):  # it looks like one if it takes a tensor and weights
-            weights = tensors_in([example(source) for source in sources[1:]])
+            weights = tensors_of(*sources[1:])
             alike = numel(node) == numel(sources[0]) and all(x.dim() <= 1 for x in weights)
             alike = alike and not self.flow.facts[node].writes
             return alike and all(x.is_floating_point() for x in (rows, *weights))
@@ -165,12 +160,9 @@ class Leftovers:
             sources = self.info.sources(node)
             cut = is_unpacking(node) or (self.info.is_view(node) and sources)
             part = cut and numel(node) < numel(sources[0])
-            tracked = any(x.requires_grad for x in tensors_in([example(x) for x in sources]))
-            if (
-                tracked
-                and self.flow.facts[node].mode.grad
-                and (part or self.flow.facts[node].writes)
-            ):
+            facts = self.flow.facts[node]
+            tracked = any(x.requires_grad for x in tensors_of(*sources))
+            if tracked and facts.mode.grad and (part or facts.writes):
                 return f"of {name}: it takes part of a tensor, and gradients are needed", node
         if len(path) == 1 and self.info.is_cache_write(path[0]):
             return "it writes no result of the rotation as it stands", path[0]

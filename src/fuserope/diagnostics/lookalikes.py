@@ -8,12 +8,19 @@ That is a guess, so its remark is advisory.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import fx, nn
 
-from fuserope.diagnostics.near_miss import ancestors, factors_of, main_ancestors, moves_channels
-from fuserope.graph.examples import example, tensors_in
+from fuserope.diagnostics.near_miss import (
+    ancestors,
+    explain,
+    factors_of,
+    main_ancestors,
+    moves_channels,
+    untraceable_sums,
+)
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
@@ -26,7 +33,13 @@ _PRODUCTS = {"mm", "addmm", "bmm", "convolution"}
 _ADVICE = "If it is RoPE, spell this step with slices, negation, cat, stack, flip or roll."
 
 
-def explain_lookalike(info: GraphInfo, doubt: Doubt) -> Missed | None:
+def near_misses(info: GraphInfo, doubts: Iterable[Doubt]) -> list[Missed]:
+    """One remark for each of the `doubts` that has an explanation, and for untraceable sums."""
+    misses = (explain(info, doubt) or _explain_lookalike(info, doubt) for doubt in doubts)
+    return [*filter(None, misses), *untraceable_sums(info)]
+
+
+def _explain_lookalike(info: GraphInfo, doubt: Doubt) -> Missed | None:
     steps = _complex_steps if example(doubt.seed).is_complex() else _real_steps
     for between in () if doubt.refutation else steps(info, doubt.seed):
         for node in sorted(between, reverse=True):
@@ -100,4 +113,4 @@ def _is_learned(info: GraphInfo, node: fx.Node) -> bool:
 
 
 def _shape(node: fx.Node) -> tuple[int, ...]:
-    return tuple(n for tensor in tensors_in(example(node)) for n in concrete(tensor.shape))
+    return tuple(n for tensor in tensors_of(node) for n in concrete(tensor.shape))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor, fx
 
 from fuserope.compat.tracing import FakeTensor
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
@@ -17,6 +17,7 @@ from fuserope.graph.source_lines import missed, target_name
 from fuserope.ir.remarks import Missed, Reason
 from fuserope.patterns.rope.pattern import ADVICE
 from fuserope.patterns.rope.rotations import LINEAR, MAX_CONE, Doubt
+from fuserope.regions.growth import gathers
 from fuserope.regions.pattern import advice_on
 
 _SEARCH = 4 * MAX_CONE
@@ -154,15 +155,9 @@ def main_ancestors(info: GraphInfo, start: fx.Node) -> list[fx.Node]:
 
 def moves_channels(info: GraphInfo, node: fx.Node) -> bool:
     about, sources = info.of(node), info.sources(node)
-    if about.kind & Kind.JOIN or about.ops & {
-        "roll",
-        "flip",
-        "index",
-        "index_select",
-        "gather",
-    }:
+    if about.kind & Kind.JOIN or about.ops & {"roll", "flip"} or gathers(about.ops):
         return True
-    results = tensors_in(example(node))
+    results = tensors_of(node)
     cuts = about.ops & {"slice", "split", "split_with_sizes", "unbind", "select"}
     return bool(
         cuts

@@ -9,21 +9,20 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.dispatch import real_execution
-from fuserope.graph.examples import call, example, tensors_in
+from fuserope.compat.symbols import hint
+from fuserope.graph.examples import call, example, tensors_of
 from fuserope.graph.flow import Flow
 from fuserope.graph.operands import concrete
-from fuserope.graph.rules import op_name
 from fuserope.graph.trace import is_unpacking
+from fuserope.graph.walk import reached
 
 MAX_ELEMENTS = 16384
 MAX_NODES = 32
 
 
-def constant(
-    flow: Flow, node: fx.Node, limit: int = MAX_ELEMENTS
-) -> tuple[Tensor, list[Any]] | None:
+def constant(flow: Flow, node: fx.Node) -> tuple[Tensor, list[Any]] | None:
     """The value of `node`, and the symbolic sizes for whose traced values it holds."""
-    if (recipe := _recipe(flow, node, limit)) is None:
+    if (recipe := _recipe(flow, node)) is None:
         return None
     known: dict[fx.Node, Any] = {}
     used: list[Any] = []
@@ -41,26 +40,20 @@ def constant(
         return known[node].cpu(), used
 
 
-def _recipe(flow: Flow, node: fx.Node, limit: int) -> set[fx.Node] | None:
-    found: set[fx.Node] = set()
-    pending = [node]
-    while pending:
-        step = pending.pop()
-        facts, results = flow.facts[step], tensors_in(example(step))
-        if not results:
-            sizes = example(step) if isinstance(example(step), tuple) else [example(step)]
-            if not all(
-                isinstance(n, int) or (isinstance(n, torch.SymInt) and n.node.hint is not None)
-                for n in sizes
-            ):
-                return None
-        elif step not in found:
+def _recipe(flow: Flow, node: fx.Node) -> list[fx.Node] | None:
+    """The nodes whose tensors `node` is computed from, or None if one of them is no constant."""
+    found: list[fx.Node] = []
+    for step in reached([node], lambda x: x.all_input_nodes if tensors_of(x) else ()):
+        facts, results = flow.facts[step], tensors_of(step)
+        if results:
             computed = is_unpacking(step) or (facts.trace and facts.pure)
-            blank = facts.trace and any("empty" in op_name(s.op) for s in facts.trace.steps)
-            small = all(math.prod(concrete(x.shape)) <= limit for x in results)
-            written = flow.is_written(step)
-            if not computed or blank or written or not small or len(found) == MAX_NODES:
-                return None
-            found.add(step)
-            pending += step.all_input_nodes
+            blank = any("empty" in op for op in facts.ops)
+            small = all(math.prod(concrete(x.shape)) <= MAX_ELEMENTS for x in results)
+            known = computed and small and not (blank or flow.is_written(step))
+            found.append(step)
+        else:
+            sizes = example(step) if isinstance(example(step), tuple) else [example(step)]
+            known = all(isinstance(n, int | torch.SymInt) and hint(n) is not None for n in sizes)
+        if not known or len(found) > MAX_NODES:
+            return None
     return found

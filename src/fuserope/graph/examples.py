@@ -71,6 +71,15 @@ def tensors_in(value: Any) -> list[Tensor]:
     return []
 
 
+def tensors_of(*nodes: fx.Node) -> list[Tensor]:
+    """The fake tensors that `nodes` return."""
+    return tensors_in(list(map(example, nodes)))
+
+
+def is_fractional(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
 def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
     """Run a `call_function` or `call_method` node on the given values."""
     if _is_idle_dropout(node):
@@ -151,7 +160,7 @@ def _undo_false_copies(graph: fx.Graph) -> None:
     """Gives an idle dropout, and the views of it, the memory that they have in eager."""
     copies: dict[int, Tensor] = {}  # held, so that no other storage gets the key
     for node in (n for n in graph.nodes if n.op in ("call_function", "call_method")):
-        old = tensors_in(example(node))
+        old = tensors_of(node)
         if old and _is_idle_dropout(node):
             fake = example(node.all_input_nodes[0])
             if not isinstance(fake, FakeTensor) or storage_key(fake) == storage_key(old[0]):

@@ -6,12 +6,12 @@ with no edge to show it. Fake storages reveal the aliasing, and traces reveal th
 
 from __future__ import annotations
 
-import functools
 import operator
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -26,9 +26,10 @@ from fuserope.compat.tracing import (
     inner_tensors,
     storage_key,
 )
-from fuserope.graph.examples import example, is_item, reads_metadata, tensors_in
+from fuserope.graph.examples import example, is_item, reads_metadata, tensors_in, tensors_of
+from fuserope.graph.rules import op_name
 from fuserope.graph.source_lines import target_name
-from fuserope.graph.trace import Mode, Trace, Tracer, is_unpacking, tensor_arguments
+from fuserope.graph.trace import Mode, Step, Trace, Tracer, is_unpacking, tensor_arguments
 
 Storage = int
 
@@ -52,6 +53,15 @@ class Facts:
     writes: frozenset[Storage]
     pure: bool
     """Known to write nothing, draw no random numbers, and change no mode."""
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return self.trace.steps if self.trace else ()
+
+    @cached_property
+    def ops(self) -> list[str]:
+        """The names of its ATen ops, without overloads and in-place marks."""
+        return [op_name(step.op) for step in self.steps]
 
 
 def storages(node: fx.Node) -> frozenset[Storage]:
@@ -107,14 +117,17 @@ class Flow:
         """Take in a node, whose example value is set."""
         self._alive.append(example(node))
         reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
-        stale = any(node <= self._stale.get(id(x), node.prev) for x in _tensors_near(node))
+        stale = any(
+            node <= self._stale.get(id(x), node.prev)
+            for x in tensors_of(node, *node.all_input_nodes)
+        )
         stale |= not self._rebound.isdisjoint(reads | storages(node))
         plain = is_unpacking(node) or reads_metadata(node) or is_item(node)
         trace = None if stale or plain else self.tracer.trace(node, mode)
         if trace:
             sources = tensor_arguments(node)
             writes = frozenset[Storage]().union(*(storages(sources[i]) for i in trace.writes))
-            pure = not (writes or trace.random or _has_hidden_effects(trace))
+            pure = not writes and trace.is_deterministic("aten", "prims")
         elif self._is_opaque(node, mode):
             writes, pure = reads, False
             self.opaque.add(node)
@@ -130,7 +143,7 @@ class Flow:
         if not trace and not is_unpacking(node):
             self._foreign |= {
                 storage_key(inner): inner.dtype
-                for tensor in tensors_in(example(node))
+                for tensor in tensors_of(node)
                 for inner in inner_tensors(tensor)
                 if storage_key(inner) not in reads
             }
@@ -152,12 +165,11 @@ class Flow:
 
     def erase(self, node: fx.Node) -> None:
         """Remove a node that has no users, from the graph too."""
-        for storage in self.facts.pop(node).writes:
-            self.writers[storage].remove(node)
+        self.declare_read_only(node)
+        del self.facts[node]
         for storage in storages(node):
             if self.creators.get(storage) is node:
                 del self.creators[storage]
-        self.opaque.discard(node)
         self.graph.erase_node(node)
 
     def is_repeatable(self, node: fx.Node) -> bool:
@@ -165,15 +177,16 @@ class Flow:
         facts = self.facts[node]
         if not facts.trace:
             return facts.pure and node.op.startswith("call")
-        return not facts.trace.random and all(
-            step.op.namespace == "aten" and "assert" not in step.op.name()
-            for step in facts.trace.steps
-        )
+        return facts.trace.is_deterministic("aten")
 
     def is_tracked(self, node: fx.Node) -> bool:
         """Whether autograd records what `node` does to one of its arguments."""
         given = (example(source) for source in tensor_arguments(node))
         return self.facts[node].mode.grad and any(tensor.requires_grad for tensor in given)
+
+    def same_grad_mode(self, a: fx.Node, b: fx.Node) -> bool:
+        x, y = self.facts[a].mode, self.facts[b].mode
+        return (x.grad, x.inference) == (y.grad, y.inference)
 
     def writes_between(self, storage: Storage, start: fx.Node, end: fx.Node) -> list[fx.Node]:
         """The nodes strictly between the two that may write to `storage`."""
@@ -196,6 +209,10 @@ class Flow:
     def is_written(self, node: fx.Node) -> bool:
         """Whether any node of the graph writes to the memory of `node`."""
         return any(self.writers.get(storage) for storage in storages(node))
+
+    def writers_of(self, node: fx.Node) -> list[fx.Node]:
+        """The nodes that write to the memory of `node`."""
+        return [writer for storage in storages(node) for writer in self.writers.get(storage, ())]
 
     def is_foreign(self, storage: Storage) -> bool:
         """Whether code outside the graph may hold this memory: an input, or an unknown result."""
@@ -225,7 +242,7 @@ class Flow:
     def _may_write(self, node: fx.Node, mode: Mode) -> bool:
         if is_conversion(node):
             return False
-        distributed = any(map(is_dtensor, _tensors_near(node)))
+        distributed = any(map(is_dtensor, tensors_of(node, *node.all_input_nodes)))
         if distributed and (trace := self.tracer.trace(node, mode, shards=True)):
             return bool(trace.writes)
         if isinstance(node.target, OpOverload):
@@ -250,18 +267,6 @@ class Flow:
         return self.children.get(name)
 
 
-def _tensors_near(node: fx.Node) -> list[torch.Tensor]:
-    return tensors_in([example(n) for n in (node, *node.all_input_nodes)])
-
-
-def _has_hidden_effects(trace: Trace) -> bool:
-    """Assertions, collectives and other libraries' ops may do more than their schema says."""
-    return any(
-        step.op.namespace not in ("aten", "prims") or "assert" in step.op.name()
-        for step in trace.steps
-    )
-
-
 def _is_bookkeeping(node: fx.Node) -> bool:
     """Unpacking a tuple, reading a shape or a scalar, or arithmetic on sizes."""
     if is_unpacking(node) or reads_metadata(node) or is_item(node) or node.target is getattr:
@@ -269,11 +274,11 @@ def _is_bookkeeping(node: fx.Node) -> bool:
     if getattr(node.target, "__name__", "") == "_log_api_usage_once":
         return True
     return isinstance(example(node), (*SYMBOLIC, int, float)) and not any(
-        tensors_in(example(source)) for source in node.all_input_nodes
+        tensors_of(source) for source in node.all_input_nodes
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def _changes_shape(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor, fx
 
-from fuserope.compat.tracing import pytree
-from fuserope.graph.examples import example, reads_metadata, tensors_in
+from fuserope.graph.examples import example, is_fractional, reads_metadata, tensors_of
 from fuserope.graph.flow import Facts, Flow, Storage, storages
 from fuserope.graph.operands import concrete
-from fuserope.graph.rules import Kind, op_name, rule_for
+from fuserope.graph.rules import Kind, rule_for
 from fuserope.graph.source_lines import target_name
-from fuserope.graph.trace import Slot, Trace, is_unpacking, tensor_arguments
+from fuserope.graph.trace import Trace, is_unpacking, slots_in, tensor_arguments
 from fuserope.graph.translate import Translator
 from fuserope.ir.plan import MAX_WIDTH
 from fuserope.ir.primitives.formulas import CONTRACTIONS, REDUCTIONS
@@ -52,11 +51,7 @@ class NodeInfo:
 
 
 def numel(node: fx.Node) -> int:
-    return sum(math.prod(concrete(tensor.shape)) for tensor in tensors_in(example(node)))
-
-
-def _is_fractional(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
+    return sum(math.prod(concrete(tensor.shape)) for tensor in tensors_of(node))
 
 
 def _why_excluded(about: NodeInfo, trace: Trace) -> str:
@@ -101,7 +96,7 @@ class GraphInfo:
         if node.meta.get("unbacked_bindings"):
             return NodeInfo(problem="the size of its result depends on data")
         # An index or a mask may be a constant for one node and not for its like.
-        indexed = any(not _is_fractional(x) for x in facts.trace.tensors)
+        indexed = any(not is_fractional(x) for x in facts.trace.tensors)
         several = not isinstance(example(node), Tensor)  # it matters which of them are used
         key = node if indexed or several else (id(facts.trace), self.flow.is_tracked(node))
         if key not in self._known:
@@ -120,8 +115,12 @@ class GraphInfo:
         """Whether it returns memory of its arguments, without touching any."""
         return self.of(node).is_view
 
+    def working(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
+        """Those of `nodes` that are not views."""
+        return [node for node in nodes if not self.is_view(node)]
+
     def is_cache_write(self, node: fx.Node) -> bool:
-        floats = [x for x in tensors_in([example(n) for n in node.all_input_nodes]) if x.dim() > 1]
+        floats = [x for x in tensors_of(*node.all_input_nodes) if x.dim() > 1]
         copies = self.of(node).ops & _COPIES and any(x.is_floating_point() for x in floats)
         return bool(copies) and any(map(self.flow.is_foreign, self.flow.facts[node].writes))
 
@@ -170,7 +169,7 @@ class GraphInfo:
         return source in self.sources(user) or source not in tensor_arguments(user)
 
     def _learn(self, node: fx.Node, trace: Trace) -> NodeInfo:
-        ops = frozenset(op_name(step.op) for step in trace.steps)
+        ops = frozenset(self.flow.facts[node].ops)
         rules = [(step, rule_for(step.op)) for step in trace.steps]
         try:
             translator = Translator(self.flow, None)
@@ -182,10 +181,10 @@ class GraphInfo:
         except Unsupported as problem:
             return NodeInfo(ops=ops, problem=str(problem))
         made = [trace.tensors[slot.index] for step in trace.steps for slot in step.results]
-        fractional = all(map(_is_fractional, tensors_in(example(node)) or made[-1:]))
+        fractional = all(map(is_fractional, tensors_of(node) or made[-1:]))
         kind = Kind.NONE if fractional else Kind.INTEGER
         for step, rule in rules:  # the work on an index inside a call does not count
-            if rule and (not fractional or _is_fractional(trace.tensors[step.results[0].index])):
+            if rule and (not fractional or is_fractional(trace.tensors[step.results[0].index])):
                 kind |= rule.kind
         if any(v.op == "select" and v.dtype.is_floating_point for v in translator.origins):
             kind |= Kind.LOGIC
@@ -200,10 +199,6 @@ class GraphInfo:
         if target_name(node) == "interpolate":
             kind |= Kind.GLUE
         used = [step.arguments for step, rule in rules if rule and rule.kind != Kind.BLANK]
-        slots = [
-            leaf for leaf in pytree.tree_leaves([used, trace.results]) if isinstance(leaf, Slot)
-        ]
-        why = _HIDDEN.get(target_name(node)) or "it addresses memory directly" * (
-            "as_strided" in ops
-        )
-        return NodeInfo(kind, ops, why, frozenset(slot.index for slot in slots))
+        data = frozenset(slot.index for slot in slots_in([used, trace.results]))
+        why = "it addresses memory directly" if "as_strided" in ops else ""
+        return NodeInfo(kind, ops, _HIDDEN.get(target_name(node), why), data)

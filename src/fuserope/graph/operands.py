@@ -44,6 +44,14 @@ def free_symbols(*values: Any) -> set[sympy.Symbol]:
     }
 
 
+def real_zeros(fake: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Zeros in the layout that `fake` had while tracing. Call it under `real_execution`."""
+    shape, strides = concrete((fake.shape, fake.stride()))
+    count = max(sizes.span(shape, strides), 0)
+    memory = torch.zeros(count, dtype=dtype or fake.dtype, device=fake.device)
+    return memory.as_strided(shape, strides)
+
+
 class Symbols:
     """Renames torch's size symbols in order of use, so that equal regions give equal plans.
 

@@ -8,7 +8,7 @@ import re
 import torch
 from torch import fx
 
-from fuserope.ir.remarks import Location, Missed, Reason
+from fuserope.ir.remarks import Hoisted, Location, Missed, Reason
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+), in .*(?:\n {4}(?P<code>.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -52,6 +52,10 @@ def missed(node: fx.Node, reason: Reason, detail: str, advice: str, *others: fx.
     lines = dict.fromkeys(location(other) for other in sorted(others) if other.op != "placeholder")
     related = tuple(line for line in lines if line != here)
     return Missed(here, module_path(node), reason, node.name, detail, advice, related)
+
+
+def hoisted(node: fx.Node, what: str, removed: int) -> Hoisted:
+    return Hoisted(location(node), module_path(node), what, removed)
 
 
 def target_name(node: fx.Node) -> str:

@@ -30,7 +30,7 @@ from fuserope.compat.tracing import (
     storage_key,
     without_guards,
 )
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_in, tensors_of
 from fuserope.graph.stand_ins import as_traced
 
 log = logging.getLogger("fuserope.trace")
@@ -104,6 +104,15 @@ class Trace:
     """The positions of the tensor arguments whose memory is written."""
     random: bool
 
+    def is_deterministic(self, *namespaces: str) -> bool:
+        """Whether it draws no random numbers, asserts nothing, and has only ops of `namespaces`.
+
+        Collectives and other libraries' ops may do more than their schema says.
+        """
+        ops = (step.op for step in self.steps)
+        known = all(op.namespace in namespaces and "assert" not in op.name() for op in ops)
+        return known and not self.random
+
 
 _PLAIN = frozenset([int, str, type(None), Slot, torch.dtype])
 
@@ -111,6 +120,10 @@ _PLAIN = frozenset([int, str, type(None), Slot, torch.dtype])
 def tensor_arguments(node: fx.Node) -> list[fx.Node]:
     """The distinct nodes that give `node` a tensor, in order of appearance."""
     return [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
+
+
+def slots_in(arguments: Any) -> list[Slot]:
+    return [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Slot)]
 
 
 def is_unpacking(node: fx.Node) -> bool:
@@ -225,7 +238,7 @@ class Tracer:
         """
         sources = tensor_arguments(node)
         inputs = [example(source) for source in sources]
-        fakes = inputs + tensors_in(example(node))
+        fakes = inputs + tensors_of(node)
         fakes = list(map(shard, fakes)) if shards else fakes
         if not _is_tensor_call(node) or not fakes or not all(map(_is_plain, fakes)):
             return None
@@ -296,7 +309,7 @@ def _record(
                 if recorder.bug:
                     raise recorder.bug
     results = tensors_in(result)
-    expected = tensors_in(example(node))
+    expected = tensors_of(node)
     slots = tuple(recorder.slot(shard(x)) for x in results)
     if expected and list(map(_kind, results)) != list(map(_kind, expected)):
         # Guards that came later can make `x[:n]` all of `x`. Dynamo's spelling of the size holds.

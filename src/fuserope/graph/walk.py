@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Node = TypeVar("Node")
 
@@ -18,3 +18,9 @@ def reached(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]])
             if other not in seen:
                 seen.add(other)
                 queue.append(other)
+
+
+def nodes_from(node: Any, direction: str = "next") -> Iterator[Any]:
+    """The nodes after `node` in its graph's order, or with "prev" those before it."""
+    while (node := getattr(node, direction)).op != "root":
+        yield node

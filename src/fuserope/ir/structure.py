@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 
 from fuserope.ir import values
@@ -119,19 +120,17 @@ def _sums_a_window(value: Value, hints: Hints) -> bool:
     window = value.args[0]
     if value.op not in formulas.SUMS or len(window.shape) != 3 or window.shape[2] > MAX_COLUMNS:
         return False
-    try:
-        oldest, newest = inputs_at_the_ends(window, -1, Hints(hints.values))
-    except Unsupported:
-        return False
-    return bool(oldest - newest and newest - oldest)
+    with suppress(Unsupported):
+        return bool(history_inputs(window, -1, Hints(hints.values)))
+    return False
 
 
-def inputs_at_the_ends(window: Value, dim: int, hints: Hints) -> list[set[int]]:
-    """The inputs that vary along the channels, in the first column and in the last."""
+def history_inputs(window: Value, dim: int, hints: Hints) -> set[int]:
+    """The inputs that only the first column of a window reads, if the last has its own too."""
     rank = len(window.shape)
     others = [d for d in range(rank) if d != dim % rank and window.shape[d] != 1]
     if not others:
-        raise Unsupported("it has one channel")
+        return set()
     window = formulas.expand_all(window)
     channel, found = Var("channel", window.shape[others[-1]]), []
     for column in (0, window.shape[dim] - 1):
@@ -140,4 +139,5 @@ def inputs_at_the_ends(window: Value, dim: int, hints: Hints) -> list[set[int]]:
         pieces = Evaluator(hints, "cpu").pieces(window, Box((channel,), tuple(at)))
         terms = values.in_order(term for _, term in pieces)
         found.append({x.attrs.slot for x in terms if x.op == "load" and x.vars})
-    return found
+    oldest, newest = found
+    return oldest - newest if newest - oldest else set()

@@ -11,7 +11,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
@@ -19,9 +18,9 @@ from fuserope.compat.value_guards import is_capturing
 from fuserope.conditions import Conditions
 from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow, can_reorder
-from fuserope.graph.operands import free_symbols
+from fuserope.graph.operands import free_symbols, real_zeros
 from fuserope.graph.trace import fingerprint
-from fuserope.kernels.exact.samples import random_numbers
+from fuserope.kernels.exact.samples import noise_like
 from fuserope.kernels.exact.verify import verify
 from fuserope.kernels.target import runs_kernels
 from fuserope.passes.context import Context
@@ -43,14 +42,10 @@ def align_products(flow: Flow, context: Context) -> None:
 
 def _is_misaligned(flow: Flow, node: fx.Node, operands: Sequence[Tensor]) -> bool:
     facts = flow.facts[node]
-    given = [x for x in node.args if x is not None]
     if not facts.trace or facts.mode.autocast or flow.is_tracked(node):
         return False
-    if (
-        node.kwargs
-        or given != node.all_input_nodes
-        or [x.dim() for x in operands[1:]] not in ([2], [2, 1])
-    ):
+    positional = not node.kwargs and list(filter(None, node.args)) == node.all_input_nodes
+    if not positional or [x.dim() for x in operands[1:]] not in ([2], [2, 1]):
         return False
     x, weight = operands[:2]
     if any(free_symbols(*t.shape) or not t.is_contiguous() or t.itemsize != 2 for t in operands):
@@ -69,15 +64,11 @@ def _keeps_its_bits(fakes: Sequence[Tensor]) -> bool:
     """Whether the padded product has the bits of the plain one, on random operands."""
     device, paddings, columns = fakes[0].device, _paddings(fakes[1]), len(fakes[1])
 
-    def draw(seed: int) -> list[Tensor]:
-        generator = torch.Generator(device).manual_seed(seed)
-        return [random_numbers(x.numel(), x.dtype, generator, seed).view(x.shape) for x in fakes]
-
     return not verify(
         Conditions.now(("padded linear", fingerprint(fakes)), device),
         lambda given: [F.linear(*map(F.pad, given, paddings))[..., :columns].flatten()],
         lambda given: [F.linear(*given).flatten()],
-        draw,
+        lambda seed: noise_like(list(map(real_zeros, fakes)), seed),
     )
 
 

@@ -19,7 +19,6 @@ from fuserope.graph.examples import call, example, reads_metadata, set_example
 from fuserope.graph.flow import Flow, can_reorder, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.rules import Kind
-from fuserope.graph.rules.table import op_name
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import fingerprint
 from fuserope.kernels.target import runs_kernels
@@ -46,15 +45,11 @@ def make_residual_contiguous(flow: Flow, context: Context) -> None:
 def expose_copies(flow: Flow, context: Context) -> None:
     """LayerNorm begins with a copy of a transposed operand, which the glue before them can make."""
     for node in list(flow.graph.nodes) if can_reorder(flow) else ():
-        steps = trace.steps if (trace := flow.facts[node].trace) else ()
-        if not any(op_name(step.op) == "native_layer_norm" for step in steps) or flow.is_tracked(
-            node
-        ):
+        if "native_layer_norm" not in flow.facts[node].ops or flow.is_tracked(node):
             continue
         source = node.all_input_nodes[0]
         if has_turned_rows(example(source)) and runs_kernels(example(source).device):
-            node.replace_input_with(source, Editor(flow).insert(node, "contiguous", (source,)))
-            flow.refresh(node)
+            Editor(flow).replace(source, Editor(flow).insert(node, "contiguous", (source,)), [node])
 
 
 def _restrided(info: GraphInfo, start: fx.Node) -> dict[fx.Node, Tensor] | None:

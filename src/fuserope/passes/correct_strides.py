@@ -16,10 +16,17 @@ from fuserope.compat.dispatch import real_execution
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.compat.tracing import set_strides, storage_key
 from fuserope.compat.value_guards import is_capturing
-from fuserope.graph.examples import Untraceable, call, example, set_example, tensors_in
+from fuserope.graph.examples import (
+    Untraceable,
+    call,
+    example,
+    is_fractional,
+    set_example,
+    tensors_in,
+    tensors_of,
+)
 from fuserope.graph.flow import Flow, Storage, picks_attention_kernel, storages
-from fuserope.graph.operands import concrete, free_symbols
-from fuserope.graph.rules import op_name
+from fuserope.graph.operands import concrete, free_symbols, real_zeros
 from fuserope.graph.trace import Mode, Trace, is_unpacking, tensor_arguments
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import match_strides, span
@@ -53,9 +60,9 @@ def _correct(flow: Flow, changed: set[fx.Node], measured: _Measured) -> None:
         if (trace := flow.facts[node].trace) and _is_safe_to_run(flow, node, trace):
             if (key := (id(trace), flow.is_tracked(node))) not in measured:
                 measured[key] = _real_strides(node, flow.facts[node].mode, key[1])
-            for fake, strides in zip(tensors_in(example(node)), measured[key]):
+            for fake, strides in zip(tensors_of(node), measured[key]):
                 stale |= _adopt(fake, strides, node)
-        if stale and tensors_in(example(node)):
+        if stale and tensors_of(node):
             changed.add(node)
 
 
@@ -76,7 +83,7 @@ def _correct_body(caller: fx.Node, body: Flow, changed: set[fx.Node], measured: 
 
 def _follow_arguments(flow: Flow, node: fx.Node) -> None:
     """Run it again on fake values. A `reshape` or a `contiguous` may now copy, or no longer do."""
-    facts, old = flow.facts[node], tensors_in(example(node))
+    facts, old = flow.facts[node], tensors_of(node)
     reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
     if is_unpacking(node):
         set_example(node, call(node, *fx.map_arg((node.args, node.kwargs), example)))
@@ -97,15 +104,12 @@ def _follow_arguments(flow: Flow, node: fx.Node) -> None:
 
 def _is_safe_to_run(flow: Flow, node: fx.Node, trace: Trace) -> bool:
     """Zeros are no valid index for every op. A matrix product is large, and always contiguous."""
-    names = [op_name(step.op) for step in trace.steps]
-    given = [example(source) for source in tensor_arguments(node)]
+    names, given = flow.facts[node].ops, tensors_of(*tensor_arguments(node))
     if not (flow.facts[node].pure and names) or any(x.endswith("mm") for x in names):
         return False
     if any("_scaled_dot" in name for name in names) and picks_attention_kernel(flow):
         return False
-    indexes = any(
-        not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool) for x in given
-    )
+    indexes = any(not is_fractional(x) and x.dtype != torch.bool for x in given)
     simple = all(step.op.is_view or torch.Tag.pointwise in step.op.tags for step in trace.steps)
     devices = {x.device.type for x in trace.tensors}
     return (
@@ -121,9 +125,7 @@ def _real_strides(node: fx.Node, mode: Mode, tracked: bool) -> list[Any]:
     def real(source: fx.Node) -> Any:
         if not isinstance(x := example(source), Tensor):
             return concrete(x)
-        shape, strides = concrete((x.shape, x.stride()))
-        zeros = torch.zeros(max(span(shape, strides), 0), dtype=x.dtype, device=x.device)
-        return zeros.as_strided(shape, strides).requires_grad_(tracked and x.requires_grad)
+        return real_zeros(x).requires_grad_(tracked and x.requires_grad)
 
     with suppress(RuntimeError, ValueError, IndexError), real_execution(), mode.without_autograd():
         hooks = torch.autograd.graph.saved_tensors_hooks(id, torch.as_tensor)  # they keep nothing

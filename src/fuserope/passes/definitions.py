@@ -18,7 +18,7 @@ from fuserope.compat.value_guards import can_install_guards, install_guard
 from fuserope.conditions import Conditions
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Flow
-from fuserope.graph.operands import concrete
+from fuserope.graph.operands import concrete, real_zeros
 from fuserope.graph.source_lines import missed
 from fuserope.graph.trace import Mode, Tracer, fingerprint
 from fuserope.ir.remarks import Reason
@@ -68,15 +68,10 @@ def inline_definitions(flow: Flow, context: Context) -> None:
     """An op that needs a gradient stays, because its backward pass is its own."""
     inlined = set()
     for node in list(flow.graph.nodes) if DEFINITIONS else ():
-        facts = flow.facts.get(node)
-        steps = facts.trace.steps if facts and facts.trace else ()
-        if (
-            len(steps) != 1
-            or (op := steps[0].op).name() not in DEFINITIONS
-            or flow.is_tracked(node)
-        ):
+        steps = flow.facts[node].steps if node in flow.facts else ()
+        if len(steps) != 1 or steps[0].op.name() not in DEFINITIONS or flow.is_tracked(node):
             continue
-        if refusal := _inline(flow, node, op):
+        if refusal := _inline(flow, node, op := steps[0].op):
             reason, why = refusal
             detail = f"`{op.name()}` stays, because {why}"
             context.remarks.append(missed(node, reason, detail, _ADVICE[reason]))
@@ -147,13 +142,10 @@ def _difference(
     op: OpOverload, function: Callable[..., Any], state: State, given: Any, mode: Mode
 ) -> str:
     leaves, structure = pytree.tree_flatten(given)
-    layouts: list[Any] = [
-        (*concrete((x.shape, x.stride())), x.dtype, x.device) for x in tensors_in(leaves)
-    ]
+    fakes = tensors_in(leaves)
 
     def draw(seed: int) -> list[Tensor]:
-        blanks = [torch.empty_strided(n, s, dtype=t, device=d).zero_() for n, s, t, d in layouts]
-        return samples.noise_like(blanks, seed)
+        return samples.noise_like(list(map(real_zeros, fakes)), seed)
 
     def with_writes(run: Callable[..., Any]) -> Run:
         def call(tensors: list[Tensor]) -> list[Tensor]:
@@ -167,5 +159,5 @@ def _difference(
 
         return call
 
-    conditions = Conditions.now((op, state, fingerprint(given), mode), layouts[0][-1])
+    conditions = Conditions.now((op, state, fingerprint(given), mode), fakes[0].device)
     return verify(conditions, with_writes(function), with_writes(op), draw, persist=False)

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from fuserope.compat.dtensor import shard
 from fuserope.compat.symbols import expression
 from fuserope.compat.tracing import enable_python_dispatcher, size_node, without_guards
-from fuserope.graph.examples import call, example, set_example, substitute, tensors_in
+from fuserope.graph.examples import call, example, set_example, substitute, tensors_of
 from fuserope.graph.flow import Flow, Storage, storages
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.trace import Mode
@@ -154,8 +154,8 @@ class Editor:
 
 def evaluate(node: fx.Node, mode: Mode) -> Any:
     """Run `node` on the fake values of its arguments."""
-    fake: Any = next(x for other in node.graph.nodes for x in tensors_in(example(other)))
-    given = tensors_in([example(source) for source in node.all_input_nodes])
+    fake: Any = next(x for other in node.graph.nodes for x in tensors_of(other))
+    given = tensors_of(*node.all_input_nodes)
     symbolic = free_symbols(*(size for x in given for size in x.shape))
     with (
         without_guards(shard(fake).fake_mode),  # type: ignore[attr-defined]

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow, can_reorder, storages
 from fuserope.graph.node_info import GraphInfo
-from fuserope.graph.rules import Kind, op_name
+from fuserope.graph.rules import Kind
 from fuserope.graph.trace import fingerprint, tensor_arguments
 from fuserope.passes.context import Context
 from fuserope.passes.editor import Editor
@@ -26,24 +26,19 @@ def fold_split_cat(flow: Flow, context: Context) -> None:
     if not can_reorder(flow):
         return
     info, replaced = GraphInfo(flow, Kind.NONE), []
-    for node in flow.graph.nodes:
-        trace = flow.facts[node].trace
-        if not (trace and [op_name(step.op) for step in trace.steps] == ["cat"]):
-            continue
+    for node in (x for x in flow.graph.nodes if flow.facts[x].ops == ["cat"]):
         if (source := _source(info, node)) and _may_share_memory(info, source, node):
             Editor(flow).replace(node, source)
             replaced.append(node)
-    if replaced:
-        Editor(flow).erase_dead(replaced)
+    Editor(flow).erase_dead(replaced)
 
 
 def _source(info: GraphInfo, join: fx.Node) -> fx.Node | None:
     """A tensor that has the elements and the layout of `join`, and that its parts are views of."""
-    trace, given = info.flow.facts[join].trace, tensor_arguments(join)
-    assert trace
-    if not info.flow.facts[join].pure or len(set(map(storages, given))) > 1:
+    facts, given = info.flow.facts[join], tensor_arguments(join)
+    if not facts.pure or len(set(map(storages, given))) > 1:
         return None
-    arguments, result = trace.steps[0].arguments, example(join)
+    arguments, result = facts.steps[0].arguments, example(join)
     parts = [example(given[slot.index]) for slot in arguments["tensors"]]
     for node in _bases(info, given[0]):
         x = example(node)

@@ -16,8 +16,8 @@ from fuserope.autograd.accumulation import Accumulation
 from fuserope.autograd.differentiate import differentiated
 from fuserope.autograd.rules import GradientRules
 from fuserope.diagnostics.leftovers import Leftovers
+from fuserope.diagnostics.lookalikes import near_misses
 from fuserope.diagnostics.outside import outside
-from fuserope.diagnostics.rope import near_misses
 from fuserope.graph.examples import example, refresh_examples
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo, numel
@@ -132,27 +132,13 @@ class _Fuser:
             differentiated(op, found, self.gradients, fused_flow) if any(found.needs_grad) else op
         )
         region, words = found.region, self.pattern.describe(found)
-        place, names = (
-            (location(region.first), module_path(region.first)),
-            [n.name for n in region.nodes],
-        )
         size = min(numel(seed.source) for seed in group) if self.pattern.takes_norms else None
-
         call = replace_region(self.editor, self.info, found, target)
         self.leftovers.watch(call, size, dropped)
-        gone = tuple(name for name, n in zip(names, region.nodes) if n not in self.flow.facts)
-        self.pattern.remarks.append(
-            self.pattern.remark(
-                *place,
-                short_name(op),
-                *words,
-                True,
-                source,
-                gone,
-                call.name,
-                format_plan(found.plan),
-            )
-        )
+        place = location(region.first), module_path(region.first)
+        gone = tuple(node.name for node in region.nodes if node not in self.flow.facts)
+        about = *place, short_name(op), *words, True, source, gone, call.name
+        self.pattern.remarks.append(self.pattern.remark(*about, format_plan(found.plan)))
 
     def _prepare(self, found: Extraction) -> tuple[Any, str]:
         first = found.region.first

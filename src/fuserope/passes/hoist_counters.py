@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from torch import fx
 
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.flow import Flow, can_reorder, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.rules import Kind
@@ -43,7 +43,7 @@ def hoist_counters(flow: Flow, context: Context) -> None:
 
 def _may_move(info: GraphInfo, node: fx.Node, after: fx.Node, together: list[fx.Node]) -> bool:
     flow, facts = info.flow, info.flow.facts[node]
-    if not tensors_in(example(node)):
+    if not tensors_of(node):
         return facts.pure and not facts.reads
     if not (is_integral(node) and info.supported(node)) or facts.mode != flow.facts[after].mode:
         return False

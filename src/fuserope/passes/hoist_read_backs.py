@@ -24,15 +24,15 @@ from torch import Tensor, fx
 
 from fuserope.compat.lengths import unknown_symbols
 from fuserope.graph.equal_values import EqualValues
-from fuserope.graph.examples import example, is_item, tensors_in
+from fuserope.graph.examples import example, is_fractional, is_item, tensors_of
 from fuserope.graph.flow import Flow, can_reorder, storages
-from fuserope.graph.source_lines import location, module_path, target_name
+from fuserope.graph.source_lines import hoisted, location, module_path, target_name
 from fuserope.graph.trace import tensor_arguments
 from fuserope.ir.remarks import Hoisted, Location
 from fuserope.passes.context import Context
 from fuserope.passes.editor import Editor
 from fuserope.passes.merge_equal import equal_groups
-from fuserope.patterns.tables import is_integral, op_names, upstream
+from fuserope.patterns.tables import is_integral, upstream
 
 ON_HOST = "fuserope_on_host"
 """Marks, in a node's `meta`, a copy to the host that only our own ops read."""
@@ -46,8 +46,7 @@ def hoist_read_backs(flow: Flow, context: Context) -> None:
     on_device = {node for node in flow.facts if _is_on_device(node)}
     for node in [node for node in flow.graph.nodes if _is_read_back(node)]:
         if _compute_on_host(values, node, on_device):
-            what = "read-back (computed on the host instead)"
-            context.remarks.append(Hoisted(location(node), module_path(node), what, 1))
+            context.remarks.append(hoisted(node, "read-back (computed on the host instead)", 1))
     _move_up(flow)
 
 
@@ -59,14 +58,13 @@ def _is_read_back(node: fx.Node) -> bool:
 def _merge(flow: Flow) -> Iterator[Hoisted]:
     values = EqualValues(flow)
     # Dynamo's fake shapes would go on naming a symbol whose node is gone.
-    in_shapes = unknown_symbols([tensors_in(example(node)) for node in flow.graph.nodes])
+    in_shapes = unknown_symbols([tensors_of(node) for node in flow.graph.nodes])
     copies: dict[Location, list[fx.Node]] = defaultdict(list)
     kept: dict[Location, fx.Node] = {}
     for group in equal_groups(values):
         for node in group[1:] if is_item(group[0]) else ():
             if _is_read_back(node) and not unknown_symbols(example(node)) & in_shapes:
-                for user in node.replace_all_uses_with(group[0]):
-                    flow.refresh(user)
+                Editor(flow).replace(node, group[0])
                 copies[location(node)].append(node)
                 kept.setdefault(location(node), group[0])
     for line, nodes in copies.items():
@@ -95,20 +93,21 @@ def _compute_on_host(values: EqualValues, read: fx.Node, on_device: set[fx.Node]
         on_host[node] = Editor(flow).insert(read, node.target, args, kwargs)
     done = not any(map(_is_on_device, on_host.values()))
     if done:
-        read.replace_input_with(source, on_host[source])
-        flow.refresh(read)
+        Editor(flow).replace(source, on_host[source], [read])
     Editor(flow).erase_dead([source if done else on_host[source]])
     return done
 
 
 def _is_on_device(node: fx.Node) -> bool:
-    return any(not tensor.is_cpu for tensor in tensors_in(example(node)))
+    return any(not tensor.is_cpu for tensor in tensors_of(node))
 
 
 def _is_conversion(values: EqualValues, node: fx.Node) -> bool:
     """A change of device or dtype, which may have nothing to do."""
     traced = values.flow.facts[node].trace and isinstance(example(node), Tensor)
-    return bool(traced and values.sources[node] and op_names(values.flow, node) <= {"_to_copy"})
+    return bool(
+        traced and values.sources[node] and set(values.flow.facts[node].ops) <= {"_to_copy"}
+    )
 
 
 def _can_repeat(values: EqualValues, node: fx.Node, at: fx.Node) -> bool:
@@ -117,7 +116,7 @@ def _can_repeat(values: EqualValues, node: fx.Node, at: fx.Node) -> bool:
     facts = flow.facts[node]
     if not (node.op.startswith("call") and facts.pure and is_integral(node)):
         return False
-    tensors = [source for source in values.sources[node] if tensors_in(example(source))]
+    tensors = [source for source in values.sources[node] if tensors_of(source)]
     if not _is_conversion(values, node) and not set(tensor_arguments(node)) <= set(tensors):
         return False
     return all(map(is_integral, tensors)) and not any(
@@ -147,8 +146,7 @@ def _move_up(flow: Flow) -> None:
 
 
 def _has_floats(node: fx.Node) -> bool:
-    tensors = tensors_in([example(x) for x in (node, *node.all_input_nodes)])
-    return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+    return any(map(is_fractional, tensors_of(node, *node.all_input_nodes)))
 
 
 def _is_barrier(flow: Flow, node: fx.Node) -> bool:
@@ -159,6 +157,6 @@ def _is_barrier(flow: Flow, node: fx.Node) -> bool:
     facts = flow.facts[node]
     if facts.pure:
         return node.op == "placeholder"
-    if facts.trace and tensors_in(example(node)):
+    if facts.trace and tensors_of(node):
         return facts.trace.random or any(map(flow.is_foreign, facts.writes))
     return target_name(node) not in ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")

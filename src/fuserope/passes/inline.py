@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, fx
 
 from fuserope.compat.symbols import SYMBOLIC, expression
 from fuserope.compat.tracing import FakeTensor, pytree
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.flow import Flow, storages
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.trace import Slot, Trace, fingerprint, is_unpacking, tensor_arguments
@@ -30,32 +32,20 @@ def inline(flow: Flow, node: fx.Node, trace: Trace) -> bool:
         return False
     if not (single or all(map(is_unpacking, node.users))):
         return False
-    slots = dict(enumerate(tensor_arguments(node)))
+    add = partial(editor.insert, node)
 
-    def add(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        return editor.insert(node, target, args, kwargs)
+    def scalar(x: Any) -> Any:
+        return (numbers.get(expression(x)) or editor.size(node, x)) if _is_number(x) else x
 
-    def argument(x: Any) -> Any:
-        if _is_number(x):
-            return numbers.get(expression(x)) or editor.size(node, x)
-        return slots[x.index] if isinstance(x, Slot) else x
-
-    for step in trace.steps:
-        named = pytree.tree_map(argument, step.arguments)
-        positional = [named.pop(p.name) for p in step.op._schema.arguments if not p.kwarg_only]
-        made = add(step.op, *positional, **named)
-        for place, slot in enumerate(step.results):
-            several = not isinstance(example(made), Tensor)
-            slots[slot.index] = add(operator.getitem, made, place) if several else made
+    slots = replay(trace, tensor_arguments(node), add, scalar)
 
     taken, results = set(flow.facts[node].reads), []
-    for slot, wanted in zip(trace.results, tensors_in(example(node))):
+    for slot, wanted in zip(trace.results, tensors_of(node)):
         result = slots[slot.index]
         if storages(result) & taken or fingerprint(example(result)) != fingerprint(wanted):
-            layout = (list(map(argument, part)) for part in (wanted.shape, wanted.stride()))
-            result = add(
-                aten.copy.default, add(aten.new_empty_strided.default, result, *layout), result
-            )
+            layout = (list(map(scalar, part)) for part in (wanted.shape, wanted.stride()))
+            blank = add(aten.new_empty_strided.default, (result, *layout))
+            result = add(aten.copy.default, (blank, result))
         taken |= storages(result)
         results.append(result)
     for old in [node] if single else list(node.users):
@@ -64,6 +54,26 @@ def inline(flow: Flow, node: fx.Node, trace: Trace) -> bool:
             flow.erase(old)
     flow.erase(node)
     return True
+
+
+def replay(
+    trace: Trace, given: Sequence[fx.Node], add: Callable[..., fx.Node], scalar: Callable
+) -> dict[int, fx.Node]:
+    """Make a node with `add` for each op of `trace`, on the tensors `given`.
+
+    Returns the node of each slot, and at -1 that of the last op. `scalar` converts other values.
+    """
+    slots = dict(enumerate(given))
+    for step in trace.steps:
+        named = pytree.tree_map(
+            lambda x: slots[x.index] if isinstance(x, Slot) else scalar(x), step.arguments
+        )
+        positional = [named.pop(p.name) for p in step.op._schema.arguments if not p.kwarg_only]
+        slots[-1] = made = add(step.op, positional, named)
+        for place, slot in enumerate(step.results):
+            several = not isinstance(example(made), Tensor)
+            slots[slot.index] = add(operator.getitem, (made, place)) if several else made
+    return slots
 
 
 def _is_number(x: Any) -> bool:

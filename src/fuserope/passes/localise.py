@@ -10,18 +10,20 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, fx
 
 from fuserope.compat.dtensor import even_dims, from_local, shard, to_local
 from fuserope.compat.tracing import pytree, without_guards
-from fuserope.graph.examples import example, reads_metadata, set_example, tensors_in
+from fuserope.graph.examples import example, reads_metadata, set_example, tensors_of
 from fuserope.graph.flow import Flow
 from fuserope.graph.node_info import GraphInfo
-from fuserope.graph.trace import Slot, Step, Trace, fingerprint, is_unpacking, tensor_arguments
+from fuserope.graph.trace import Trace, fingerprint, is_unpacking, tensor_arguments
 from fuserope.passes.context import Context
 from fuserope.passes.editor import Editor
+from fuserope.passes.inline import replay
 from fuserope.patterns.rope.rotations import find_rotations
 from fuserope.patterns.shards import local_groups, local_trace
 
@@ -83,17 +85,12 @@ class _LocalCopy:
         assert trace
         if self._runs_unchanged_on_shards(node, trace, args, kwargs):
             return self._add(node, node.target, args, kwargs)
-        slots = {Slot(i): self.local[source] for i, source in enumerate(tensor_arguments(node))}
-        last = slots[Slot(0)]
-        for step in trace.steps:
-            last = self._add(node, step.op, *self._arguments(node, step, slots))
-            for i, slot in enumerate(step.results):
-                several = not isinstance(example(last), Tensor)
-                slots[slot] = self._add(node, operator.getitem, (last, i)) if several else last
-        return slots[trace.results[0]] if isinstance(example(node), Tensor) else last
+        shards = [self.local[source] for source in tensor_arguments(node)]
+        slots = replay(trace, shards, partial(self._add, node), partial(self.editor.size, node))
+        return slots[trace.results[0].index if isinstance(example(node), Tensor) else -1]
 
     def _unwrap(self, source: fx.Node, user: fx.Node) -> fx.Node:
-        fake, dims = example(source), even_dims(tensors_in(example(user))[0])
+        fake, dims = example(source), even_dims(tensors_of(user)[0])
         with without_guards(shard(fake).fake_mode):  # type: ignore[attr-defined]
             local = shard(fake).detach().requires_grad_(fake.requires_grad and self.mode.grad)
         return self._add(user, to_local, (source, dims), value=local)
@@ -111,19 +108,6 @@ class _LocalCopy:
         direct = self.flow.tracer.trace(trial, self.mode)
         self.flow.graph.erase_node(trial)
         return direct is not None and _outline(direct) == _outline(trace)
-
-    def _arguments(self, node: fx.Node, step: Step, slots: dict[Slot, fx.Node]) -> tuple[Any, Any]:
-        def convert(value: Any) -> Any:
-            return slots[value] if isinstance(value, Slot) else self.editor.size(node, value)
-
-        args, kwargs = [], {}
-        for parameter in step.op._schema.arguments:
-            value = pytree.tree_map(convert, step.arguments[parameter.name])
-            if not (parameter.has_default_value() or parameter.kwarg_only):
-                args.append(value)
-            elif value != parameter.default_value:
-                kwargs[parameter.name] = value
-        return tuple(args), kwargs
 
 
 def _outline(trace: Trace) -> list[Any]:

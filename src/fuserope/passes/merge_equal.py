@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterable
 from torch import Tensor, fx
 
 from fuserope.graph.equal_values import EqualValues
-from fuserope.graph.examples import example, tensors_in
-from fuserope.graph.flow import Flow, storages
+from fuserope.graph.examples import example, tensors_of
+from fuserope.graph.flow import storages
 from fuserope.passes.editor import Editor
 
 
@@ -17,7 +17,7 @@ def equal_groups(values: EqualValues) -> list[list[fx.Node]]:
     """The nodes that compute a value more than once, in graph order."""
     groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node in values.flow.graph.nodes:
-        tensors = tensors_in(example(node))
+        tensors = tensors_of(node)
         # A shared value would tie the backward passes of separate outputs together.
         if values.flow.is_repeatable(node) and not any(x.requires_grad for x in tensors):
             groups[values.final(node), values.flow.facts[node].mode.inference].append(node)
@@ -35,9 +35,9 @@ def merge(values: EqualValues, groups: Iterable[list[fx.Node]]) -> None:
     for group in groups:
         kept = [x for x in group if isinstance(example(x), Tensor) and not storages(x) & returned]
         for node in kept[1:]:
-            if storages(node) == storages(kept[0]) and _writers(flow, node):
+            if storages(node) == storages(kept[0]) and flow.writers_of(node):
                 continue
-            finished = max(_writers(flow, node) + _writers(flow, kept[0]), default=node)
+            finished = max(flow.writers_of(node) + flow.writers_of(kept[0]), default=node)
             moves += [(user, node, kept[0]) for user in node.users if user > finished]
     for user, node, first in sorted(moves, key=lambda move: move[0]):
         facts = flow.facts[user]
@@ -45,7 +45,3 @@ def merge(values: EqualValues, groups: Iterable[list[fx.Node]]) -> None:
         if facts.trace or not storages(first) & facts.reads - storages(node):
             Editor(flow).replace(node, first, [user])
     Editor(flow).erase_dead({node for _, node, _ in moves})
-
-
-def _writers(flow: Flow, node: fx.Node) -> list[fx.Node]:
-    return [writer for storage in storages(node) for writer in flow.writers.get(storage, ())]

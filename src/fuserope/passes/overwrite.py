@@ -25,7 +25,7 @@ def overwrite_inputs(flow: Flow, context: Context) -> None:
         return
     info = GraphInfo(flow)
     for node in list(flow.graph.nodes):
-        steps = trace.steps if (trace := flow.facts[node].trace) and flow.facts[node].pure else ()
+        steps = flow.facts[node].steps if flow.facts[node].pure else ()
         if len(steps) == 1 and op_name(steps[0].op) in _ACTIVATIONS and _may_overwrite(info, node):
             target = getattr(torch.ops.aten, f"{op_name(steps[0].op)}_").default
             settings = {k: v for k, v in steps[0].arguments.items() if not isinstance(v, Slot)}

@@ -40,6 +40,7 @@ from fuserope.regions.pattern import advice_on
 
 log = logging.getLogger("fuserope")
 
+FIRST: list[Pass] = [correct_strides, inline_definitions, localise]
 HOISTS: list[Pass] = [hoist_read_backs, hoist_tables]
 BEFORE_GLUE: list[Pass] = [hoist_counters, fold_split_cat, make_residual_contiguous, expose_copies]
 """They change layouts and the order of nodes, so that more glue shares a launch."""
@@ -47,7 +48,7 @@ BEFORE_GLUE: list[Pass] = [hoist_counters, fold_split_cat, make_residual_contigu
 
 def compile_passes(options: Options, saved: bool) -> list[Pass]:
     """The backend's passes. A graph that is `saved` may run on a GPU where padding changes bits."""
-    passes = [correct_strides, inline_definitions, localise, *HOISTS, hoist_mask_bias]
+    passes = [*FIRST, *HOISTS, hoist_mask_bias]
     if not options.glue:
         return [*passes, fuse]
     products: list[Pass] = [

@@ -14,9 +14,8 @@ class Snapshot:
     """The graphs of a module and of its nested modules, as they are now."""
 
     def __init__(self, root: fx.GraphModule) -> None:
-        modules = graph_modules(root)
         self.root = root
-        self.graphs = {module: _copy(module.graph) for module in modules}
+        self.graphs = {module: _copy(module.graph) for module in graph_modules(root)}
 
     def restore(self) -> None:
         for module, graph in self.graphs.items():

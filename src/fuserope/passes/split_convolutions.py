@@ -19,8 +19,7 @@ from fuserope.compat.tracing import pytree, without_guards
 from fuserope.compat.value_guards import is_capturing
 from fuserope.graph.examples import example, set_example
 from fuserope.graph.flow import Flow, can_reorder
-from fuserope.graph.operands import concrete, free_symbols
-from fuserope.graph.rules import op_name
+from fuserope.graph.operands import concrete, free_symbols, real_zeros
 from fuserope.graph.trace import Step, tensor_arguments
 from fuserope.kernels.custom_ops.convolution import (
     CHANNELS_LAST,
@@ -48,49 +47,32 @@ def split_convolutions(flow: Flow, context: Context, saved: bool = False) -> Non
         if later and step.arguments["groups"] != 1:  # whether cuDNN runs it depends on the size
             continue
         with real_execution():
-            operands = [_blank(x, y.dtype) for x in fakes]
+            operands = [real_zeros(x, y.dtype) for x in fakes]
         if _gains_from_channels_last(y, *fakes[:2]) and keeps_its_bits(operands, settings, True):
-            _split(
-                Editor(flow),
-                node,
-                checked_convolution if later else torch.convolution,
-                settings,
-                True,
-            )
+            op = checked_convolution if later else torch.convolution
+            _split(Editor(flow), node, op, settings, True)
         elif fakes[2:] and keeps_its_bits(operands, settings, False):
             _split(Editor(flow), node, torch.convolution, settings, False)
 
 
 def _convolution(flow: Flow, node: fx.Node) -> Step | None:
     """The one op of `node` besides autocast's casts, if that is a convolution worth splitting."""
-    trace, y = flow.facts[node].trace, example(node)
-    steps = [
-        x for x in (trace.steps if trace else ()) if op_name(x.op) not in ("_to_copy", "empty")
-    ]
-    if [op_name(step.op) for step in steps] != ["convolution"] or flow.is_tracked(node):
+    facts, y = flow.facts[node], example(node)
+    if [op for op in facts.ops if op not in ("_to_copy", "empty")] != ["convolution"]:
         return None
-    given, sources = steps[0].arguments, tensor_arguments(node)
-    settings = [x for name in _SETTINGS for x in pytree.tree_leaves(given[name])]
-    in_order = list(node.args[:2]) == sources[:2] and len(sources) == 2 + bool(given["bias"])
-    fixed = not free_symbols(*settings, *example(sources[1]).shape) if in_order else False
-    large = y.is_floating_point() and concrete(y.numel()) >= MIN_ELEMENTS
-    return (
-        steps[0]
-        if fixed and large and runs_kernels(y.device) and not flow.facts[node].mode.tangents
-        else None
-    )
+    step, sources = facts.steps[facts.ops.index("convolution")], tensor_arguments(node)
+    if flow.is_tracked(node) or facts.mode.tangents or not runs_kernels(y.device):
+        return None
+    settings = pytree.tree_leaves([step.arguments[name] for name in _SETTINGS])
+    plain = list(node.args[:2]) == sources[:2] and len(sources) == 2 + bool(step.arguments["bias"])
+    fixed = plain and not free_symbols(*settings, *example(sources[1]).shape)
+    return step if fixed and y.is_floating_point() and concrete(y.numel()) >= MIN_ELEMENTS else None
 
 
 def _gains_from_channels_last(y: Tensor, x: Tensor, weight: Tensor) -> bool:
     """Without a window it is a matrix product, which needs no transposition."""
     contiguous = all(concrete(z.stride(-1)) == 1 for z in (y, x, weight))
     return y.dim() in CHANNELS_LAST and contiguous and max(weight.shape[2:]) > 1
-
-
-def _blank(fake: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(
-        *concrete((fake.shape, fake.stride())), dtype=dtype, device=fake.device
-    )
 
 
 def _split(editor: Editor, node: fx.Node, op: Any, settings: list[Any], relaid: bool) -> None:

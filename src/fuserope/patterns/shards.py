@@ -8,11 +8,10 @@ from dataclasses import replace
 from torch import fx
 
 from fuserope.compat.dtensor import even_dims
-from fuserope.compat.tracing import pytree
-from fuserope.graph.examples import example, tensors_in
-from fuserope.graph.flow import Flow, storages
+from fuserope.graph.examples import tensors_of
+from fuserope.graph.flow import Flow
 from fuserope.graph.rules import op_name, rule_for
-from fuserope.graph.trace import Slot, Step, Trace, is_unpacking
+from fuserope.graph.trace import Step, Trace, is_unpacking, slots_in
 
 
 def local_trace(flow: Flow, node: fx.Node) -> Trace | None:
@@ -23,7 +22,7 @@ def local_trace(flow: Flow, node: fx.Node) -> Trace | None:
     steps: list[Step] = []
     for step in reversed(trace.steps):
         if needed.intersection(step.results):
-            needed.update(x for x in pytree.tree_leaves(step.arguments) if isinstance(x, Slot))
+            needed.update(slots_in(step.arguments))
             steps.insert(0, step)
     return replace(trace, steps=tuple(steps))
 
@@ -57,11 +56,8 @@ def _spread(flow: Flow, node: fx.Node) -> Hashable:
 
     Nodes that differ in this would disagree on whether an input's gradient is a partial sum.
     """
-    results = tensors_in(example(node))
-    tensors = results + tensors_in([example(source) for source in node.all_input_nodes])
-    if not results or any(even_dims(tensor) is None for tensor in tensors):
-        return None
-    if any(flow.writers.get(storage) for storage in storages(node)):
+    results, tensors = tensors_of(node), tensors_of(node, *node.all_input_nodes)
+    if not results or None in map(even_dims, tensors) or flow.is_written(node):
         return None
     sharded = tuple(dim is not None for dim in even_dims(results[0]) or ())
     return flow.facts[node].mode, results[0].device_mesh, sharded  # type: ignore[attr-defined]

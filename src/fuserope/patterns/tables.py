@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.graph.equal_values import EqualValues
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, is_fractional, tensors_of
 from fuserope.graph.flow import Flow, Storage, storages
 from fuserope.graph.trace import fingerprint, tensor_arguments
 from fuserope.graph.walk import reached
@@ -20,16 +20,10 @@ _LINEAR = {"addmm", "mm"}
 _SUMS = {"add", "sub", "sum", "addcmul"}
 
 
-def op_names(flow: Flow, node: fx.Node) -> set[str]:
-    """The ATen ops of `node`, without overloads and in-place marks."""
-    trace = flow.facts[node].trace
-    return {step.op.overloadpacket.__name__.rstrip("_") for step in trace.steps} if trace else set()
-
-
 def is_integral(node: fx.Node) -> bool:
     """Whether `node` returns tensors, all of integers or booleans."""
-    tensors = tensors_in(example(node))
-    return bool(tensors) and not any(x.is_floating_point() or x.is_complex() for x in tensors)
+    tensors = tensors_of(node)
+    return bool(tensors) and not any(map(is_fractional, tensors))
 
 
 def allocates(flow: Flow, node: fx.Node) -> bool:
@@ -38,15 +32,18 @@ def allocates(flow: Flow, node: fx.Node) -> bool:
 
 
 def is_trigonometry(flow: Flow, node: fx.Node) -> bool:
-    names = op_names(flow, node)
-    return bool(names & TRIGONOMETRY) or ("exp" in names and _is_complex(node))
+    names, turns = set(flow.facts[node].ops), any(x.is_complex() for x in tensors_of(node))
+    return bool(names & TRIGONOMETRY) or ("exp" in names and turns)
 
 
 def embeddings(flow: Flow, tables: set[fx.Node]) -> set[fx.Node]:
     """The `tables` that only go, through others, into linear layers, as a time step does."""
     found: set[fx.Node] = set()
     for node in sorted(tables, reverse=True):
-        ends = (u in found if u in tables else op_names(flow, u) & _LINEAR for u in node.users)
+        ends = (
+            u in found if u in tables else _LINEAR.intersection(flow.facts[u].ops)
+            for u in node.users
+        )
         if node.users and all(ends):
             found.add(node)
     return found
@@ -57,7 +54,7 @@ def table_work(values: EqualValues, repeated: set[fx.Node]) -> set[fx.Node]:
     flow = values.flow
     tables: set[fx.Node] = set()
     for node in flow.graph.nodes:
-        sources = [x for x in values.sources.get(node, ()) if tensors_in(example(x))]
+        sources = [x for x in values.sources.get(node, ()) if tensors_of(x)]
         derived = any(x in tables for x in sources) and all(
             x in tables or is_integral(x) for x in sources
         )
@@ -92,23 +89,19 @@ def layer_buffer_name(node: fx.Node) -> Hashable:
     return re.sub(r"\d+", "", node.name), fingerprint(value)
 
 
-def _is_complex(node: fx.Node) -> bool:
-    return any(x.is_complex() for x in tensors_in(example(node)))
-
-
 def _is_factor(flow: Flow, table: fx.Node, product: fx.Node) -> bool:
     """Whether `product` is a term of a rotation, with `table` as the operand that is broadcast."""
     value, result = example(table), example(product)
     if not (isinstance(value, Tensor) and isinstance(result, Tensor)) or is_integral(table):
         return False
-    names = op_names(flow, product)
+    names = set(flow.facts[product].ops)
     if not names & _PRODUCTS or _spanned(value) >= _spanned(result) or not _has_channels(value):
         return False
-    if _is_complex(product) or "addcmul" in names:
+    if result.is_complex() or "addcmul" in names:
         return True
     return any(
-        op_names(flow, user) & _SUMS
-        and all(op_names(flow, term) & _PRODUCTS for term in tensor_arguments(user))
+        _SUMS.intersection(flow.facts[user].ops)
+        and all(_PRODUCTS.intersection(flow.facts[term].ops) for term in tensor_arguments(user))
         for user in product.users
     )
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Collection, Container, Sequence
-from typing import TypeVar
+from collections import ChainMap, deque
+from collections.abc import Callable, Container, Sequence
+from typing import Any, TypeVar
 
 from torch import fx
 
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.walk import reached
 from fuserope.regions.pattern import Pattern
 from fuserope.regions.placement import place
@@ -17,23 +17,13 @@ from fuserope.regions.region import Refusal, Seed
 T = TypeVar("T")
 
 
-class _Barred:
-    """The nodes that were dropped, and the cores of all seeds."""
-
-    def __init__(self, *parts: Collection[fx.Node]) -> None:
-        self.parts = parts
-
-    def __contains__(self, node: object) -> bool:
-        return any(node in part for part in self.parts)
-
-
 class Grouping:
     """Hands out groups in the graph's order. The graph may be rewritten between two of them."""
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern, self.info = pattern, pattern.info
         self._waiting = deque(pattern.seeds())
-        self._reserved = {node for seed in self._waiting for node in seed.core}
+        self._reserved = {node: seed for seed in self._waiting for node in seed.core}
         self._solitary = 0
 
     def next_group(self) -> list[Seed]:
@@ -63,7 +53,7 @@ class Grouping:
         dropped: dict[fx.Node, Refusal] = {}
         while True:
             try:
-                return attempt(_Barred(dropped, self._reserved), dropped)
+                return attempt(ChainMap[fx.Node, Any](dropped, self._reserved), dropped)
             except Refusal as refusal:
                 if refusal.drop in dropped or any(refusal.drop in seed.core for seed in group):
                     raise
@@ -85,5 +75,5 @@ class Grouping:
         except Refusal:
             return False
         # An attention that would have to wait shows that the two belong to different ones.
-        waiting = (node for node in placement.delayed if tensors_in(example(node)))
+        waiting = (node for node in placement.delayed if tensors_of(node))
         return all(map(self.info.supported, waiting))

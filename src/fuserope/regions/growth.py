@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Sequence
 
 from torch import Tensor, fx
 
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.flow import Storage, storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import Kind
 from fuserope.graph.trace import is_unpacking
+from fuserope.graph.walk import nodes_from
 from fuserope.regions.region import Seed
 
 MAX_DEPTH = 24
@@ -47,11 +49,10 @@ class _Growth:
         self.mode = self.flow.facts[seeds[0].ends[0]].mode
 
     def _eligible(self, node: fx.Node) -> bool:
-        mode = self.flow.facts[node].mode
         return (
             node not in self.barred
             and len(self.nodes) < MAX_NODES
-            and (mode.grad, mode.inference) == (self.mode.grad, self.mode.inference)
+            and self.flow.same_grad_mode(node, self.seeds[0].ends[0])
             and self.info.supported(node)
             and not self.info.of(node).kind & Kind.ANGLE
         )
@@ -97,11 +98,11 @@ class _Growth:
         if writes := self.flow.facts[user].writes:
             creators = (self.flow.creators[storage] for storage in writes)
             fresh = all(creator in self.nodes or self._eligible(creator) for creator in creators)
-            tensors = tensors_in([example(source) for source in user.all_input_nodes])
+            tensors = tensors_of(*user.all_input_nodes)
             return fresh or not (self.mode.grad and any(x.requires_grad for x in tensors))
         if kind & Kind.JOIN:
             return True
-        fake = tensors_in(example(node))[0]
+        fake = tensors_of(node)[0]
         repeated = any(n > 1 and not s for n, s in zip(*concrete((fake.shape, fake.stride()))))
         ours = max(numel(x) for x in info.sources(user) if x in self.nodes)
         others = [x for x in info.sources(user) if x not in self.nodes]
@@ -115,9 +116,7 @@ class _Growth:
     def prune(self) -> None:
         """Drop what would not save a pass over memory, and the views that end the region."""
         for node in sorted(self.nodes - self.core, reverse=True):
-            written = any(
-                w in self.nodes for s in storages(node) for w in self.flow.writers.get(s, ())
-            )
+            written = not self.nodes.isdisjoint(self.flow.writers_of(node))
             if self.flow.facts[node].writes or any(user in self.nodes for user in node.users):
                 continue
             if self.info.is_view(node) or not (written or self._saves_a_pass(node)):
@@ -127,7 +126,7 @@ class _Growth:
         if self.info.of(leaf).kind & Kind.JOIN:
             return True
         sources = [x for x in self.info.sources(leaf) if x in self.nodes]
-        narrow = any(concrete(x.shape[-1:]) == (1,) for x in tensors_in(example(leaf)))
+        narrow = any(concrete(x.shape[-1:]) == (1,) for x in tensors_of(leaf))
         if narrow or numel(leaf) < max(map(numel, sources), default=0):
             return False  # a statistic that nothing in the region uses
         return not any(self._escapes(storage) for x in sources for storage in storages(x))
@@ -137,13 +136,11 @@ class _Growth:
         writes = sorted(filter(self.info.is_cache_write, self.nodes))
         device = example(self.seeds[0].source).device
         for direction in ("prev", "next") if writes else ():
-            node = writes[0]
-            for _ in range(MAX_NODES):
-                node = getattr(node, direction)
-                if node not in self.flow.facts or self._parts_layers(node):
+            for node in itertools.islice(nodes_from(writes[0], direction), MAX_NODES):
+                if self._parts_layers(node):
                     break
                 if self.info.is_cache_write(node) and self._eligible(node):
-                    tensors = tensors_in([example(x) for x in self.info.sources(node)])
+                    tensors = tensors_of(*self.info.sources(node))
                     if tensors[0].device == device and not self.flow.is_tracked(node):
                         self.nodes.add(node)
 
@@ -184,18 +181,15 @@ class _Growth:
 
     def _taken_with(self, node: fx.Node, activation: bool) -> list[fx.Node]:
         """`node` and the writes to its memory, if the region should compute them."""
-        if not self._eligible(node) or not (is_unpacking(node) or tensors_in(example(node))):
+        if not self._eligible(node) or not (is_unpacking(node) or tensors_of(node)):
             return []
         if self.info.is_view(node):
             return [] if self._pads_gradient(node) else [node]
         if isinstance(example(node), (tuple, list)):  # one of its results was taken
             return [node, *node.users]
         if writes := self.flow.facts[node].writes:  # decided with the creator of the memory
-            return (
-                [node]
-                if all(self._may_own(self.flow.creators[s], activation) for s in writes)
-                else []
-            )
+            owned = all(self._may_own(self.flow.creators[s], activation) for s in writes)
+            return [node] if owned else []
         if self._may_own(node, activation):
             (storage,) = storages(node)
             last = max(user for user in self.info.accessors(storage) if user in self.nodes)
@@ -227,7 +221,7 @@ class _Growth:
     def _is_reindexing(self, node: fx.Node) -> bool:
         """A copy of one tensor that is larger than that tensor, such as `repeat_interleave`."""
         about, sources = self.info.of(node), self.info.sources(node)
-        if len(sources) != 1 or any(self.flow.writers.get(storage) for storage in storages(node)):
+        if len(sources) != 1 or self.flow.is_written(node):
             return False
         widens = example(node).dtype.itemsize > example(sources[0]).dtype.itemsize
         return not about.kind & ~(_MOVES | Kind.CAST if widens else _MOVES)
@@ -244,7 +238,7 @@ class _Growth:
 
     def _pads_gradient(self, view: fx.Node) -> bool:
         """The gradient of a slice of packed QKV would be written out at the packed size."""
-        tensors = tensors_in(example(view))
+        tensors = tensors_of(view)
         needed = self.mode.grad and any(tensor.requires_grad for tensor in tensors)
         source = self.info.sources(view)[0]
         return needed and numel(view) < numel(source) and not self._is_norm(source)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+
 from torch import Tensor, fx
 
-from fuserope.graph.examples import example, reads_metadata, tensors_in
+from fuserope.graph.examples import example, reads_metadata, tensors_in, tensors_of
 from fuserope.graph.flow import Storage, has_unknown_effect, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.operands import concrete
 from fuserope.graph.trace import is_unpacking
+from fuserope.graph.walk import nodes_from
 from fuserope.ir.remarks import Reason
 from fuserope.regions.region import Placement, Refusal, Region
 
@@ -19,28 +22,20 @@ def place(info: GraphInfo, region: Region, *, waiting: bool = True) -> Placement
     With `waiting`, the call goes after the region's last node, and users of its results wait for
     it. Otherwise they stay, and the call goes after the last node at which that is legal.
     """
-    working = [node for node in region.nodes if not info.is_view(node)]
-    refusals = []
+    working, refusals = info.working(region.nodes), []
     for anchor in working[-1:] if waiting else reversed(working):
         try:
-            return _Placer(info, region, working, anchor, waiting).place()
+            return _Placer(info, region, anchor, waiting).place()
         except Refusal as refusal:
             refusals.append(refusal)
     raise refusals[0]
 
 
 class _Placer:
-    def __init__(
-        self,
-        info: GraphInfo,
-        region: Region,
-        working: list[fx.Node],
-        anchor: fx.Node,
-        waiting: bool,
-    ) -> None:
+    def __init__(self, info: GraphInfo, region: Region, anchor: fx.Node, waiting: bool) -> None:
         self.info, self.flow, self.region, self.noun = info, info.flow, region, region.noun
         self.nodes, self.core = set(region.nodes), region.core
-        self.working, self.anchor, self.waiting = working, anchor, waiting
+        self.working, self.anchor, self.waiting = info.working(region.nodes), anchor, waiting
         self.owners = {
             storage: node
             for node in self.working
@@ -85,15 +80,12 @@ class _Placer:
     def _check_window(self) -> None:
         """The region's work moves to the anchor, past every node in between."""
         own = [node for node in self.working if node not in self.region.borrowed]
-        mode = self.flow.facts[self.anchor].mode
         for node in own:
-            other = self.flow.facts[node].mode
-            if (other.grad, other.inference) != (mode.grad, mode.inference):
+            if not self.flow.same_grad_mode(node, self.anchor):
                 why = f"it runs under another grad mode than the rest of the {self.noun}"
                 raise Refusal(Reason.UNSUPPORTED_OP, why, node)
         writes = [n for n in own if self.flow.facts[n].writes - self.owners.keys()]
-        node = own[0]
-        while (node := node.next) < own[-1]:
+        for node in itertools.takewhile(lambda x: x < own[-1], nodes_from(own[0])):
             if node in self.nodes or reads_metadata(node) or self.info.is_view(node):
                 continue
             facts = self.flow.facts[node]
@@ -175,7 +167,7 @@ class _Placer:
         facts, mode = self.flow.facts[node], self.flow.facts[self.anchor].mode
         if not facts.pure or facts.mode.grad != mode.grad:
             return False
-        if self.info.is_view(node) or not tensors_in(example(node)):
+        if self.info.is_view(node) or not tensors_of(node):
             return True
         overwritten = (self.flow.writes_between(s, node, self.anchor.next) for s in facts.reads)
         return self.waiting and facts.mode == mode and not any(overwritten)

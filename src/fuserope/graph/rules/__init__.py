@@ -1,6 +1,6 @@
 """What each ATen op computes. `table` says how a rule is written."""
 
-from fuserope.graph.rules import (
+from fuserope.graph.rules import (  # noqa: F401  each registers its rules
     arithmetic,
     functions,
     images,
@@ -13,18 +13,4 @@ from fuserope.graph.rules import (
 )
 from fuserope.graph.rules.table import RULES, Kind, op_name, rule_for
 
-__all__ = [
-    "RULES",
-    "Kind",
-    "arithmetic",
-    "functions",
-    "images",
-    "indexing",
-    "logic",
-    "movement",
-    "op_name",
-    "products",
-    "rule_for",
-    "softmax",
-    "statistics",
-]
+__all__ = ["RULES", "Kind", "op_name", "rule_for"]

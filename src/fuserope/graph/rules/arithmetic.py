@@ -56,6 +56,22 @@ def by_library(out: Site, op: str, *operands: Any) -> Value:
     return cast(values.library(op, args, strides, out.shape, args[0].dtype), out.dtype)
 
 
+def library_rule(kind: Kind, name: str, *parameters: str, op: str = "") -> None:
+    """Register a rule that passes the op's `parameters` to the library op of its name, or `op`."""
+
+    @rule(kind, name)
+    def apply(out: Site, **given: Any) -> Value:
+        if others := given.keys() - parameters:
+            raise Unsupported(f"it has the argument `{min(others)}`")
+        return by_library(out, op or name, *map(given.get, parameters))
+
+
+library_rule(Kind.ANGLE, "cos", "self")
+library_rule(Kind.ANGLE, "sin", "self")
+library_rule(Kind.OTHER, "maximum", "self", "other")
+library_rule(Kind.OTHER, "minimum", "self", "other")
+
+
 def _check_floats(out: Site) -> None:
     if not out.dtype.is_floating_point:
         raise Unsupported(f"it computes in {out.dtype}")
@@ -170,16 +186,6 @@ def _rsqrt(out: Site, self: Operand) -> Value:
     return by_library(out, "narrow_rsqrt", self) if narrow else _apply(out, "rsqrt", self)
 
 
-@rule(Kind.ANGLE, "cos")
-def _cos(out: Site, self: Operand) -> Value:
-    return by_library(out, "cos", self)
-
-
-@rule(Kind.ANGLE, "sin")
-def _sin(out: Site, self: Operand) -> Value:
-    return by_library(out, "sin", self)
-
-
 @rule(Kind.OTHER, "pow")
 def _pow(out: Site, self: Any, exponent: Any) -> Value:
     """ATen has a kernel of its own for each of the common exponents."""
@@ -210,16 +216,6 @@ def _abs(out: Site, self: Operand) -> Value:
     if self.fake.is_complex():
         raise Unsupported("it is a complex abs")
     return _apply(out, "abs", self)
-
-
-@rule(Kind.OTHER, "maximum")
-def _maximum(out: Site, self: Operand, other: Operand) -> Value:
-    return by_library(out, "maximum", self, other)
-
-
-@rule(Kind.OTHER, "minimum")
-def _minimum(out: Site, self: Operand, other: Operand) -> Value:
-    return by_library(out, "minimum", self, other)
 
 
 @rule(Kind.OTHER, "clamp", "clamp_min", "clamp_max")

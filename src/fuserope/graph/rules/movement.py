@@ -133,39 +133,23 @@ def _conjugate(out: Site, self: Operand) -> Value:
 
 
 @rule(Kind.COPY, "clone", "lift_fresh_copy")
-def _clone(out: Site, self: Operand, **_: Any) -> Value:
-    return self.value
+@rule(Kind.CAST, "_to_copy", "convert_element_type")
+def _cast(out: Site, **given: Any) -> Value:
+    return converted(given["self" if "self" in given else "a"], out.fake)
 
 
-@rule(Kind.CAST, "_to_copy")
-def _cast(out: Site, self: Operand, **_: Any) -> Value:
-    return converted(self, out.fake)
-
-
-@rule(Kind.CAST, "convert_element_type")
-def _convert(out: Site, a: Operand, **_: Any) -> Value:
-    return converted(a, out.fake)
-
-
-@rule(Kind.JOIN, "slice_scatter")
-def _slice_scatter(out: Site, self: Operand, src: Operand, **where: Any) -> Value:
-    part = replace(out, results=[src.fake])
-    return values.written(_slice(part, self, **where), self.value, converted(src, out.fake))
-
-
-@rule(Kind.JOIN, "select_scatter")
-def _select_scatter(out: Site, self: Operand, src: Operand, **where: Any) -> Value:
-    part = replace(out, results=[src.fake])
-    return values.written(_select(part, self, **where), self.value, converted(src, out.fake))
+@rule(Kind.JOIN, "slice_scatter", "select_scatter")
+def _scatter(out: Site, self: Operand, src: Operand, **where: Any) -> Value:
+    view: Any = _select if "index" in where else _slice
+    part = view(replace(out, results=[src.fake]), self, **where)
+    return values.written(part, self.value, converted(src, out.fake))
 
 
 @rule(Kind.JOIN, "slice_backward", "select_backward")
 def _among_zeros(out: Site, grad_output: Operand, input_sizes: Any, **where: Any) -> Value:
     zeros = values.full(0.0, out.shape, out.dtype)
-    whole = Operand(out.fake, out.symbols, lambda: zeros, lambda: None)
-    return (_select_scatter if "index" in where else _slice_scatter)(
-        out, whole, grad_output, **where
-    )
+    base = Operand(out.fake, out.symbols, lambda: zeros, lambda: None)
+    return _scatter(out, base, grad_output, **where)
 
 
 @rule(Kind.COPY, "copy")

@@ -35,12 +35,12 @@ def grow(
         foreign = {node for other in others if other not in tokens for node in other.core}
         growth = _StepGrowth(alias_roots, seed, tokens, lambda n: n not in foreign and eligible(n))  # noqa: B023
         growth.along_the_state()
-        whole = list(itertools.takewhile(lambda token: token.core <= growth.nodes, tokens))  # noqa: B023
-        if whole == tokens:
+        complete = list(itertools.takewhile(lambda token: token.core <= growth.nodes, tokens))  # noqa: B023
+        if complete == tokens:
             growth.prune()
             growth.upstream()
             return growth.nodes
-        tokens = whole
+        tokens = complete
 
 
 class _StepGrowth:
@@ -52,14 +52,14 @@ class _StepGrowth:
         eligible: Callable[[fx.Node], bool],
     ) -> None:
         self.alias_roots, self.info, self.eligible = alias_roots, alias_roots.info, eligible
-        self.seed, self.heart, self.has_matrix = seed, seed.ends[0], len(seed.ends) > 1
+        self.seed, self.key_op, self.has_matrix = seed, seed.ends[0], len(seed.ends) > 1
         self.cores = seed.core.union(*(token.core for token in tokens))
         self.output = numel(seed.ends[-1])
         self.nodes: set[fx.Node] = set()
         self.results: set[fx.Node] = set()
-        """The nodes that depend on the heart."""
+        """The nodes that depend on the key op."""
         self.depths = {seed.source: 0}
-        """Of the alias_roots that depend on the state."""
+        """For the roots that depend on the state."""
 
     def along_the_state(self) -> None:
         alias_roots, tried = self.alias_roots, set()
@@ -71,7 +71,7 @@ class _StepGrowth:
             if not (node in self.seed.core or (self.eligible(node) and self._follows(node))):
                 continue
             self.nodes.add(node)
-            if node is self.heart or self._reads_a_result(node):
+            if node is self.key_op or self._reads_a_result(node):
                 self.results.add(node)
             root, depth = alias_roots.root(node), 0 if node in self.cores else self._depth(node)
             self.depths[root] = depth
@@ -103,12 +103,12 @@ class _StepGrowth:
             return bool(writes or numel(node) <= self.output) and "bmm" not in about.ops
         # What a convolution feeds is the next step's prologue.
         alone = all(self.alias_roots.accessors(root) <= {node, *self.nodes} for root in ours)
-        ready = all(root < self.heart for root in roots - ours)
+        ready = all(root < self.key_op for root in roots - ours)
         return alone and ready and not about.sums and numel(node) <= size
 
     def _needs_our_results(self, root: fx.Node) -> bool:
         """For a tensor from outside, which could then not be an operand."""
-        before = reached([root], lambda x: self.info.producers(x) if x > self.heart else ())
+        before = reached([root], lambda x: self.info.producers(x) if x > self.key_op else ())
         return not self.results.isdisjoint(before)
 
     def prune(self) -> None:

@@ -13,7 +13,7 @@ y = (new * q).sum(-2)
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -21,7 +21,7 @@ import sympy
 import torch
 from torch import fx
 
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.node_info import numel
 from fuserope.graph.operands import concrete, free_symbols
 from fuserope.graph.rules import Kind
@@ -48,9 +48,8 @@ class DecodeStep(Pattern):
         Reason.NEEDS_GRADIENT: "Decode under `torch.no_grad()` or `torch.inference_mode()`.",
         Reason.TOO_LARGE: "Use smaller heads.",
     }
-
-    @abstractmethod
-    def proven(self, heart: fx.Node) -> Seed | None: ...
+    seed_at: Callable[[AliasRoots, fx.Node], Seed | None]
+    """Proves that a node is the key op of a step: its outer product, or its sum over a window."""
 
     @abstractmethod
     def title(self, seed: Seed) -> str: ...
@@ -59,23 +58,24 @@ class DecodeStep(Pattern):
     def alias_roots(self) -> AliasRoots:
         return AliasRoots(self.info)
 
+    def _seeds_at(self, nodes: Iterable[fx.Node]) -> Iterator[Seed]:
+        present = (node for node in nodes if node in self.flow.facts)
+        return filter(None, (self.seed_at(self.alias_roots, node) for node in present))
+
     def seeds(self) -> Iterable[Seed]:
-        """They reserve no node, since a step takes in the further tokens of its state."""
-        found = list(filter(None, map(self.proven, self.flow.graph.nodes)))
-        self._hearts = [seed.ends[0] for seed in found]
+        """The steps, with empty cores: a step may take in the further tokens of its state."""
+        found = list(self._seeds_at(self.flow.graph.nodes))
+        self._key_ops = [seed.ends[0] for seed in found]
         return [replace(seed, core=frozenset()) for seed in found]
 
     def again(self, seed: Seed) -> Seed | None:
-        return self.proven(seed.ends[0]) if seed.ends[0] in self._hearts_left() else None
-
-    def _hearts_left(self) -> list[fx.Node]:
-        return [heart for heart in self._hearts if heart in self.flow.facts]
+        return next(self._seeds_at(x for x in self._key_ops if x is seed.ends[0]), None)
 
     def _later(self, seed: Seed) -> list[Seed]:
         """The further tokens of its state, and the step after them."""
-        hearts = [heart for heart in self._hearts_left() if heart > seed.ends[0]]
+        later = [x for x in self._key_ops if x in self.flow.facts and x > seed.ends[0]]
         found: list[Seed] = []
-        for other in filter(None, map(self.proven, hearts[:MAX_TOKENS])):
+        for other in self._seeds_at(later[:MAX_TOKENS]):
             found.append(other)
             if other.source is not seed.source:
                 break
@@ -86,26 +86,24 @@ class DecodeStep(Pattern):
         for node in sorted(seed.core):
             if refusal := self._refusal(node, seed.ends[0]):
                 raise refusal
-        later, mode = self._later(seed), self.flow.facts[seed.ends[0]].mode
 
         def eligible(node: fx.Node) -> bool:
-            about, other = self.info.of(node), self.flow.facts[node].mode
+            about = self.info.of(node)
             if about.problem or is_unpacking(node) or gathers(about.ops):
                 return False
-            alike = (other.grad, other.inference) == (mode.grad, mode.inference)
+            alike = self.flow.same_grad_mode(node, seed.ends[0])
             several = isinstance(example(node), tuple | list)
             return alike and not (several or node in barred or self._refusal(node, node))
 
-        nodes, aliases = self.alias_roots.linked(
-            grow(self.alias_roots, seed, later, eligible), barred
-        )
+        work = grow(self.alias_roots, seed, self._later(seed), eligible)
+        nodes, aliases = self.alias_roots.linked(work, barred)
         return Region(self.noun, tuple(seeds), tuple(nodes), aliases=aliases)
 
     def _refusal(self, node: fx.Node, guilty: fx.Node) -> Refusal | None:
         if self.flow.is_tracked(node):
             why = "the decode step needs a gradient, and its kernel has no backward pass"
             return Refusal(Reason.NEEDS_GRADIENT, why, guilty)
-        tensors = tensors_in([example(x) for x in (node, *tensor_arguments(node))])
+        tensors = tensors_of(node, *tensor_arguments(node))
         if other := next((x.dtype for x in tensors if x.dtype not in _DTYPES), None):
             return Refusal(Reason.UNSUPPORTED_TENSOR, f"the step uses {other}", guilty)
         return None
@@ -113,29 +111,24 @@ class DecodeStep(Pattern):
     def refused(self, seed: Seed, refusal: Refusal) -> Sequence[Seed]:
         """Its further tokens would be refused for the same reason."""
         same = {other.ends[0] for other in self._later(seed) if other.source is seed.source}
-        self._hearts = [heart for heart in self._hearts if heart not in same]
+        self._key_ops = [node for node in self._key_ops if node not in same]
         return super().refused(seed, refusal)
 
     def pinned(self, region: Region, placement: Placement) -> set[sympy.Symbol]:
         """All sizes but the batch."""
-        working = [node for node in region.nodes if not self.info.is_view(node)]
-        nodes = (x for node in working for x in (node, *self.info.sources(node)))
-        tensors = tensors_in([example(node) for node in nodes])
-        return free_symbols(*(size for x in tensors for size in x.shape[1:]))
+        nodes = (x for n in self.info.working(region.nodes) for x in (n, *self.info.sources(n)))
+        return free_symbols(*(size for x in tensors_of(*nodes) for size in x.shape[1:]))
 
     def describe(self, found: Extraction) -> Words:
         layout = self.title(found.region.seeds[0])
         layout += ", state updated in place" if found.plan.writes else ""
-        working = (node for node in found.region.nodes if not self.info.is_view(node))
+        working = self.info.working(found.region.nodes)
         norms = (name for name in words.norms(found).split(", ") if not name.startswith("sum"))
         return Words(layout, ", ".join(norms), ", ".join(map(target_name, working)))
 
 
 class CausalConv(DecodeStep):
-    kind = CAUSAL_CONV
-
-    def proven(self, heart: fx.Node) -> Seed | None:
-        return proofs.causal_conv(self.alias_roots, heart)
+    kind, seed_at = CAUSAL_CONV, staticmethod(proofs.causal_conv)
 
     def title(self, seed: Seed) -> str:
         sizes = concrete(example(seed.ends[0]).shape)
@@ -143,10 +136,7 @@ class CausalConv(DecodeStep):
 
 
 class GatedDelta(DecodeStep):
-    kind = GATED_DELTA
-
-    def proven(self, heart: fx.Node) -> Seed | None:
-        return proofs.gated_delta(self.alias_roots, heart)
+    kind, seed_at = GATED_DELTA, staticmethod(proofs.gated_delta)
 
     def title(self, seed: Seed) -> str:
         shape, keys = [1, *concrete(example(seed.ends[0]).shape)], _keys(seed)
@@ -160,5 +150,5 @@ class GatedDelta(DecodeStep):
 
 
 def _keys(seed: Seed) -> int:
-    heart, state_read = seed.ends
-    return numel(heart) // numel(state_read)
+    outer_product, state_read = seed.ends
+    return numel(outer_product) // numel(state_read)

@@ -1,4 +1,4 @@
-"""The proof that a node is the heart of a decode step.
+"""The proof that a node is the key op of a decode step.
 
 It decides only whether to fuse. What is then computed is the model's own expression.
 """
@@ -22,7 +22,7 @@ from fuserope.graph.translate import Translator
 from fuserope.graph.walk import reached
 from fuserope.ir.plan import MAX_COLUMNS
 from fuserope.ir.sizes import Hints
-from fuserope.ir.structure import inputs_at_the_ends
+from fuserope.ir.structure import history_inputs
 from fuserope.ir.values import Unsupported
 from fuserope.patterns.decode.alias_roots import AliasRoots
 from fuserope.regions.region import Seed
@@ -56,18 +56,18 @@ def _upstream(alias_roots: AliasRoots, start: fx.Node) -> list[fx.Node]:
     return list(itertools.islice(reached([start], producers), MAX_EXAMINED))
 
 
-def gated_delta(alias_roots: AliasRoots, heart: fx.Node) -> Seed | None:
-    """`heart` is an outer product. A factor comes from a sum over the matrix that it is added to.
+def gated_delta(alias_roots: AliasRoots, product: fx.Node) -> Seed | None:
+    """`product` is an outer product. A factor comes from a sum over the matrix that it is added to.
 
-    The seed's ends are the heart and that sum, and its source is the old state.
+    The seed's ends are that product and that sum, and its source is the old state.
     """
     info = alias_roots.info
-    if not (_is_outer_product(alias_roots, heart) and info.supported(heart)):
+    if not (_is_outer_product(alias_roots, product) and info.supported(product)):
         return None
-    size = numel(heart)
+    size = numel(product)
 
     def matrices(node: fx.Node) -> list[fx.Node]:
-        """The nodes of the state's size that `node` is computed from, and their alias_roots."""
+        """The nodes of the state's size that `node` is computed from, and their roots."""
 
         def before(node: fx.Node) -> list[fx.Node]:
             found = info.producers(node) if info.supported(node) else []
@@ -79,20 +79,20 @@ def gated_delta(alias_roots: AliasRoots, heart: fx.Node) -> Seed | None:
         users = alias_roots.accessors(alias_roots.root(node))
         return [x for x in users if x > node and info.supported(x) and numel(x) == size]
 
-    factors = _upstream(alias_roots, heart)
-    joins = sorted(itertools.islice(reached([heart], after), MAX_EXAMINED))
+    factors = _upstream(alias_roots, product)
+    joins = sorted(itertools.islice(reached([product], after), MAX_EXAMINED))
     for state_read in (x for x in factors if info.of(x).sums and 1 < numel(x) < size):
         states = {alias_roots.root(x) for x in matrices(state_read)}
         if join := next(
             (x for x in joins if states & set(map(alias_roots.root, matrices(x)))), None
         ):
             between = [x for x in _upstream(alias_roots, join) if x >= state_read]
-            core = {heart, state_read, join}
+            core = {product, state_read, join}
             for node in sorted(between):
                 if not core.isdisjoint(info.producers(node)):
                     core.add(node)
             working = frozenset(x for x in core if not info.is_view(x))
-            return Seed((heart, state_read), min(states), working)
+            return Seed((product, state_read), min(states), working)
     return None
 
 
@@ -107,29 +107,33 @@ def _is_outer_product(alias_roots: AliasRoots, node: fx.Node) -> bool:
     return False
 
 
-def causal_conv(alias_roots: AliasRoots, heart: fx.Node) -> Seed | None:
-    """`heart` sums over a window, whose oldest and newest columns come from different tensors.
+def causal_conv(alias_roots: AliasRoots, window_sum: fx.Node) -> Seed | None:
+    """`window_sum` sums over a window, whose oldest and newest columns come from different tensors.
 
     The seed's source is the tensor that holds the oldest.
     """
     info = alias_roots.info
-    if (dim := _window_dimension(alias_roots, heart)) is None or not info.supported(heart):
+    if (dim := _window_dimension(alias_roots, window_sum)) is None or not info.supported(
+        window_sum
+    ):
         return None
-    window = info.sources(heart)[0]
-    work = (x for x in _upstream(alias_roots, heart) if not info.is_view(x))
-    nodes, aliases = alias_roots.linked({heart, *(x for x in work if not info.of(x).sums)}, ())
+    window = info.sources(window_sum)[0]
+    work = (x for x in _upstream(alias_roots, window_sum) if not info.is_view(x))
+    nodes, aliases = alias_roots.linked({window_sum, *(x for x in work if not info.of(x).sums)}, ())
     if any(_joins_many_tokens(alias_roots, node) for node in nodes):
         return None
     translator = Translator(alias_roots.flow, None, aliases)
     try:
         for node in nodes[:-1]:
             translator.run(node)
-        oldest, newest = inputs_at_the_ends(translator.value(window), dim, Hints(()))
+        slots = history_inputs(translator.value(window), dim, Hints(()))
     except Unsupported:
         return None
-    if not (oldest - newest and newest - oldest):
-        return None
-    return Seed((heart,), translator.inputs[min(oldest - newest)], frozenset([heart]))
+    return (
+        Seed((window_sum,), translator.inputs[min(slots)], frozenset([window_sum]))
+        if slots
+        else None
+    )
 
 
 def _window_dimension(alias_roots: AliasRoots, node: fx.Node) -> int | None:

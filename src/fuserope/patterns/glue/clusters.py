@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.flow import Storage, has_unknown_effect, storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.rules import Kind
@@ -129,10 +129,7 @@ class _Sweep:
         info, about, last = self.info, self.info.of(node), cluster.nodes[-1]
         if is_unpacking(node):
             return True
-        modes = {
-            (f.mode.grad, f.mode.inference) for f in map(self.flow.facts.__getitem__, (node, last))
-        }
-        if len(modes) > 1 or device_of(node) != device_of(last):
+        if not self.flow.same_grad_mode(node, last) or device_of(node) != device_of(last):
             return False
         if (cluster.turned and costs.reduces_rows(info, node)) or (
             cluster.reduces and costs.is_turned(info, node)
@@ -204,4 +201,4 @@ class _Sweep:
 
 
 def device_of(node: fx.Node) -> torch.device:
-    return tensors_in([example(x) for x in (node, *node.all_input_nodes)])[0].device
+    return tensors_of(node, *node.all_input_nodes)[0].device

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, fx
 
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import tensors_of
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
 from fuserope.graph.rules import Kind, op_name, rule_for
@@ -24,19 +24,14 @@ GROUPED = {"native_group_norm", "native_batch_norm", "_native_batch_norm_legit"}
 
 
 def is_small(node: fx.Node) -> bool:
-    fixed = all(isinstance(x.numel(), int) for x in tensors_in(example(node)))
+    fixed = all(isinstance(x.numel(), int) for x in tensors_of(node))
     return fixed and numel(node) <= SMALL
 
 
 def is_counter(node: fx.Node) -> bool:
     """A few integers, such as a cache's length or the positions of a decode step."""
-    tensors = tensors_in(example(node))
-    return (
-        bool(tensors)
-        and all(x.dtype == torch.int64 for x in tensors)
-        and is_small(node)
-        and numel(node) <= FEW
-    )
+    dtypes = {x.dtype for x in tensors_of(node)}
+    return dtypes == {torch.int64} and is_small(node) and numel(node) <= FEW
 
 
 def distinct_elements(x: Tensor) -> int:
@@ -44,24 +39,21 @@ def distinct_elements(x: Tensor) -> int:
 
 
 def byte_count(node: fx.Node) -> int:
-    return sum(distinct_elements(x) * x.itemsize for x in tensors_in(example(node)))
+    return sum(distinct_elements(x) * x.itemsize for x in tensors_of(node))
 
 
 def launches(info: GraphInfo, node: fx.Node) -> int:
-    trace = info.flow.facts[node].trace
-    rules = ((step.op, rule_for(step.op)) for step in (trace.steps if trace else ()))
-    idle = (
-        op.is_view or "empty" in op_name(op) or (rule and rule.kind == Kind.VIEW)
-        for op, rule in rules
-    )
-    return sum(not free for free in idle)
+    """How many kernels eager launches for `node`."""
+    ops = (step.op for step in info.flow.facts[node].steps)
+    working = (rule_for(op) for op in ops if not op.is_view and "empty" not in op_name(op))
+    return sum(not rule or rule.kind != Kind.VIEW for rule in working)
 
 
 def repeats(info: GraphInfo, node: fx.Node, source: fx.Node) -> float:
     """How often `node` reads each element of `source`."""
     if info.of(node).kind & Kind.JOIN and numel(source) < numel(node):
         node = source
-    distinct = sum(map(distinct_elements, tensors_in(example(source))))
+    distinct = sum(map(distinct_elements, tensors_of(source)))
     return max(max(numel(node), numel(source)) / max(distinct, 1), 1)
 
 
@@ -73,7 +65,7 @@ def free_repeats(info: GraphInfo, node: fx.Node, inherited: float) -> float:
     kind = info.of(node).kind
     if not kind & _COSTLY or "nll_loss_forward" in info.of(node).ops:  # its count is cheap
         return inherited
-    results = tensors_in(example(node))
+    results = tensors_of(node)
     rows = numel(node) / len(results)
     return min(inherited, 1) * (
         max(numel(info.sources(node)[0]) / rows, 1) if kind & Kind.REDUCE else 1
@@ -87,7 +79,7 @@ def has_turned_rows(x: Tensor) -> bool:
 
 
 def is_turned(info: GraphInfo, node: fx.Node) -> bool:
-    return any(map(has_turned_rows, tensors_in([example(x) for x in (node, *info.sources(node))])))
+    return any(map(has_turned_rows, tensors_of(node, *info.sources(node))))
 
 
 def reduces_rows(info: GraphInfo, node: fx.Node) -> bool:
@@ -105,7 +97,7 @@ def is_slow_alone(info: GraphInfo, node: fx.Node) -> bool:
         return True
     if numel(node) < LARGE or about.kind & (Kind.REDUCE | Kind.BLANK):
         return False
-    tensors = tensors_in([example(x) for x in (node, *info.sources(node))])
+    tensors = tensors_of(node, *info.sources(node))
     layouts = {(concrete(x.shape), _steps(x)) for x in tensors if x.dim()}
     return len(layouts) > 1 or bool(about.kind & Kind.JOIN)
 

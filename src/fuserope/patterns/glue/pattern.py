@@ -19,13 +19,14 @@ from torch import Tensor, fx
 
 from fuserope.compat.symbols import marked_dynamic, sizes_start_dynamic
 from fuserope.graph.constants import constant
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.flow import RUN_ONCE, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.operands import free_symbols
 from fuserope.graph.rules import Kind
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import is_unpacking
+from fuserope.graph.walk import nodes_from
 from fuserope.ir import values
 from fuserope.ir.elements import Evaluator
 from fuserope.ir.index import Box
@@ -100,7 +101,7 @@ class Glue(Pattern):
             return self._why_not(node.all_input_nodes[0])
         if why := about.problem or self._barred.get(node):
             return why
-        device, results = device_of(node), tensors_in(example(node))
+        device, results = device_of(node), tensors_of(node)
         if why_no_kernels(device):
             return f"fuserope has no kernel for it on {device.type}"
         tracked = self.flow.is_tracked(node) or any(x.requires_grad for x in results)
@@ -174,7 +175,7 @@ class Glue(Pattern):
             self._barred[node] = why
         self._apart.add(node)
         self._parted |= dict.fromkeys(nodes, why)
-        span = itertools.takewhile(lambda n: n is not nodes[-1].next, _from(nodes[0]))
+        span = itertools.takewhile(lambda n: n <= nodes[-1], nodes_from(nodes[0].prev))
         return self._seeds(span, seed.core)
 
     def describe(self, found: Extraction) -> Words:
@@ -208,12 +209,6 @@ def _unchecked_index(info: GraphInfo, found: Extraction) -> fx.Node | None:
     return None
 
 
-def _from(node: fx.Node) -> Iterator[fx.Node]:
-    while True:
-        yield node
-        node = node.next
-
-
 def _channel_symbols(graph: fx.Graph) -> set[sympy.Symbol]:
     """Sizes that are symbolic only because all are, and that no tensor has but as its last.
 
@@ -221,7 +216,7 @@ def _channel_symbols(graph: fx.Graph) -> set[sympy.Symbol]:
     """
     if not sizes_start_dynamic():
         return set()
-    shapes = [x.shape for node in graph.nodes for x in tensors_in(example(node))]
+    shapes = [x.shape for node in graph.nodes for x in tensors_of(node)]
     last = free_symbols(*(size for shape in shapes for size in shape[-1:]))
     others = free_symbols(*(size for shape in shapes for size in shape[:-1]))
     return last - others - marked_dynamic(graph)

@@ -10,12 +10,19 @@ from collections.abc import Iterable, Sequence
 
 import sympy
 
-from fuserope.graph.examples import example, tensors_in
-from fuserope.graph.operands import free_symbols
+from fuserope.graph.examples import example, tensors_of
+from fuserope.graph.operands import concrete, free_symbols
 from fuserope.graph.rules.table import Kind
 from fuserope.ir.remarks import Reason
-from fuserope.patterns.rope import describe
-from fuserope.patterns.rope.rotations import Doubt, examine_again, find_rotations, rotations_of
+from fuserope.ir.values import Value, in_order
+from fuserope.patterns.rope.rotations import (
+    Doubt,
+    Rotation,
+    examine_again,
+    find_rotations,
+    rotations_of,
+)
+from fuserope.regions import words
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.pattern import Pattern, Words
 from fuserope.regions.region import Placement, Region, Seed
@@ -51,9 +58,33 @@ class Rope(Pattern):
         if all(r.proof.dim >= example(r.source).dim() - 2 for r in rotations):
             for node in region.core.union(placement.exports):
                 factors = info.sources(node) if info.of(node).kind & Kind.SCALE else []
-                tensors = tensors_in([example(x) for x in (node, *factors)])
-                pinned |= {s for x in tensors for s in free_symbols(*x.shape[-1:])}
+                pinned |= {
+                    s for x in tensors_of(node, *factors) for s in free_symbols(*x.shape[-1:])
+                }
         return pinned
 
     def describe(self, found: Extraction) -> Words:
-        return Words(describe.layout(found), describe.norm(found), describe.formula(found))
+        """Its layout reads like `halves: bf16[1, 32, s0, 128], bf16[1, 8, s0, 128]`."""
+        rotations = rotations_of(found.region)
+        ends = {end for rotation in rotations for end in rotation.ends}
+
+        def place(statistic: Value) -> str:
+            after = any(found.origins.get(part) in ends for part in in_order(statistic.args))
+            return " after the rotation" * after
+
+        pairings = ", ".join(dict.fromkeys(map(_pairing, rotations)))
+        formula = "; ".join(dict.fromkeys(rotation.proof.formula for rotation in rotations))
+        return Words(f"{pairings}: {words.stores(found.plan)}", words.norms(found, place), formula)
+
+
+def _pairing(rotation: Rotation) -> str:
+    pairs, shape = rotation.proof.pairs, concrete(example(rotation.source).shape)
+    if example(rotation.ends[0]).is_complex():
+        return "complex"
+    if pairs is None:
+        return "pairs from an index tensor"
+    distances = {high - low for low, high in pairs}
+    if distances == {1}:
+        return "adjacent" if rotation.proof.dim == len(shape) - 1 else "halves"
+    name, dim = "halves" if distances == {len(pairs)} else "pairs", rotation.proof.dim - len(shape)
+    return name if dim == -1 else f"{name} along dimension {dim}"

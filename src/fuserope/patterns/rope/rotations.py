@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import sympy
 from torch import Tensor, fx
 
-from fuserope.graph.examples import example, tensors_in
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.flow import storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete, free_symbols
@@ -94,7 +94,7 @@ def _is_seed(info: GraphInfo, node: fx.Node) -> bool:
 def _returns_to_reals(info: GraphInfo, node: fx.Node) -> bool:
     """A product that stays complex is a filter between two Fourier transforms, or the like."""
     holders = (holder for storage in storages(node) for holder in info.holders(storage))
-    return any(x.is_floating_point() for holder in holders for x in tensors_in(example(holder)))
+    return any(x.is_floating_point() for holder in holders for x in tensors_of(holder))
 
 
 def _upstream(info: GraphInfo, starts: Iterable[fx.Node]) -> dict[fx.Node, bool]:
