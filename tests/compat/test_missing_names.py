@@ -19,7 +19,6 @@ OPTIONAL = [
     "torch._C._dynamo.guards._empty_strided_cuda",
     "torch._C._tensors_data_ptrs_at_indices_equal",
     "torch._dynamo.aot_compile_types",
-    "torch._dynamo.eval_frame.innermost_backend",
     "torch._dynamo.exc.RestartAnalysis",
     "torch._dynamo.precompile_context",
     "torch._dynamo.utils.get_compilation_metrics",

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, reduce
 from operator import or_
-from typing import Any
 
 from torch import fx
 
@@ -15,7 +14,7 @@ from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.flow import Storage, storages
 from fuserope.graph.node_info import GraphInfo
 from fuserope.graph.source_lines import target_name
-from fuserope.graph.walk import reached
+from fuserope.graph.walk import next_nodes, reached
 from fuserope.ir.plan import Plan
 from fuserope.ir.remarks import Reason
 from fuserope.ir.values import Value
@@ -76,7 +75,7 @@ class GradientRules:
             return True
         if self._ends[narrow] & ~self._ends[wide]:
             return False
-        behind = reached([example(wide).grad_fn], _next_nodes)  # both passes would run these
+        behind = reached([example(wide).grad_fn], next_nodes)  # both passes would run these
         return any(map(saves_tensors, behind))
 
     def go_back_together(self, found: Extraction, group: Sequence[int]) -> bool:
@@ -160,10 +159,6 @@ class GradientRules:
             for source in node.all_input_nodes:
                 receive(source, ends)
         return by_node
-
-
-def _next_nodes(node: Any) -> list[Any]:
-    return [following for following, _ in node.next_functions] if node else []
 
 
 def _differentiable(plan: Plan, needed: Sequence[bool]) -> list[bool]:

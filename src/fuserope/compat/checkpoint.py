@@ -20,6 +20,7 @@ from fuserope.compat.hooks import (
     break_graph,
     higher_order_op,
     last_call,
+    setting,
     variables,
 )
 
@@ -54,11 +55,8 @@ def _call_checkpoint(
         break_graph(paths, "no input of this reentrant checkpoint needs a gradient")
     if "context_fn" in kwargs and not _only_selects(kwargs["context_fn"]):
         break_graph(paths, "the `context_fn` of this checkpoint may change what its body computes")
-    token = _in_reentrant.set(reentrant or _in_reentrant.get())
-    try:
+    with setting(_in_reentrant, reentrant or _in_reentrant.get()):
         result = stock(self, tx, args, kwargs)
-    finally:
-        _in_reentrant.reset(token)
     node: Any = last_call(tracer, self.value)
     if is_function and any(x.realize() is y for x in _parts(result) for y in tensors):
         break_graph(paths, "this reentrant checkpoint returns its input, which gets a new history")

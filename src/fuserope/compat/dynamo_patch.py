@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any, Literal, Protocol
+from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -35,7 +36,7 @@ from fuserope.compat import (
 from fuserope.compat.artifacts import saving_for
 from fuserope.compat.collector import young_objects_only
 from fuserope.compat.frames import Frame, made_by_the_frame, stack_of
-from fuserope.compat.hooks import SIDE_EFFECT, PathObserver, exc, unwrap, variables
+from fuserope.compat.hooks import SIDE_EFFECT, PathObserver, exc, setting, unwrap, variables
 from fuserope.compat.imports import when_imported
 from fuserope.compat.value_guards import GuardedValue, guard_value
 from fuserope.compat.versions import private, signature_mismatch
@@ -114,9 +115,7 @@ def is_failed_op(error: Exception) -> bool:
 
 def skip_frame(cause: str, in_backend: bool = False) -> Exception:
     """The error on which Dynamo runs a frame uncompiled."""
-    error: Exception
-    error = exc.SkipFrame(cause) if in_backend else exc.Unsupported(cause, "fuserope", True)
-    return error
+    return exc.SkipFrame(cause) if in_backend else exc.Unsupported(cause, "fuserope", True)
 
 
 def install(start: Start) -> None:
@@ -134,7 +133,7 @@ def install(start: Start) -> None:
         compiler = call.arguments["compiler_fn"]
         backend = unwrap((not _observer.get() and saving_for.get()) or compiler)
         observer = None if call.arguments.get("export") else start(*backend)
-        with _set(_observer, observer):
+        with setting(_observer, observer):
             if observer is None:
                 return stock(*args, **kwargs)
             call.arguments["compiler_fn"] = _Observed(compiler, observer)
@@ -164,19 +163,10 @@ def _pass_on_the_backend(module: Any) -> None:
     @functools.wraps(stock)
     def aot_compile(*args: Any, **kwargs: Any) -> Any:
         backend = inspect.signature(stock).bind(*args, **kwargs).arguments["backend"]
-        with _set(saving_for, backend):
+        with setting(saving_for, backend):
             return stock(*args, **kwargs)
 
     setattr(module, name, aot_compile)
-
-
-@contextmanager
-def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def last_read_back(module: fx.GraphModule) -> tuple[str, int] | None:
@@ -217,12 +207,12 @@ def _hooks(observer: Observer) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _hooked(target: str, hook: Any, observer: Observer, subject: Any) -> Iterator[None]:
+def _hooked(target: str, hook: Any, observer: Observer, subject: Any) -> Any:
     """Replace a method by `hook(stock, subject, ...)`, but not for a compile inside this one."""
     path, _, name = target.partition("(")[0].rpartition(".")
     owner = pkgutil.resolve_name(path)
-    stock, original = getattr(owner, name), inspect.getattr_static(owner, name)
+    stock = getattr(owner, name)
+    static = isinstance(inspect.getattr_static(owner, name), staticmethod)
 
     @functools.wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -230,11 +220,7 @@ def _hooked(target: str, hook: Any, observer: Observer, subject: Any) -> Iterato
             return hook(stock, subject, *args, **kwargs)
         return stock(*args, **kwargs)
 
-    setattr(owner, name, staticmethod(method) if isinstance(original, staticmethod) else method)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    return patch.object(owner, name, staticmethod(method) if static else method)
 
 
 @contextmanager
@@ -274,12 +260,9 @@ def _call_method(
 
 def _add_call(tx: Any, method: str, tensor: Any) -> Any:
     proxy = tx.output.create_proxy("call_method", method, (tensor.as_proxy(),), {})
-    allowed, tx.fake_mode.allow_scalar_outputs = tx.fake_mode.allow_scalar_outputs, True
-    try:
-        with torch._dynamo.config.patch(capture_scalar_outputs=True):
-            return variables.builder.wrap_fx_proxy(tx, proxy)
-    finally:
-        tx.fake_mode.allow_scalar_outputs = allowed
+    allowed = patch.object(tx.fake_mode, "allow_scalar_outputs", True)
+    with allowed, torch._dynamo.config.patch(capture_scalar_outputs=True):
+        return variables.builder.wrap_fx_proxy(tx, proxy)
 
 
 def _create_proxy(stock: Any, observer: Observer, self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 from torch import fx, nn
 from torch.export import ExportedProgram
 
+from fuserope.compat.hooks import unwrap
 from fuserope.compat.imports import when_imported
-from fuserope.compat.isolation import backend_of
 
 
 def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
@@ -33,7 +33,7 @@ def warn_on_export(is_ours: Callable[[Any], bool]) -> None:
     """Warn when a compiled model is exported, because export never calls the backend."""
 
     def is_compiled(module: nn.Module) -> bool:
-        return is_ours(backend_of(getattr(vars(module).get("dynamo_ctx"), "callback", None)))
+        return is_ours(unwrap(getattr(vars(module).get("dynamo_ctx"), "callback", None))[0])
 
     def patch(tracing: ModuleType) -> None:
         if not (stock := getattr(tracing, "_export", None)):

@@ -6,7 +6,9 @@ the frame's `PathObserver`, and then the method's own arguments.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any, NoReturn, Protocol
 
@@ -96,3 +98,13 @@ def unwrap(compiler: Any) -> tuple[Any, Mapping[str, Any]]:
             compiler = compiler._torchdynamo_orig_backend
         else:
             return compiler, options
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable a value for the length of the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 from torch import nn
 
+from fuserope.compat.hooks import unwrap
 from fuserope.compat.versions import private
 
 frames = private("torch._C._dynamo.eval_frame")
@@ -25,13 +26,7 @@ eval_frame = private("torch._dynamo.eval_frame")
 pgo = private("torch._dynamo.pgo")
 OptimizedModule = private("torch._dynamo.eval_frame.OptimizedModule")
 innermost_fn = private("torch._dynamo.eval_frame.innermost_fn")
-innermost_backend = private("torch._dynamo.eval_frame.innermost_backend", lambda callback: None)
 _LOCK = threading.RLock()
-
-
-def backend_of(callback: Any) -> Any:
-    """The backend behind one of Dynamo's callbacks, or None."""
-    return callback and getattr(innermost_backend(callback), "compiler_fn", None)
 
 
 def uncompiled(model: Any) -> Any:
@@ -84,7 +79,7 @@ def ignoring_compiles(backend_type: type) -> AbstractContextManager[Any]:
     stock = eval_frame._callback_from_stance
 
     def choose(callback: Any) -> Any:
-        return None if isinstance(backend_of(callback), backend_type) else stock(callback)
+        return None if isinstance(unwrap(callback)[0], backend_type) else stock(callback)
 
     return patch.object(eval_frame, "_callback_from_stance", choose)
 
@@ -109,7 +104,7 @@ def _forget(touched: Any, backend: object) -> None:
 
 def _forget_code(code: CodeType, backend: object) -> None:
     entries = frames._debug_get_cache_entry_list(code)
-    ours = [entry for entry in entries if backend_of(entry.backend) is backend]
+    ours = [entry for entry in entries if unwrap(entry.backend)[0] is backend]
     if len(ours) == len(entries):
         frames.reset_code(code)
         return

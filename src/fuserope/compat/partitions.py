@@ -6,9 +6,9 @@ graph. Recording that partition then fails, because an input is neither a tensor
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 from fuserope.compat.versions import signature_mismatch
 
@@ -20,12 +20,10 @@ _NEEDED = (
 )
 
 
-@contextmanager
-def only_real_inputs() -> Iterator[None]:
+def only_real_inputs() -> AbstractContextManager[Any]:
     """While Inductor compiles one of our graphs, no partition gets such a `None`."""
     if signature_mismatch(*_NEEDED):
-        yield
-        return
+        return nullcontext()
     from torch._inductor.ir import NoneLayout
     from torch._inductor.scheduler import Scheduler
 
@@ -39,8 +37,4 @@ def only_real_inputs() -> Iterator[None]:
                     del signature.input_nodes[name], signature.input_deallocation[name]
         return found
 
-    Scheduler.get_graph_partition_signature = signatures  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        Scheduler.get_graph_partition_signature = stock  # type: ignore[method-assign]
+    return patch.object(Scheduler, "get_graph_partition_signature", signatures)

@@ -24,3 +24,8 @@ def nodes_from(node: Any, direction: str = "next") -> Iterator[Any]:
     """The nodes after `node` in its graph's order, or with "prev" those before it."""
     while (node := getattr(node, direction)).op != "root":
         yield node
+
+
+def next_nodes(node: Any) -> list[Any]:
+    """The autograd nodes that `node` passes its gradients to. None has none."""
+    return [following for following, _ in node.next_functions] if node else []

@@ -12,6 +12,7 @@ from torch import fx
 
 from fuserope.graph.examples import example
 from fuserope.graph.source_lines import location
+from fuserope.ir.printer import tensor_type
 from fuserope.ir.remarks import Location, Remark
 
 
@@ -128,9 +129,4 @@ def _type(value: Any) -> str:
         if len(items) > 1 and len(set(items)) == 1:
             return f"{len(items)} × {items[0]}"
         return f"({', '.join(items)})" if items else ""
-    if not isinstance(value, torch.Tensor):
-        return ""
-    dtype = str(value.dtype).removeprefix("torch.")
-    for long, short in (("bfloat", "bf"), ("float", "fp")):
-        dtype = dtype.replace(long, short)
-    return f"{dtype}[{', '.join(map(str, value.shape))}]"
+    return tensor_type(value.dtype, value.shape) if isinstance(value, torch.Tensor) else ""

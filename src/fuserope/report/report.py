@@ -14,6 +14,7 @@ from fuserope.report.folder import DATA, PAGE, STAMP, graph_file, kernel_file, w
 from fuserope.report.graphs import Graph
 
 FORMAT_VERSION = 1
+_LISTS = {Fused: "fused", Missed: "missed", Hoisted: "hoisted", Glued: "glue", Outside: "outside"}
 
 
 class Report:
@@ -45,16 +46,11 @@ class Report:
         owners = {id(remark): i for i, graph in enumerate(self.graphs) for remark in graph.remarks}
 
         def plain(record: Remark) -> dict[str, Any]:
-            fields = {name: _plain(value) for name, value in asdict(record).items()}
-            return {**fields, "graph": owners.get(id(record))}
+            return {**json.loads(json.dumps(asdict(record))), "graph": owners.get(id(record))}
 
         return {
             "version": FORMAT_VERSION,
-            "fused": [plain(record) for record in self.fused],
-            "missed": [plain(record) for record in self.missed],
-            "hoisted": [plain(record) for record in self.hoisted],
-            "glue": [plain(record) for record in self.glue],
-            "outside": [plain(record) for record in self.outside],
+            **{name: list(map(plain, getattr(self, name))) for name in _LISTS.values()},
             "graphs": [
                 {
                     "name": graph.name,
@@ -84,18 +80,9 @@ class Report:
 
     def _add(self, graph: Graph) -> None:
         self.graphs.append(graph)
-        self.fused += [remark for remark in graph.remarks if isinstance(remark, Fused)]
-        self.missed += [remark for remark in graph.remarks if isinstance(remark, Missed)]
-        self.hoisted += [remark for remark in graph.remarks if isinstance(remark, Hoisted)]
-        self.glue += [remark for remark in graph.remarks if isinstance(remark, Glued)]
-        self.outside += [remark for remark in graph.remarks if isinstance(remark, Outside)]
+        for remark in graph.remarks:
+            getattr(self, _LISTS[type(remark)]).append(remark)
         self.outside.sort(key=lambda record: -record.bytes)
 
     def _remarks(self) -> list[Remark]:
         return [*self.fused, *self.missed, *self.hoisted, *self.glue, *self.outside]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return list(value)
-    return str(value) if isinstance(value, str) else value

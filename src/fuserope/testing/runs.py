@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fuserope.backend import Backend
 from fuserope.compat.isolation import ignoring_compiles, without_inplace_compiles
 from fuserope.explain import compiled_afresh
+from fuserope.graph.walk import next_nodes, reached
 from fuserope.report.report import Report
 from fuserope.testing.copies import Call, copied_calls
 from fuserope.testing.differences import Observed, is_result, observe
@@ -98,18 +99,10 @@ def _check_parameters(ends: list[Tensor], copies: Iterable[Tensor]) -> None:
     if not ends:
         raise ValueError("backward=True, but no result requires a gradient")
     known = set(map(id, copies))
-    if any(isinstance(x, nn.Parameter) and id(x) not in known for x in _leaves(ends)):
+    nodes = reached((x.grad_fn for x in ends), next_nodes)
+    leaves = (getattr(node, "variable", None) for node in nodes)
+    if any(isinstance(x, nn.Parameter) and id(x) not in known for x in leaves):
         raise ValueError(
             "the function uses a parameter that was not copied, so its gradient cannot be "
             "compared; pass its module as an argument"
         )
-
-
-def _leaves(ends: list[Tensor]) -> Iterator[Tensor]:
-    visited, waiting = set(), [x.grad_fn for x in ends]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in visited:
-            visited.add(node)
-            waiting += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
