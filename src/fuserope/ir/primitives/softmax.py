@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fuserope.compat.versions import private
 from fuserope.ir import values
 from fuserope.ir.attributes import Combiner
 from fuserope.ir.primitives.entry import Library
@@ -91,19 +92,21 @@ def _nll_loss_by_torch(_: torch.dtype, picked: Tensor, counted: Tensor, mean: bo
     return torch.stack(losses)[:, None]
 
 
-def _forward(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _forward(name: str) -> Callable[..., Tensor]:
+    op = private(f"torch._{name}")
     return lambda dtype, x: op(x, -1, dtype != x.dtype)
 
 
-def _backward(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _backward(name: str) -> Callable[..., Tensor]:
+    op = private(f"torch._{name}_backward_data")
     return lambda dtype, gradient, y: op(gradient, y, -1, dtype)
 
 
 ENTRIES = {
-    "softmax": Library(_softmax, _forward(torch._softmax)),
-    "log_softmax": Library(_log_softmax, _forward(torch._log_softmax)),
-    "softmax_slope": Library(_softmax_slope, _backward(torch._softmax_backward_data), widens=False),
-    "log_softmax_slope": Library(_log_softmax_slope, _backward(torch._log_softmax_backward_data)),
+    "softmax": Library(_softmax, _forward("softmax")),
+    "log_softmax": Library(_log_softmax, _forward("log_softmax")),
+    "softmax_slope": Library(_softmax_slope, _backward("softmax"), widens=False),
+    "log_softmax_slope": Library(_log_softmax_slope, _backward("log_softmax")),
     "logsumexp": Library(_logsumexp, lambda _, x: x.logsumexp(-1, True), widens=False),
     "amax": Library(
         formula=lambda order, x: reduce(x, Combiner.MAX_OR_NAN, order),
