@@ -142,7 +142,7 @@ class Capture:
         return bool(self.sites)
 
     def read_back(
-        self, method: str, tensor: fx.Node, stack: Sequence[Frame], stock_captures: bool
+        self, method: str, tensor: fx.Node, stack: Sequence[Frame], dynamo_captures: bool
     ) -> Literal["scalar", "lengths"] | GuardedValue | None:
         value = example(tensor)
         if not self.captures or type(value) is not FakeTensor or value.dtype not in _INTEGERS:
@@ -151,7 +151,7 @@ class Capture:
         scalar = method == "item" or value.ndim == 0
         if site in self.banned or self.attempts > _MAX_ATTEMPTS or value.constant is not None:
             return None
-        if scalar and stock_captures:
+        if scalar and dynamo_captures:
             return None
         if is_grid(tensor) and (grid := evaluate_early(tensor)):
             seen = self.backlog.grids.setdefault(site.location, set())
@@ -164,7 +164,7 @@ class Capture:
             owner, *callers = outer or stack
             self.owner = owner.code
             if value.ndim != 1 or not treats_segments_alike(owner, callers):
-                if not stock_captures:
+                if not dynamo_captures:
                     self._note(site, "the list is used for more than `split`, `zip` and `cat`")
                 return None
         self.sites[site], self.expected = None, site

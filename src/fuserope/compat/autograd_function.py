@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from fuserope.compat.hooks import PathObserver, break_graph, higher_order_op, variables
 
-_STOCK_OP = "autograd_function_apply"
+_DYNAMO_OP = "autograd_function_apply"
 
 
 @higher_order_op
@@ -47,12 +47,14 @@ class _Traced(torch.autograd.Function):
         return (once_differentiable(run) if ctx.how["once"] else run)(ctx, *gradients)
 
 
-def _call_apply(stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def _call_apply(
+    original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
     graph = tx.output.current_tracer.graph
     known = len(graph.nodes)
-    result = stock(self, tx, args, kwargs)
+    result = original(self, tx, args, kwargs)
     for node in list(graph.nodes)[known:]:
-        if getattr(node.target, "__name__", "") == _STOCK_OP:
+        if getattr(node.target, "__name__", "") == _DYNAMO_OP:
             backward = tx.output.nn_modules[node.args[1].target]
             _leave_grad_mode_alone(backward)
             if not torch._C._are_functorch_transforms_active():
@@ -87,12 +89,12 @@ def _minds_grad_mode(function: Any) -> bool:
     return minds or bool(inner and _minds_grad_mode(inner))
 
 
-def _trace_backward(stock: Any, paths: PathObserver, *args: Any, **kwargs: Any) -> Any:
+def _trace_backward(original: Any, paths: PathObserver, *args: Any, **kwargs: Any) -> Any:
     """Dynamo would take the dtypes in the backward pass from the forward pass's autocast."""
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
-        return stock(*args, **kwargs)
+        return original(*args, **kwargs)
 
 
 _VARIABLES = "torch._dynamo.variables"

@@ -43,7 +43,7 @@ def wrap_checkpoint(body: fx.GraphModule, *args: Any, inputs: Any, **options: An
 
 
 def _call_checkpoint(
-    stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+    original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     tracer = tx.output.current_tracer
     tensors = [x.realize() for x in args[1:] if isinstance(x, variables.TensorVariable)]
@@ -56,7 +56,7 @@ def _call_checkpoint(
     if "context_fn" in kwargs and not _only_selects(kwargs["context_fn"]):
         break_graph(paths, "the `context_fn` of this checkpoint may change what its body computes")
     with setting(_in_reentrant, reentrant or _in_reentrant.get()):
-        result = stock(self, tx, args, kwargs)
+        result = original(self, tx, args, kwargs)
     node: Any = last_call(tracer, self.value)
     if is_function and any(x.realize() is y for x in _parts(result) for y in tensors):
         break_graph(paths, "this reentrant checkpoint returns its input, which gets a new history")
@@ -92,16 +92,16 @@ def _check_reentrant(paths: PathObserver, body: fx.GraphModule, result: Any) -> 
         break_graph(paths, _GRAD_MODE)
 
 
-def _call_function(stock: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
+def _call_function(original: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
     if self.value is torch.is_grad_enabled and _in_reentrant.get():
         break_graph(paths, _GRAD_MODE)
-    return stock(self, *args)
+    return original(self, *args)
 
 
-def _check_side_effect(stock: Any, paths: PathObserver, self: Any, item: Any) -> Any:
+def _check_side_effect(original: Any, paths: PathObserver, self: Any, item: Any) -> Any:
     """transformers and kernels set this stand-in for a `ContextVar` in a layer, and reset it."""
     kind = item.value_type if isinstance(item, variables.UserDefinedObjectVariable) else object
-    return kind.__name__ == "CompileableContextVar" or stock(self, item)
+    return kind.__name__ == "CompileableContextVar" or original(self, item)
 
 
 HOOKS = {

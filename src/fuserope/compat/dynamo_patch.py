@@ -64,7 +64,7 @@ class Observer(Protocol):
         """None if the trace may differ from the uncompiled program."""
 
     def read_back(
-        self, method: str, tensor: fx.Node, stack: Sequence[Frame], stock_captures: bool
+        self, method: str, tensor: fx.Node, stack: Sequence[Frame], dynamo_captures: bool
     ) -> Literal["scalar", "lengths"] | GuardedValue | None:
         """How to trace `tensor.item()` or `.tolist()`; None leaves it to Dynamo.
 
@@ -89,7 +89,7 @@ class Observer(Protocol):
 
 
 Start = Callable[[Any, Mapping[str, Any]], Observer | None]
-"""Given a backend and its `options`, returns an observer, or None for stock behaviour."""
+"""Given a backend and its `options`, returns an observer, or None to leave Dynamo as it is."""
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
@@ -122,12 +122,12 @@ def install(start: Start) -> None:
     """Wrap `compile_frame`, once, unless there is an `incompatibility`."""
     if incompatibility():
         return
-    stock = convert_frame.compile_frame
-    if getattr(stock, "patched_by_fuserope", False):
+    original = convert_frame.compile_frame
+    if getattr(original, "patched_by_fuserope", False):
         return
-    signature = inspect.signature(stock)
+    signature = inspect.signature(original)
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def compile_frame(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         compiler = call.arguments["compiler_fn"]
@@ -135,12 +135,12 @@ def install(start: Start) -> None:
         observer = None if call.arguments.get("export") else start(*backend)
         with setting(_observer, observer):
             if observer is None:
-                return stock(*args, **kwargs)
+                return original(*args, **kwargs)
             call.arguments["compiler_fn"] = _Observed(compiler, observer)
             while True:
                 try:
                     with _hooks(observer), _quiet(observer), young_objects_only():
-                        result = stock(*call.args, **call.kwargs)
+                        result = original(*call.args, **call.kwargs)
                 except Exception as error:
                     if not observer.retry(error, not call.arguments["one_graph"]):
                         raise
@@ -158,13 +158,13 @@ def _pass_on_the_backend(module: Any) -> None:
     name = "aot_compile_fullgraph"
     if signature_mismatch(f"{module.__name__}:{name}(model, example_inputs, hooks, backend)"):
         return
-    stock = getattr(module, name)
+    original = getattr(module, name)
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def aot_compile(*args: Any, **kwargs: Any) -> Any:
-        backend = inspect.signature(stock).bind(*args, **kwargs).arguments["backend"]
+        backend = inspect.signature(original).bind(*args, **kwargs).arguments["backend"]
         with setting(saving_for, backend):
-            return stock(*args, **kwargs)
+            return original(*args, **kwargs)
 
     setattr(module, name, aot_compile)
 
@@ -208,17 +208,17 @@ def _hooks(observer: Observer) -> Iterator[None]:
 
 
 def _hooked(target: str, hook: Any, observer: Observer, subject: Any) -> Any:
-    """Replace a method by `hook(stock, subject, ...)`, but not for a compile inside this one."""
+    """Replace a method by `hook(original, subject, ...)`, but not for a compile inside this one."""
     path, _, name = target.partition("(")[0].rpartition(".")
     owner = pkgutil.resolve_name(path)
-    stock = getattr(owner, name)
+    original = getattr(owner, name)
     static = isinstance(inspect.getattr_static(owner, name), staticmethod)
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         if _observer.get() is observer:
-            return hook(stock, subject, *args, **kwargs)
-        return stock(*args, **kwargs)
+            return hook(original, subject, *args, **kwargs)
+        return original(*args, **kwargs)
 
     return patch.object(owner, name, staticmethod(method) if static else method)
 
@@ -241,7 +241,7 @@ def _quiet(observer: Observer) -> Iterator[None]:
 
 
 def _call_method(
-    stock: Any, observer: Observer, self: Any, tx: Any, name: str, args: Any, kwargs: Any
+    original: Any, observer: Observer, self: Any, tx: Any, name: str, args: Any, kwargs: Any
 ) -> Any:
     plain = type(self) is variables.TensorVariable and not args and not kwargs
     if name in ("item", "tolist") and plain and tx.output.current_tracer.parent is None:
@@ -255,7 +255,7 @@ def _call_method(
         if kind == "lengths":
             copy = _add_call(tx, "clone", self)
             return variables.ListVariable([copy], mutation_type=variables.base.ValueMutationNew())
-    return stock(self, tx, name, args, kwargs)
+    return original(self, tx, name, args, kwargs)
 
 
 def _add_call(tx: Any, method: str, tensor: Any) -> Any:
@@ -265,13 +265,13 @@ def _add_call(tx: Any, method: str, tensor: Any) -> Any:
         return variables.builder.wrap_fx_proxy(tx, proxy)
 
 
-def _create_proxy(stock: Any, observer: Observer, self: Any, *args: Any, **kwargs: Any) -> Any:
-    proxy = stock(self, *args, **kwargs)
+def _create_proxy(original: Any, observer: Observer, self: Any, *args: Any, **kwargs: Any) -> Any:
+    proxy = original(self, *args, **kwargs)
     observer.created(proxy.node, list(stack_of(self.output_graph.current_tx)))
     return proxy
 
 
-def _check_side_effect(stock: Any, observer: Observer, self: Any, item: Any) -> Any:
+def _check_side_effect(original: Any, observer: Observer, self: Any, item: Any) -> Any:
     if observer.speculating:
         tx = self.output_graph_weakref().current_tx
         instruction = tx.current_instruction.opname
@@ -280,7 +280,7 @@ def _check_side_effect(stock: Any, observer: Observer, self: Any, item: Any) -> 
             appends = type(item) is variables.ListVariable and item.source is None
             local = type(item) is variables.ConstDictVariable and made_by_the_frame(tx, item)
             observer.side_effect(tx.f_code, appends, local)
-    return stock(self, item)
+    return original(self, item)
 
 
 _READ_BACK_HOOKS: dict[str, Any] = {

@@ -29,7 +29,7 @@ _EXACT_IN_NUMPY = re.compile(
 
 
 def _call_function(
-    stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+    original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     if self.value is torch.addcdiv and len(args) == 3 and kwargs.keys() == {"value"}:
         return args[0].call_method(tx, "addcdiv", args[1:], kwargs)
@@ -38,7 +38,7 @@ def _call_function(
         if isinstance(fill, variables.TensorVariable) and not _is_floating(fill):
             dtype = torch.full((), torch.zeros((), dtype=fill.dtype).item()).dtype
             kwargs = {**kwargs, "dtype": variables.ConstantVariable.create(dtype)}
-    return stock(self, tx, args, kwargs)
+    return original(self, tx, args, kwargs)
 
 
 def _is_floating(value: Any) -> bool:
@@ -49,10 +49,10 @@ def _example(value: Any) -> Any:
     return value.as_proxy().node.meta["example_value"]
 
 
-def _min_or_max(stock: Any, paths: PathObserver, self: Any, tx: Any, a: Any, b: Any) -> Any:
+def _min_or_max(original: Any, paths: PathObserver, self: Any, tx: Any, a: Any, b: Any) -> Any:
     """Python returns one of its arguments, with that one's type. Dynamo would clamp."""
     if not (_is_floating(a) or _is_floating(b)):
-        return stock(self, tx, a, b)
+        return original(self, tx, a, b)
     plain = type(a.realize()) is type(b.realize()) is variables.TensorVariable
     if not (plain and (a.dtype, a.device, a.ndim) == (b.dtype, b.device, b.ndim) and a.ndim == 0):
         break_graph(paths, f"the type of Python's `{self.fn.__name__}` depends on a tensor's value")
@@ -60,7 +60,9 @@ def _min_or_max(stock: Any, paths: PathObserver, self: Any, tx: Any, a: Any, b: 
     return b.call_method(tx, "where", [wins, a], {})
 
 
-def _call_numpy(stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def _call_numpy(
+    original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
     """A float that a ufunc computes from constants, as in `np.log(10000)`, is NumPy's own."""
     import numpy as np
 
@@ -69,17 +71,17 @@ def _call_numpy(stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, 
         result = self.value(*(x.as_python_constant() for x in args))
         if type(result) is np.float64:
             constant = variables.ConstantVariable.create(float(result))
-            return stock(variables.NumpyVariable(np.asarray), tx, [constant], {})
-    return stock(self, tx, args, kwargs)
+            return original(variables.NumpyVariable(np.asarray), tx, [constant], {})
+    return original(self, tx, args, kwargs)
 
 
 def _call_operator(
-    stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+    original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     """torch takes a NumPy float as a Python number. Dynamo makes it a tensor without axes."""
     name = getattr(self.fn, "__name__", "")
     if len(args) != 2 or not _ARITHMETIC.fullmatch(name):
-        return stock(self, tx, args, kwargs)
+        return original(self, tx, args, kwargs)
     operands = [x.realize() for x in args]
     for number, tensor in (operands, operands[::-1]):
         if _is_numpy_float(number) and _is_torch_tensor(tensor):
@@ -91,7 +93,7 @@ def _call_operator(
             args = [tensor, number] if name in ("add", "mul") else operands
             if not (args[0] is tensor and _is_floating(tensor) and tensor.ndim) or "pow" in name:
                 break_graph(paths, "Dynamo would promote or round this NumPy float as a tensor")
-    return stock(self, tx, args, kwargs)
+    return original(self, tx, args, kwargs)
 
 
 def _is_numpy_float(value: Any) -> bool:
@@ -102,46 +104,46 @@ def _is_torch_tensor(value: Any) -> bool:
     return type(value) is variables.TensorVariable
 
 
-def _init_array(stock: Any, paths: PathObserver, self: Any, proxy: Any, **options: Any) -> None:
-    stock(self, proxy, **options)
+def _init_array(original: Any, paths: PathObserver, self: Any, proxy: Any, **options: Any) -> None:
+    original(self, proxy, **options)
     prefix, _, name = getattr(proxy.node.target, "__name__", "").partition("wrapped_")
     if name and not prefix and not _EXACT_IN_NUMPY.fullmatch(name) and _is_floating(self):
         break_graph(paths, f"Dynamo would compute NumPy's `{name}` with torch's ops")
 
 
-def _is_random_function(stock: Any, paths: PathObserver, self: Any) -> bool:
-    if stock(self):
+def _is_random_function(original: Any, paths: PathObserver, self: Any) -> bool:
+    if original(self):
         break_graph(paths, _RANDOM)
     return False
 
 
-def _use_generator(stock: Any, paths: PathObserver, *args: Any, **kwargs: Any) -> None:
+def _use_generator(original: Any, paths: PathObserver, *args: Any, **kwargs: Any) -> None:
     break_graph(paths, _RANDOM)
 
 
-def _call_cached(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
+def _call_cached(original: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
     """Dynamo ignores `lru_cache`, and computes the result anew in each call."""
     graph = tx.output.current_tracer.graph
     known = len(graph.nodes) if hasattr(self.wrapper_obj, "cache_info") else None
-    result = stock(self, tx, *args)
+    result = original(self, tx, *args)
     if known is not None and any(map(paths.is_random, list(graph.nodes)[known:])):
         break_graph(paths, "Dynamo would ignore the cache of this function, and draw new numbers")
     return result
 
 
-def _trace_body(stock: Any, paths: PathObserver, function: Any, tx: Any, *args: Any) -> Any:
+def _trace_body(original: Any, paths: PathObserver, function: Any, tx: Any, *args: Any) -> Any:
     """After the body of `cond` and its like, Dynamo goes on with a copy of its table of side
     effects. Objects that still refer to the old table would lose their later assignments."""
     table = tx.output.side_effects
-    result = stock(function, tx, *args)
+    result = original(function, tx, *args)
     restored, tx.output.side_effects = vars(tx.output.side_effects), table
     vars(table).update({name: restored[name] for name in _ROLLED_BACK if name in restored})
     return result
 
 
-def _create_proxy(stock: Any, paths: PathObserver, *args: Any, **kwargs: Any) -> Any:
+def _create_proxy(original: Any, paths: PathObserver, *args: Any, **kwargs: Any) -> Any:
     """FX prints a graph as Python source, which must mean what the nodes do."""
-    proxy = stock(*args, **kwargs)
+    proxy = original(*args, **kwargs)
     node = proxy.node
     node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _printable)
     if node.target is operator.pow and repr(node.args[0]).startswith("-"):
@@ -163,11 +165,11 @@ class _SignedComplex(complex):
         return f"complex({self.real}, {self.imag})"
 
 
-def _never(stock: Any, paths: PathObserver, *args: Any) -> bool:
+def _never(original: Any, paths: PathObserver, *args: Any) -> bool:
     return False
 
 
-def _inline(stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def _inline(original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """A nested region's op would get its backward pass from a trace of its own."""
     return args[0].call_function(tx, args[1:], kwargs)
 

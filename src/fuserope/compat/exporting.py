@@ -36,17 +36,17 @@ def warn_on_export(is_ours: Callable[[Any], bool]) -> None:
         return is_ours(unwrap(getattr(vars(module).get("dynamo_ctx"), "callback", None))[0])
 
     def patch(tracing: ModuleType) -> None:
-        if not (stock := getattr(tracing, "_export", None)):
+        if not (original := getattr(tracing, "_export", None)):
             return
 
-        @functools.wraps(stock)
+        @functools.wraps(original)
         def export(*args: Any, **kwargs: Any) -> Any:
             model = args[0] if args else kwargs.get("mod")
             if isinstance(model, nn.Module) and any(map(is_compiled, model.modules())):
                 message = "fuserope: export ignores the backend of a compiled model. "
                 message += "Export the plain model, and pass the result to `fuserope.rewrite`."
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
-            return stock(*args, **kwargs)
+            return original(*args, **kwargs)
 
         vars(tracing)["_export"] = export
 

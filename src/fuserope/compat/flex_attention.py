@@ -93,7 +93,7 @@ def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_function(
-    stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+    original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     caller = tx.f_globals.get("__name__"), tx.f_code.co_name
     if self.fn is create_block_mask and "_compile" in kwargs:
@@ -101,16 +101,16 @@ def _call_function(
             return trace_compiled(tx, self, args, kwargs)
     elif self.fn is flex_attention and caller == COMPILES_UNLESS_TRACED:
         return trace_compiled(tx, self, args, kwargs)
-    return stock(self, tx, args, kwargs)
+    return original(self, tx, args, kwargs)
 
 
-def _check_side_effect(stock: Any, paths: PathObserver, self: Any, item: Any) -> Any:
+def _check_side_effect(original: Any, paths: PathObserver, self: Any, item: Any) -> Any:
     """`create_block_mask` enters and leaves a torch function mode."""
     if isinstance(item, variables.torch_function.TorchFunctionModeStackVariable):
         stack = stack_of(self.output_graph_weakref().current_tx)
         if any(frame.code is _call.__code__ for frame in stack):
             return True
-    return stock(self, item)
+    return original(self, item)
 
 
 HOOKS = {

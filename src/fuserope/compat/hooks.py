@@ -1,6 +1,6 @@
 """What the hooks that keep a trace on the uncompiled program's path have in common.
 
-A hook stands in for a method of Dynamo while one of our frames is traced. It gets the stock method,
+A hook stands in for a method of Dynamo while one of our frames is traced. It gets the original,
 the frame's `PathObserver`, and then the method's own arguments.
 """
 

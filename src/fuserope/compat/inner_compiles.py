@@ -37,10 +37,10 @@ def _backend_of(function: Any) -> tuple[Any, Mapping[str, Any]]:
 
 
 def _call_wrapper(
-    stock: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
+    original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     if not _is_foreign(paths, self.wrapper_obj):
-        return stock(self, tx, args, kwargs)
+        return original(self, tx, args, kwargs)
     backend, function = _backend_of(self.wrapper_obj)[0], self.wrapper_obj.__wrapped__
     if function in flex_attention.FUNCTIONS and type(backend) is torch._TorchCompileInductorWrapper:
         inner = variables.UserFunctionVariable(function)
@@ -51,10 +51,10 @@ def _call_wrapper(
     break_graph(paths, _CAUSE)
 
 
-def _call_method(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
+def _call_method(original: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
     subject = self.im_self if hasattr(self, "im_self") else self.obj  # renamed in torch 2.16
     _check_method(paths, tx, subject, self.get_function().__name__)
-    return stock(self, tx, *args)
+    return original(self, tx, *args)
 
 
 def _check_method(paths: PathObserver, tx: Any, owner: Any, name: str) -> None:
@@ -64,35 +64,41 @@ def _check_method(paths: PathObserver, tx: Any, owner: Any, name: str) -> None:
         break_graph(paths, _CAUSE, skip_frame=tx.parent is None)
 
 
-def _call_module(stock: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
+def _call_module(original: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
     module = self.value
     if _is_foreign(paths, module._compiled_call_impl) or _is_foreign(paths, type(module).forward):
         break_graph(paths, _CAUSE)
-    return stock(self, *args)
+    return original(self, *args)
 
 
 def _build(
-    stock: Any, paths: PathObserver, tx: Any, value: Any, source: Any = None, *args: Any, **kw: Any
+    original: Any,
+    paths: PathObserver,
+    tx: Any,
+    value: Any,
+    source: Any = None,
+    *args: Any,
+    **kw: Any,
 ) -> Any:
     """Dynamo unwraps a compiled function that is an attribute of an object."""
     unwrapped = getattr(source, "member", None) == "_torchdynamo_inline"
     if unwrapped and _is_foreign(paths, wrapper := value_of(tx.output, source.base)):
         value, source = wrapper, source.base
-    return stock(tx, value, source, *args, **kw)
+    return original(tx, value, source, *args, **kw)
 
 
-def _wrap_module(stock: Any, paths: PathObserver, self: Any, module: Any) -> Any:
+def _wrap_module(original: Any, paths: PathObserver, self: Any, module: Any) -> Any:
     if isinstance(module, torch._dynamo.OptimizedModule) and _is_foreign(paths, module.forward):
         paths.note_break(current_stack(), _CAUSE)
         self.install_guards(torch._dynamo.guards.GuardBuilder.TYPE_MATCH)
         return variables.misc.DelayGraphBreakVariable(source=self.source, msg=_CAUSE)
-    return stock(self, module)
+    return original(self, module)
 
 
-def _call_function(stock: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
+def _call_function(original: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
     if self.value is torch.compile:
         break_graph(paths, "this calls `torch.compile`, whose backend computes its own bits")
-    return stock(self, *args)
+    return original(self, *args)
 
 
 _VARIABLES, _CALL = "torch._dynamo.variables", "call_function(self, tx, args, kwargs)"

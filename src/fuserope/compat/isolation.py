@@ -76,10 +76,10 @@ def ignoring_compiles(backend_type: type) -> AbstractContextManager[Any]:
     The stance "force_eager" would also stop what a library compiles for itself, and
     `flex_attention` would then run another kernel than in the uncompiled model.
     """
-    stock = eval_frame._callback_from_stance
+    original = eval_frame._callback_from_stance
 
     def choose(callback: Any) -> Any:
-        return None if isinstance(unwrap(callback)[0], backend_type) else stock(callback)
+        return None if isinstance(unwrap(callback)[0], backend_type) else original(callback)
 
     return patch.object(eval_frame, "_callback_from_stance", choose)
 

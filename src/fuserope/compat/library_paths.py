@@ -28,7 +28,7 @@ MAX_UNROLLED = 32
 _TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
 
 
-def _call_function(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
+def _call_function(original: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
     function = self.value
     if function is torch.cuda.is_current_stream_capturing:
         capturing = is_capturing()
@@ -40,20 +40,20 @@ def _call_function(stock: Any, paths: PathObserver, self: Any, tx: Any, *args: A
     about_export = function is torch.compiler.is_exporting
     if asks and paths.reports_not_tracing(list(stack_of(tx)), about_export):
         return variables.ConstantVariable.create(False)
-    return stock(self, tx, *args)
+    return original(self, tx, *args)
 
 
-def _call_skipped(stock: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
+def _call_skipped(original: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
     """transformers' `is_tracing` also asks XPU, which Dynamo does not trace."""
     if self.value is torch.xpu.is_current_stream_capturing and not torch.xpu.is_initialized():
         return variables.ConstantVariable.create(False)
-    return stock(self, *args)
+    return original(self, *args)
 
 
-def _step(stock: Any, paths: PathObserver, tx: Any) -> Any:
+def _step(original: Any, paths: PathObserver, tx: Any) -> Any:
     """Traces one bytecode instruction."""
     if tx.instruction_pointer is None or not paths.has_asked(tx.f_code):
-        return stock(tx)
+        return original(tx)
     name = tx.instructions[tx.instruction_pointer].opname
     on_path = paths.is_on_path(next(stack_of(tx)))
     if on_path and name.startswith(_TESTS) and "NONE" not in name:
@@ -61,7 +61,7 @@ def _step(stock: Any, paths: PathObserver, tx: Any) -> Any:
     if on_path and name == "FOR_ITER" and may_break(tx) and _length(tx.stack[-1]) > MAX_UNROLLED:
         break_graph(paths, "the uncompiled program runs a long loop here", tx.parent is None)
     try:
-        return stock(tx)
+        return original(tx)
     except (exc.Unsupported, exc.UserError, exc.SpeculationRestartAnalysis):
         if on_path:
             paths.note_break(list(stack_of(tx)), "Dynamo cannot trace the uncompiled path here")

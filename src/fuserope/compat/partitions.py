@@ -27,10 +27,10 @@ def only_real_inputs() -> AbstractContextManager[Any]:
     from torch._inductor.ir import NoneLayout
     from torch._inductor.scheduler import Scheduler
 
-    stock = Scheduler.get_graph_partition_signature
+    original = Scheduler.get_graph_partition_signature
 
     def signatures(*args: Any, **kwargs: Any) -> Any:
-        found = stock(*args, **kwargs)
+        found = original(*args, **kwargs)
         for signature in found:
             for name, node in list(signature.input_nodes.items()):
                 if isinstance(getattr(node, "layout", None), NoneLayout):

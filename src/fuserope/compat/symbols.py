@@ -63,10 +63,10 @@ def size_conditions(fake: Any) -> Iterator[list[sympy.Basic]]:
     if (shapes := _shapes(fake)) is None:
         yield conditions
         return
-    stock = shapes.evaluate_expr
+    original = shapes.evaluate_expr
 
     def evaluate(expr: sympy.Basic, *args: Any, **kwargs: Any) -> Any:
-        value = stock(expr, *args, **kwargs)
+        value = original(expr, *args, **kwargs)
         is_test = expr.kind is sympy.true.kind
         condition = (expr if value else ~expr) if is_test else sympy.Eq(expr, value)
         if not shapes._maybe_evaluate_static(condition):
