@@ -47,9 +47,9 @@ class Accumulation:
     def check(self, groups: Sequence[Sequence[int]]) -> None:
         """Raise `Refusal` if any gradient would be summed in another order."""
         if problem := next(self._problems(groups), None):
-            guilty, *spare = problem
+            culprit, *spare = problem
             drop = next((x for x in spare if x not in self.found.region.core), spare[0])
-            raise Refusal(Reason.GRADIENT_DIFFERS, _REORDERED, guilty, drop)
+            raise Refusal(Reason.GRADIENT_DIFFERS, _REORDERED, culprit, drop)
 
     def _problems(self, groups: Sequence[Sequence[int]]) -> Iterator[tuple[fx.Node, ...]]:
         """Yield each reordered node, followed by nodes of the region whose removal would help."""

@@ -21,7 +21,7 @@ from fuserope.graph.walk import reached
 from fuserope.ir.plan import STEPS
 from fuserope.ir.remarks import Reason
 from fuserope.kernels.custom_ops.plan_op import runner_of
-from fuserope.passes.fuse import Check, dispensable
+from fuserope.passes.fuse import Check, node_to_drop
 from fuserope.regions.extraction import Extraction
 from fuserope.regions.region import Refusal
 
@@ -77,5 +77,5 @@ def check_storable(info: GraphInfo, found: Extraction) -> None:
         why = f"an op that is to be saved cannot write, and have over {MAX_RESULTS} results too"
     else:
         return
-    drop = dispensable(info, found.region, None)
+    drop = node_to_drop(info, found.region, None)
     raise Refusal(Reason.UNSUPPORTED_TENSOR, why, found.region.first, drop)

@@ -73,9 +73,9 @@ class Leftovers:
             for node in filter(self.info.is_cache_write, nearby):
                 found.setdefault(node, ("cache write", _WRITE_ADVICE, after.get(node, [node])))
         for node, (what, advice, path) in sorted(found.items()):
-            why, guilty = self._cause(path)
+            why, culprit = self._cause(path)
             detail = f"this {what} stays outside the fused call, because {why}"
-            yield missed(node, Reason.LEFT_OUTSIDE, detail, advice, guilty)
+            yield missed(node, Reason.LEFT_OUTSIDE, detail, advice, culprit)
         if end := ending_break(self.flow.module):
             self._remember_norms(f"{os.path.basename(end.filename)}:{end.lineno}")
 
@@ -154,7 +154,7 @@ class Leftovers:
         for node in reversed(path):
             name = f"`{target_name(node)}`"
             if refusal := self.refusals.get(node):
-                return f"of `{target_name(refusal.guilty)}`: {refusal}", refusal.guilty
+                return f"of `{target_name(refusal.culprit)}`: {refusal}", refusal.culprit
             if (problem := self.info.of(node).problem) and not is_unpacking(node):
                 return f"of {name}: {problem}", node
             sources = self.info.sources(node)

@@ -109,7 +109,7 @@ class Missed:
     module: str
     reason: Reason
     node: str
-    """The name of the guilty node, in the graph before the rewrite."""
+    """The name of the offending node, in the graph before the rewrite."""
     detail: str
     advice: str
     """What the user could change."""

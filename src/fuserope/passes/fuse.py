@@ -154,17 +154,17 @@ class _Fuser:
         try:
             return self.prepare(Request(found.plan, operands, found.outline, original, calls_aten))
         except Unsupported as problem:
-            guilty = found.origins.get(problem.value) if problem.value else None
-            drop = dispensable(self.info, found.region, guilty)
+            culprit = found.origins.get(problem.value) if problem.value else None
+            drop = node_to_drop(self.info, found.region, culprit)
             raise Refusal(
-                Reason.UNSUPPORTED_INDEXING, str(problem), guilty or first, drop
+                Reason.UNSUPPORTED_INDEXING, str(problem), culprit or first, drop
             ) from None
 
 
-def dispensable(info: GraphInfo, region: Region, guilty: fx.Node | None) -> fx.Node:
-    """The node to drop: `guilty`, or if that is in the core, the nearest one that is not."""
-    if guilty and guilty not in region.core:
-        return guilty
+def node_to_drop(info: GraphInfo, region: Region, culprit: fx.Node | None) -> fx.Node:
+    """The node to drop: `culprit`, or if that is in the core, the nearest one that is not."""
+    if culprit and culprit not in region.core:
+        return culprit
     optional = [n for n in region.nodes if n not in region.core and not info.is_view(n)]
     later = [node for node in optional if node > region.first]
     return (later[:1] or optional[-1:] or [region.first])[0]

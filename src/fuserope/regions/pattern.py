@@ -115,5 +115,5 @@ class Pattern(ABC):
     def refused(self, seed: Seed, refusal: Refusal) -> Sequence[Seed]:
         """Called if the core cannot be fused. Returns the seeds to try instead."""
         advice = refusal.advice or advice_on(refusal.reason, self.noun, self.advice)
-        self.remarks.append(missed(refusal.guilty, refusal.reason, str(refusal), advice))
+        self.remarks.append(missed(refusal.culprit, refusal.reason, str(refusal), advice))
         return ()

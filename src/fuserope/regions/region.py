@@ -20,7 +20,7 @@ class Seed:
     source: fx.Node
     """The tensor that it works on."""
     core: frozenset[fx.Node]
-    """The nodes that its region must hold. All others may be shed."""
+    """The nodes that its region must hold. All others may be dropped."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,15 @@ class Placement:
 
 
 class Refusal(Exception):
-    """Because of `guilty`, the region cannot hold `drop`, which is by default that very node."""
+    """Because of `culprit`, the region cannot hold `drop`, which is by default that very node."""
 
     def __init__(
         self,
         reason: Reason,
         why: str,
-        guilty: fx.Node,
+        culprit: fx.Node,
         drop: fx.Node | None = None,
         advice: str = "",
     ) -> None:
         super().__init__(why)
-        self.reason, self.guilty, self.drop, self.advice = reason, guilty, drop or guilty, advice
+        self.reason, self.culprit, self.drop, self.advice = reason, culprit, drop or culprit, advice

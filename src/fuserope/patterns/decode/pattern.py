@@ -99,13 +99,13 @@ class DecodeStep(Pattern):
         nodes, aliases = self.alias_roots.linked(work, barred)
         return Region(self.noun, tuple(seeds), tuple(nodes), aliases=aliases)
 
-    def _refusal(self, node: fx.Node, guilty: fx.Node) -> Refusal | None:
+    def _refusal(self, node: fx.Node, culprit: fx.Node) -> Refusal | None:
         if self.flow.is_tracked(node):
             why = "the decode step needs a gradient, and its kernel has no backward pass"
-            return Refusal(Reason.NEEDS_GRADIENT, why, guilty)
+            return Refusal(Reason.NEEDS_GRADIENT, why, culprit)
         tensors = tensors_of(node, *tensor_arguments(node))
         if other := next((x.dtype for x in tensors if x.dtype not in _DTYPES), None):
-            return Refusal(Reason.UNSUPPORTED_TENSOR, f"the step uses {other}", guilty)
+            return Refusal(Reason.UNSUPPORTED_TENSOR, f"the step uses {other}", culprit)
         return None
 
     def refused(self, seed: Seed, refusal: Refusal) -> Sequence[Seed]:

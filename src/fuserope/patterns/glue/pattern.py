@@ -4,7 +4,7 @@ Before:  h = x + gate * y; n = layer_norm(h) * (1 + scale) + shift           6 l
 After:   h, n = torch.ops.fuserope.glue_<digest>(x, gate, y, scale, shift)   1 launch
 
 Nothing has to be recognised, so nothing can be missed. If a cluster is refused, it is divided at
-the guilty node, and at the second refusal that node stays with ATen.
+the offending node, and at the second refusal that node stays with ATen.
 """
 
 from __future__ import annotations
@@ -169,7 +169,7 @@ class Glue(Pattern):
             node = nodes[len(nodes) // 2]
         else:
             inside = set(self.region([seed], ()).nodes)
-            node = next((n for n in (refusal.guilty, refusal.drop) if n in inside), nodes[-1])
+            node = next((n for n in (refusal.culprit, refusal.drop) if n in inside), nodes[-1])
         node = node.all_input_nodes[0] if is_unpacking(node) and node in seed.core else node
         if node in seed.core and (node in self._apart or node is nodes[0]):
             self._barred[node] = why
