@@ -141,7 +141,7 @@ def test_rule_agrees_with_the_op(name):
     x = torch.arange(1.0, 49.0).view(2, 4, 6)
     want, (plan, _) = MOVES[name](x), translated(MOVES[name], x)
     value, got = plan.outputs[0].value, torch.full_like(want, torch.nan)
-    for box, term in Evaluator(Hints(()), "cpu").pieces(value, Box.whole("at", value.shape)):
+    for box, term in Evaluator(Hints(()), "cpu").pieces(value, Box.covering("at", value.shape)):
         for point in index.points(box.vars):
             got[tuple(coordinate.at(point) for coordinate in box.index)] = evaluated(term, point, x)
     assert torch.equal(got, want)

@@ -50,11 +50,11 @@ def differentiated(op: Any, found: Extraction, rules: GradientRules, fuse: Fuse)
             why = "it overwrites a tensor that autograd has saved"
             raise Refusal(Reason.GRADIENT_DIFFERS, why, found.region.first)
         copied = tuple(n for n in rules.overwritable(found) if any(n in x.extra for x in nodes))
-        if (whole := (*keys, copied)) not in _OPS:
-            suffix = hashlib.sha256(repr(whole).encode()).hexdigest()[:8]
+        if (op_key := (*keys, copied)) not in _OPS:
+            suffix = hashlib.sha256(repr(op_key).encode()).hexdigest()[:8]
             history = History(found.plan, nodes, copied)
-            _OPS[whole] = _define(f"{short_name(op)}_grad{suffix}", op, history)
-        return _OPS[whole]
+            _OPS[op_key] = _define(f"{short_name(op)}_grad{suffix}", op, history)
+        return _OPS[op_key]
 
 
 def _define(name: str, op: Any, history: History) -> Any:

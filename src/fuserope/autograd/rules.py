@@ -70,12 +70,12 @@ class GradientRules:
 
     def _may_share(self, a: fx.Node, b: fx.Node) -> bool:
         """Whether eager needs `retain_graph` for two backward passes that reach one each."""
-        narrow, wide = sorted((a, b), key=lambda node: self._ends[node].bit_count())
-        if self._ends[narrow] in (0, self._ends[wide]):
+        fewer, more = sorted((a, b), key=lambda node: self._ends[node].bit_count())
+        if self._ends[fewer] in (0, self._ends[more]):
             return True
-        if self._ends[narrow] & ~self._ends[wide]:
+        if self._ends[fewer] & ~self._ends[more]:
             return False
-        behind = reached([example(wide).grad_fn], next_nodes)  # both passes would run these
+        behind = reached([example(more).grad_fn], next_nodes)  # both passes would run these
         return any(map(saves_tensors, behind))
 
     def go_back_together(self, found: Extraction, group: Sequence[int]) -> bool:

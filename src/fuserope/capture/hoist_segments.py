@@ -106,7 +106,7 @@ def _replace(
 ) -> None:
     operands, dtype = [], example(cat).dtype
     for operand in attention.operands:
-        node = operand.whole
+        node = operand.packed
         if operand.order != tuple(sorted(operand.order)):
             node = Editor(flow).insert(cat, "permute", (node, operand.order))
         if example(node).dtype != dtype and flow.facts[cat].mode.autocast:

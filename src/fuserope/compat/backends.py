@@ -12,7 +12,7 @@ from torch import fx
 
 from fuserope.compat.caches import source_digest
 from fuserope.compat.partitions import only_real_inputs
-from fuserope.compat.passes import Chained, CustomGraphPass, is_kept_whole
+from fuserope.compat.passes import Chained, CustomGraphPass, stays_undecomposed
 from fuserope.compat.versions import private
 
 # Raised through a backend to steer Dynamo. They are not failures.
@@ -67,7 +67,7 @@ class Inductor:
 def _decompositions() -> dict[Any, Any]:
     from torch._inductor.decomposition import select_decomp_table
 
-    return {op: f for op, f in select_decomp_table().items() if not is_kept_whole(op)}
+    return {op: f for op, f in select_decomp_table().items() if not stays_undecomposed(op)}
 
 
 def _compile_graph(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

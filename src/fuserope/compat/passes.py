@@ -11,7 +11,7 @@ from fuserope.compat.versions import private
 
 CustomGraphPass: Any = private("torch._inductor.custom_graph_pass.CustomGraphPass")
 
-_KEPT_WHOLE = (
+_UNDECOMPOSED = (
     *("native_layer_norm", "_fused_rms_norm", "linalg_vector_norm", "std", "std_mean"),
     *("addcmul", "silu", "softplus"),
 )
@@ -32,9 +32,9 @@ class Chained(CustomGraphPass):
         return parts if all(parts) else None
 
 
-def is_kept_whole(op: Any) -> bool:
+def stays_undecomposed(op: Any) -> bool:
     """Whether a region may hold this op, whose decomposition has other bits than its kernel."""
-    return isinstance(op, OpOverload) and op.overloadpacket.__name__ in _KEPT_WHOLE
+    return isinstance(op, OpOverload) and op.overloadpacket.__name__ in _UNDECOMPOSED
 
 
 def decomposition_of(op: Any) -> Any:
@@ -42,4 +42,4 @@ def decomposition_of(op: Any) -> Any:
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.lowering import lowerings
 
-    return None if op in lowerings and not is_kept_whole(op) else select_decomp_table().get(op)
+    return None if op in lowerings and not stays_undecomposed(op) else select_decomp_table().get(op)

@@ -77,7 +77,7 @@ def _nodes(graph: fx.Graph) -> list[tuple[str, Any]]:
 
 
 def decompose(flow: Flow, context: Context) -> None:
-    """Apply Inductor's decompositions to the ops that were added or kept whole since they ran."""
+    """Apply Inductor's decompositions to the ops that were added or passed over since they ran."""
     pending = list(flow.graph.nodes)
     while pending:
         if (node := pending.pop()) not in flow.facts or not flow.facts[node].trace:

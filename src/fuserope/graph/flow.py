@@ -220,10 +220,10 @@ class Flow:
 
     def _is_only_way_to(self, item: fx.Node) -> bool:
         """Whether it is the one node that takes a new tensor from an op with several results."""
-        whole = item.all_input_nodes[0]
-        new = all(self.creators.get(storage) is whole for storage in storages(item))
-        rivals = [user for user in whole.users if user.args == item.args or not is_unpacking(user)]
-        return bool(new and self.facts[whole].trace) and rivals == [item]
+        parent = item.all_input_nodes[0]
+        new = all(self.creators.get(storage) is parent for storage in storages(item))
+        rivals = [user for user in parent.users if user.args == item.args or not is_unpacking(user)]
+        return bool(new and self.facts[parent].trace) and rivals == [item]
 
     def _is_opaque(self, node: fx.Node, mode: Mode) -> bool:
         """torch's own functions touch only their arguments. Other code may touch anything."""

@@ -88,9 +88,9 @@ class GraphInfo:
 
     def _look_up(self, node: fx.Node, facts: Facts) -> NodeInfo:
         if is_unpacking(node):
-            whole = self.of(node.all_input_nodes[0])
+            parent = self.of(node.all_input_nodes[0])
             makes = any(self.flow.creators.get(storage) is node for storage in storages(node))
-            return NodeInfo(Kind.COPY if makes else Kind.VIEW, problem=whole.problem)
+            return NodeInfo(Kind.COPY if makes else Kind.VIEW, problem=parent.problem)
         if not facts.trace:
             return NodeInfo(problem="it is not a call on plain tensors that can be traced")
         if node.meta.get("unbacked_bindings"):

@@ -112,7 +112,7 @@ class Box:
     index: Index
 
     @staticmethod
-    def whole(name: str, shape: Shape, order: Sequence[int] | None = None) -> Box:
+    def covering(name: str, shape: Shape, order: Sequence[int] | None = None) -> Box:
         variables = [Var((name, dim), size) for dim, size in enumerate(shape)]
         ordered = variables if order is None else [variables[dim] for dim in order]
         return Box(tuple(v for v in ordered if v.extent != 1), tuple(map(Affine.of, variables)))
@@ -185,7 +185,7 @@ def less(x: Affine, bound: Size, hints: Hints) -> bool:
 def divide(x: Affine, divisor: Size, hints: Hints) -> tuple[Affine, Affine]:
     """`divmod` on the whole box. Raises `Split` until both results are affine."""
     ratios = {var: quotient(step, divisor) for var, step in x.terms}
-    whole = Affine(0, frozenset((var, ratio) for var, ratio in ratios.items() if ratio is not None))
+    divided = Affine(0, frozenset((var, step) for var, step in ratios.items() if step is not None))
     rest = Affine(x.constant, frozenset(term for term in x.terms if ratios[term[0]] is None))
     low, high = rest.bounds(hints)
     carry = quotient(low, divisor)
@@ -208,7 +208,7 @@ def divide(x: Affine, divisor: Size, hints: Hints) -> tuple[Affine, Affine]:
                 raise Unsupported("a reshape has sizes that do not divide each other")
             raise Split(var, var.extent - var.extent % period)
         less(rest, divisor, hints)
-    return whole + carry, rest
+    return divided + carry, rest
 
 
 def fixed(x: Affine, hints: Hints) -> Size:

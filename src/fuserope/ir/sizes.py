@@ -42,7 +42,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:
-    """`dividend / divisor` if that is whole for every value of the symbols, else None."""
+    """`dividend / divisor` if that is an integer for every value of the symbols, else None."""
     if isinstance(dividend, int) and isinstance(divisor, int):
         return None if dividend % divisor else dividend // divisor
     return _polynomial_quotient(dividend, divisor)
@@ -50,9 +50,9 @@ def quotient(dividend: Size, divisor: Size) -> Size | None:
 
 @functools.lru_cache(maxsize=4096)
 def _polynomial_quotient(dividend: Size, divisor: Size) -> Size | None:
-    whole, denominator = sympy.fraction(sympy.cancel(sympy.sympify(dividend) / divisor))
-    integral = denominator == 1 and all(c.is_Integer for c in whole.as_coefficients_dict().values())
-    return normal(whole) if integral else None
+    ratio, denominator = sympy.fraction(sympy.cancel(sympy.sympify(dividend) / divisor))
+    integral = denominator == 1 and all(c.is_Integer for c in ratio.as_coefficients_dict().values())
+    return normal(ratio) if integral else None
 
 
 def floor_divide(size: Size, divisor: int) -> Size:

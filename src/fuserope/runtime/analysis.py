@@ -120,14 +120,14 @@ def _is_last_use(flow: Flow, call: fx.Node, slot: int) -> bool:
     # Autograd, a collective or an unknown op may have kept it.
     forgotten = all(x < call and is_known(x) and not flow.is_tracked(x) for x in users)
     plain = not flow.is_tracked(creator) and flow.facts[creator].mode.inference == mode.inference
-    whole = isinstance(example(creator), Tensor) and fingerprint(
+    same_size = isinstance(example(creator), Tensor) and fingerprint(
         example(creator).numel()
     ) == fingerprint(example(source).numel())
     return bool(
         forgotten
         and is_known(creator)
         and plain
-        and whole
+        and same_size
         and all(storage not in storages(x) for x in arguments)
     )
 

@@ -40,10 +40,10 @@ def raising(error):
 
 
 def flip_a_sign(monkeypatch):
-    wide = TritonArithmetic._wide
+    wide = TritonArithmetic._from_entry
     monkeypatch.setattr(
         TritonArithmetic,
-        "_wide",
+        "_from_entry",
         lambda self, op, *rest: wide(self, op.replace("add", "sub"), *rest),
     )
 

@@ -34,7 +34,7 @@ def two_tokens(device, dim=16):
 
 
 def test_a_contracted_product_is_seen_at_two_tokens(kernel_device, monkeypatch):
-    wide, products = TritonArithmetic._wide, {}
+    wide, products = TritonArithmetic._from_entry, {}
 
     def contracting(self, op, args, dtype):
         if op == "mul":
@@ -44,7 +44,7 @@ def test_a_contracted_product_is_seen_at_two_tokens(kernel_device, monkeypatch):
             return wide(self, "fma", [a if op == "add" else f"({a} * -1.0)", b, args[0]], dtype)
         return wide(self, op, args, dtype)
 
-    monkeypatch.setattr(TritonArithmetic, "_wide", contracting)
+    monkeypatch.setattr(TritonArithmetic, "_from_entry", contracting)
     with pytest.warns(RuntimeWarning, match="mismatch"):
         assert_refuses(narrowed_rope, *two_tokens(kernel_device), reason="mismatch")
 

@@ -43,9 +43,9 @@ def attention_stand_in(
     return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
 
 
-def cat_stand_in(pieces: list[Tensor], dim: int, whole: Tensor, whole_dim: int) -> Tensor:
+def cat_stand_in(pieces: list[Tensor], dim: int, packed: Tensor, packed_dim: int) -> Tensor:
     sizes = list(pieces[-1].shape)
-    sizes[dim] = whole.shape[whole_dim]
+    sizes[dim] = packed.shape[packed_dim]
     return pieces[-1].new_empty(sizes)
 
 
@@ -89,9 +89,9 @@ def _constant(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class SegmentOperand:
-    """Q, K or V: `whole.permute(order)`, cut into segments along its last axis but one."""
+    """Q, K or V: `packed.permute(order)`, cut into segments along its last axis but one."""
 
-    whole: fx.Node
+    packed: fx.Node
     order: tuple[int, ...]
     lengths: fx.Node
 
@@ -140,10 +140,10 @@ def _match_operand(node: Any, index: int) -> SegmentOperand:
     split: Any = piece.args[0] if is_unpacking(piece) else piece
     if split.target is not split_stand_in or piece.args[1] != index:
         raise CaptureDeclined("Q, K and V must be pieces of the same segment", node)
-    whole, lengths, dim = split.args
+    packed, lengths, dim = split.args
     if len(order) < 2 or order[-2] != dim % len(order):
         raise CaptureDeclined("attention does not run along the axis that was split", node)
-    return SegmentOperand(whole, order, lengths)
+    return SegmentOperand(packed, order, lengths)
 
 
 def _undo_permutations(node: fx.Node, also: tuple[str, ...]) -> tuple[fx.Node, tuple[int, ...]]:

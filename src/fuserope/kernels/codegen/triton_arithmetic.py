@@ -106,13 +106,13 @@ class TritonArithmetic:
 
     def operation(self, op: str, args: list[str], dtype: torch.dtype) -> str:
         if dtype.itemsize != 2 or op == "select":
-            return self._wide(op, args, dtype)
+            return self._from_entry(op, args, dtype)
         if op in ("add", "sub", "mul") and self._packs(dtype):
             name, single = f"{op}_{TYPE_NAMES[dtype]}", f"{op}.rn.{_KINDS[dtype]}"
             code = _PACKED.format(name=name, single=single, dtype=type_name(dtype))
             return self._use(Helper(name + "({}, {})", code), *args)
         widened = [self.cast(x, dtype, torch.float32) for x in args]
-        return self.rounded(self._wide(op, widened, torch.float32), torch.float32, dtype)
+        return self.rounded(self._from_entry(op, widened, torch.float32), torch.float32, dtype)
 
     def _packs(self, dtype: torch.dtype) -> bool:
         """Rounding each step through float32 would make rotate-half compute-bound."""
@@ -126,7 +126,7 @@ class TritonArithmetic:
         integer = [] if dtype.is_floating_point else ["integer"]
         return [*paired, f"{backend} {name}", name, *integer, backend, "any"]
 
-    def _wide(self, op: str, args: list[str], dtype: torch.dtype) -> str:
+    def _from_entry(self, op: str, args: list[str], dtype: torch.dtype) -> str:
         entry = PRIMITIVES[op]
         assert isinstance(entry, Arithmetic | Logic)
         text = next(entry.triton[case] for case in self.cases(dtype) if case in entry.triton)

@@ -42,7 +42,7 @@ class LoopEvaluator(Evaluator):
             return self.element(x, (*at[:-1], *box.index))
 
         try:
-            row = Box.whole(f"channel of {id(value)}", (width,))
+            row = Box.covering(f"channel of {id(value)}", (width,))
             boxes = [on_lanes(box, box.vars) for box, _ in pieces(row, element)]
             terms = list(map(element, boxes))
         except Unsupported:

@@ -75,7 +75,7 @@ def pieces_of(
         far = frozenset(var.name for var in box.vars[:-1] if steps.get(var, line) >= line)
         return Piece(store, box, tuple(lanes), step, bool(statistics), far)
 
-    box = Box.whole("at", store.value.shape, _memory_order(store, layout, hints))
+    box = Box.covering("at", store.value.shape, _memory_order(store, layout, hints))
     return [piece for _, piece in index.pieces(box, classify) if piece]
 
 

@@ -58,8 +58,8 @@ class AliasRoots:
         while True:
             yield node
             if self._is_part(node):
-                call, whole = (node.target, node.args, node.kwargs), node.all_input_nodes[0]
-                first = min(x for x in whole.users if (x.target, x.args, x.kwargs) == call)
+                call, base = (node.target, node.args, node.kwargs), node.all_input_nodes[0]
+                first = min(x for x in base.users if (x.target, x.args, x.kwargs) == call)
                 yield from [first] if first is not node else []
                 return
             if self.info.is_view(node):
@@ -83,6 +83,6 @@ class AliasRoots:
             trace and trace.steps and self.info.is_view(node) and isinstance(example(node), Tensor)
         ):
             return False
-        whole, first = self.info.sources(node)[0], trace.steps[0]
+        base, first = self.info.sources(node)[0], trace.steps[0]
         picks = op_name(first.op) in ("select", "slice") and first.arguments["dim"] == 0
-        return picks and whole.op == "placeholder" and numel(node) < numel(whole)
+        return picks and base.op == "placeholder" and numel(node) < numel(base)

@@ -164,17 +164,17 @@ class _Sweep:
         return min(shares, default=math.inf)
 
     def _merged(self, parts: list[_Cluster]) -> _Cluster:
-        whole = _Cluster()
+        merged = _Cluster()
         for part in parts:
             self.open.remove(part)
-            whole.nodes += part.nodes
-            whole.reads |= part.reads
-            whole.holds |= part.holds
-            whole.small &= part.small
-            whole.turned |= part.turned
-            whole.reduces |= part.reduces
-        self.open.append(whole)
-        return whole
+            merged.nodes += part.nodes
+            merged.reads |= part.reads
+            merged.holds |= part.holds
+            merged.small &= part.small
+            merged.turned |= part.turned
+            merged.reduces |= part.reduces
+        self.open.append(merged)
+        return merged
 
     def _add(self, cluster: _Cluster, node: fx.Node) -> None:
         info = self.info
@@ -196,8 +196,8 @@ class _Sweep:
     def _writes_a_part(self, node: fx.Node, storage: Storage, cluster: _Cluster) -> bool:
         """A second write to a tensor from outside, such as a cache, would make it a whole copy."""
         creator = self.flow.creators[storage]
-        whole = example(node) is not None and numel(node) >= numel(creator)
-        return self.info.scatters(node) or not (whole or creator in cluster.nodes)
+        covers = example(node) is not None and numel(node) >= numel(creator)
+        return self.info.scatters(node) or not (covers or creator in cluster.nodes)
 
 
 def device_of(node: fx.Node) -> torch.device:

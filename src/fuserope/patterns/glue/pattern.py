@@ -192,7 +192,7 @@ def _unfilled_blank(found: Extraction) -> fx.Node | None:
         if blanks := [x for x in values.in_order([value]) if x.op == "nothing"]:
             expanded = formulas.expand_all(value)
             with suppress(values.Unsupported):
-                pieces = evaluator.pieces(expanded, Box.whole("at", value.shape))
+                pieces = evaluator.pieces(expanded, Box.covering("at", value.shape))
                 if any(term.op == "nothing" for _, term in pieces):
                     return found.origins[blanks[0]]
     return None

@@ -27,7 +27,7 @@ class Proof:
     """The dimension of x along which channels are paired."""
     pairs: frozenset[tuple[int, int]] | None
     """None if the partners are read from a tensor at run time."""
-    whole: bool
+    gives_both: bool
     """Whether it gives both results of each pair. One line of a two-line form does not."""
     formula: str
 
@@ -44,7 +44,7 @@ def prove(value: Value, x: Value) -> Proof | Refutation | None:
     """Both have static shapes. None if the elements are not sums of two products with x."""
     expanded = formulas.expand_all(value)
     try:
-        pieces = Evaluator(Hints(()), "cuda").pieces(expanded, Box.whole("at", value.shape))
+        pieces = Evaluator(Hints(()), "cuda").pieces(expanded, Box.covering("at", value.shape))
     except Unsupported as problem:
         return Refutation(str(problem))
     reads = [_partners(element, x.attrs.slot) for _, element in pieces]

@@ -62,7 +62,7 @@ def find_rotations(info: GraphInfo) -> tuple[list[Rotation], list[Doubt]]:
         found = _examine(info, node)
         if isinstance(found, Doubt):
             doubts.append(found)
-        elif found.proof.whole:
+        elif found.proof.gives_both:
             rotations.append(found)
         elif first := halves.pop(key := (found.source, found.proof.pairs), None):
             rotations.append(replace(first, ends=(*first.ends, node), core=first.core | found.core))
