@@ -24,7 +24,7 @@ from fuserope.graph.trace import fingerprint
 from fuserope.kernels.target import runs_kernels
 from fuserope.passes.context import Context
 from fuserope.passes.editor import Editor
-from fuserope.patterns.glue.costs import has_turned_rows
+from fuserope.patterns.glue.costs import is_transposed
 
 _POINTWISE = Kind.SCALE | Kind.COMBINE | Kind.OTHER | Kind.FUNCTION | Kind.CAST
 _STRIDE_INDEPENDENT = {"native_layer_norm"}, {"cat"}
@@ -37,7 +37,7 @@ def make_residual_contiguous(flow: Flow, context: Context) -> None:
     info = GraphInfo(flow, Kind.NONE)
     for node in list(flow.graph.nodes):
         x = example(node)
-        transposed = node in flow.facts and isinstance(x, Tensor) and has_turned_rows(x)
+        transposed = node in flow.facts and isinstance(x, Tensor) and is_transposed(x)
         if transposed and runs_kernels(x.device) and (stream := _restrided(info, node)):
             _make_contiguous(info, node, stream)
 
@@ -48,7 +48,7 @@ def expose_copies(flow: Flow, context: Context) -> None:
         if "native_layer_norm" not in flow.facts[node].ops or flow.is_tracked(node):
             continue
         source = node.all_input_nodes[0]
-        if has_turned_rows(example(source)) and runs_kernels(example(source).device):
+        if is_transposed(example(source)) and runs_kernels(example(source).device):
             Editor(flow).replace(source, Editor(flow).insert(node, "contiguous", (source,)), [node])
 
 

@@ -94,7 +94,7 @@ class _Growth:
         if node not in info.sources(user):
             return False
         if info.is_view(user):
-            return not _turns_channels_away(user, node)
+            return not _transposes_channels(user, node)
         if writes := self.flow.facts[user].writes:
             creators = (self.flow.creators[storage] for storage in writes)
             fresh = all(creator in self.nodes or self._eligible(creator) for creator in creators)
@@ -249,7 +249,7 @@ def gathers(ops: frozenset[str]) -> bool:
     return bool(ops & {"index", "index_select", "gather"})
 
 
-def _turns_channels_away(view: fx.Node, node: fx.Node) -> bool:
+def _transposes_channels(view: fx.Node, node: fx.Node) -> bool:
     """After `k.transpose(-1, -2)`, a store would no longer run along the channels."""
     before, after = example(node), example(view)
     if not (

@@ -92,7 +92,7 @@ def _mul(out: Site, self: Any, other: Any) -> Value:
         return _apply(out, "mul", self, other)
     factors = self, other
     if isinstance(other, complex) and other in (1j, -1j):
-        return _turned(converted(self, out.fake), other)
+        return _times_unit(converted(self, out.fake), other)
     if not all(isinstance(x, Operand) and x.fake.dim() for x in factors):
         raise Unsupported("it scales complex numbers")
     if torch.promote_types(self.fake.dtype, other.fake.dtype) != out.fake.dtype:
@@ -107,7 +107,7 @@ def _mul(out: Site, self: Any, other: Any) -> Value:
     return values.library("complex_mul", args, strides, out.shape, out.dtype)
 
 
-def _turned(z: Value, unit: complex) -> Value:
+def _times_unit(z: Value, unit: complex) -> Value:
     """ATen multiplies by the zero of 1 or 1j too, which shows in infinities and signed zeros."""
     a, b = values.components(z)
     real = pointwise("sub", values.times(a, unit.real), values.times(b, unit.imag))
@@ -120,7 +120,7 @@ def _complex_sum(out: Site, self: Any, other: Any, alpha: Any) -> Value:
         raise Unsupported("it is a complex sum with a scalar")
     if torch.promote_types(self.fake.dtype, other.fake.dtype) != out.fake.dtype:
         raise Unsupported("it narrows complex numbers")
-    scaled = _turned(converted(other, out.fake), complex(alpha))
+    scaled = _times_unit(converted(other, out.fake), complex(alpha))
     return pointwise("add", converted(self, out.fake), scaled)
 
 

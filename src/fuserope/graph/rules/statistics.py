@@ -53,7 +53,7 @@ def statistic(
 ) -> Value:
     """The library op `op` along `dims`. Unless `fixed`, their length may be dynamic."""
     if dims and len(dims) == 1 and x.axis(dims[0]) < x.fake.dim() - 1:
-        x, dims = _turned(x, x.axis(dims[0])), [-1]
+        x, dims = _moved_last(x, x.axis(dims[0])), [-1]
     rows, strides = _rows(x, dims, fixed)
     if not isinstance(rows.shape[-1], int) or rows.shape[-1] >= VECTORISED_WIDTH:
         check_alignment(x)
@@ -75,7 +75,7 @@ def _sum(out: Site, self: Operand, dim: list[int] | None = None, **_: Any) -> Va
     return statistic(out, "sum_across" if across else "sum", self, dim)
 
 
-def _turned(x: Operand, dim: int) -> Operand:
+def _moved_last(x: Operand, dim: int) -> Operand:
     """`x` with `dim` as its last dimension. ATen goes by the strides, so it sums as before."""
     order = sorted(range(x.fake.dim()), key=lambda other: other == dim)
     with without_guards(x.fake.fake_mode):  # type: ignore[attr-defined]

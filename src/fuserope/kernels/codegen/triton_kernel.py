@@ -34,7 +34,7 @@ def emit(
     code.line("program = tl.program_id(0)" + (".to(tl.int64)" if int64_offsets else ""))
     if target.launches_early:
         code.line("tl.extra.cuda.gdc_wait()  # for the kernel before; see `early_launches`")
-    if shares := tiling.turns(sections, heights):
+    if shares := tiling.round_shares(sections, heights):
         grid = _in_rounds(printer, sections, heights, shares)
     else:
         grid = _one_after_another(printer, sections, heights)

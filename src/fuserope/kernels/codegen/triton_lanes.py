@@ -42,7 +42,7 @@ class LanePrinter:
         pairs = f"tl.reshape({tile}, ({height}, {half // distance}, 2, {distance}))"
         return f"tl.reshape(tl.sum({pairs}, 2), ({height}, {half}))"
 
-    def _turned(self, term: Expr, tile: str) -> str:
+    def _transpose(self, term: Expr, tile: str) -> str:
         return f"tl.reshape({self.memory.live_rows(tile)}, (1, {term.attrs.result_width}))"
 
     def _half(self, term: Expr, tile: str) -> str:

@@ -69,8 +69,8 @@ class MatrixEvaluator(TileEvaluator):
         term = self.element(x, (*at[:-1], Affine.of(self.column)))
         if width * lane_count(in_order([term])) > MAX_ELEMENTS:
             raise Unsupported("one program cannot hold the whole state of a head", value)
-        turned = expr.node("turned", (term,), term.dtype, Shuffle(1, width), [self.column])
-        return reduce_lanes(value, turned, width)
+        transposed = expr.node("transpose", (term,), term.dtype, Shuffle(1, width), [self.column])
+        return reduce_lanes(value, transposed, width)
 
 
 class WindowEvaluator(TileEvaluator):

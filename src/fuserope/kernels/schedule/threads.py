@@ -13,11 +13,11 @@ from fuserope.ir.attributes import WARP, Order
 from fuserope.ir.expr import Expr
 from fuserope.kernels.schedule.lanes import Lanes, lanes_of
 
-LANE_OPS = ("fold", "side", "joined", "half", "pick", "single", "largest", "by_lane", "turned")
+LANE_OPS = ("fold", "side", "joined", "half", "pick", "single", "largest", "by_lane", "transpose")
 """`fold` gives two lanes their sum or difference, `side` gives both the number of one, and `joined`
 makes one lane of their sum. `half` is one half of the lanes, `pick` every n-th lane, and `single`
 the number that all lanes hold, and `largest` their maximum. `by_lane` is a constant for each lane.
-`turned` lays the rows of a tile along the lanes.
+`transpose` lays the rows of a tile along the lanes.
 """
 
 

@@ -45,7 +45,7 @@ def _row_work(section: Section) -> int:
 def _block(section: Section, hints: Hints) -> tuple[int, int]:
     """The columns and the warps of a matrix's tile."""
     *heads, columns = (var.extent for var in section.rows)
-    if any(term.op == "turned" for term in section.terms):
+    if any(term.op == "transpose" for term in section.terms):
         return head_tile(section.run, columns)
     return state_tile(product(heads), section.run, columns, hints)
 
@@ -96,7 +96,7 @@ def _shape(section: Section, layouts: Sequence[Layout], hints: Hints) -> tuple[i
     return 2 if len(assignments) > 1 else 4, VECTOR_BYTES
 
 
-def turns(sections: Sequence[Section], heights: Sequence[int]) -> list[int] | None:
+def round_shares(sections: Sequence[Section], heights: Sequence[int]) -> list[int] | None:
     """How many programs each section gets in a round, if the sections can advance in step.
 
     Q and K then reach a token together, and its table rows come from memory once.
@@ -119,7 +119,7 @@ def launches(sections: Sequence[Section]) -> list[list[Section]]:
     """The sections that share each launch. Only long ones of many wide rows are kept apart.
 
     Triton takes three times as long for two of those in one kernel as for one, whereas two kernels
-    are built side by side. Sections along the same tokens stay together, for `turns`.
+    are built side by side. Sections along the same tokens stay together, for `round_shares`.
     """
 
     def is_long(section: Section) -> bool:

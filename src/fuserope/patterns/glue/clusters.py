@@ -40,7 +40,7 @@ class _Cluster:
     holds: set[Storage] = field(default_factory=set)
     """The memory that it makes or writes."""
     small: bool = True
-    turned: bool = False
+    transposed: bool = False
     reduces: bool = False
 
 
@@ -131,8 +131,8 @@ class _Sweep:
             return True
         if not self.flow.same_grad_mode(node, last) or device_of(node) != device_of(last):
             return False
-        if (cluster.turned and costs.reduces_rows(info, node)) or (
-            cluster.reduces and costs.is_turned(info, node)
+        if (cluster.transposed and costs.reduces_rows(info, node)) or (
+            cluster.reduces and costs.touches_transposed(info, node)
         ):
             return False
         sources = [x for x in info.sources(node) if storages(x) & cluster.holds]
@@ -171,7 +171,7 @@ class _Sweep:
             merged.reads |= part.reads
             merged.holds |= part.holds
             merged.small &= part.small
-            merged.turned |= part.turned
+            merged.transposed |= part.transposed
             merged.reduces |= part.reduces
         self.open.append(merged)
         return merged
@@ -190,7 +190,7 @@ class _Sweep:
             cluster.holds.add(storage)
             self.depth[storage], self.free_repeats[storage] = depth, spare
         cluster.small &= all(map(costs.is_small, (node, *info.sources(node))))
-        cluster.turned |= costs.is_turned(info, node)
+        cluster.transposed |= costs.touches_transposed(info, node)
         cluster.reduces |= costs.reduces_rows(info, node)
 
     def _writes_a_part(self, node: fx.Node, storage: Storage, cluster: _Cluster) -> bool:

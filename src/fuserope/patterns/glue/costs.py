@@ -72,14 +72,14 @@ def free_repeats(info: GraphInfo, node: fx.Node, inherited: float) -> float:
     )
 
 
-def has_turned_rows(x: Tensor) -> bool:
+def is_transposed(x: Tensor) -> bool:
     """Whether it is large, and its last dimension is far from contiguous."""
-    turned = x.dim() and concrete(x.shape[-1]) > 1 and concrete(x.stride(-1)) > 2
-    return bool(turned) and distinct_elements(x) >= LARGE
+    strided = x.dim() and concrete(x.shape[-1]) > 1 and concrete(x.stride(-1)) > 2
+    return bool(strided) and distinct_elements(x) >= LARGE
 
 
-def is_turned(info: GraphInfo, node: fx.Node) -> bool:
-    return any(map(has_turned_rows, tensors_of(node, *info.sources(node))))
+def touches_transposed(info: GraphInfo, node: fx.Node) -> bool:
+    return any(map(is_transposed, tensors_of(node, *info.sources(node))))
 
 
 def reduces_rows(info: GraphInfo, node: fx.Node) -> bool:

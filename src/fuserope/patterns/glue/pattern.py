@@ -118,7 +118,7 @@ class Glue(Pattern):
             widths = free_symbols(*example(info.sources(node)[0]).shape[-1:])
             if not (about.kind & Kind.GLUE or widths <= self._channels):
                 return "the width of its rows varies"
-            if costs.is_turned(info, node):
+            if costs.touches_transposed(info, node):
                 return "its rows are not contiguous"
         return ""
 
