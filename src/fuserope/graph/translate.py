@@ -260,7 +260,7 @@ class Translator:
         self._credit(node, [buffer.value])
 
     def _credit(self, node: fx.Node, made: Iterable[Value]) -> None:
-        for value in values.in_order(made, lambda v: () if v in self.origins else v.args):
+        for value in values.toposort(made, lambda v: () if v in self.origins else v.args):
             self.origins.setdefault(value, node)
 
 

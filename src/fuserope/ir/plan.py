@@ -90,7 +90,7 @@ class Plan:
     @cached_property
     def values(self) -> list[Value]:
         """Every value, each after its arguments."""
-        return values.in_order(self.results + [write.target for write in self.writes])
+        return values.toposort(self.results + [write.target for write in self.writes])
 
     @cached_property
     def written(self) -> list[int]:

@@ -13,7 +13,7 @@ from fuserope.ir.plan import MAX_COLUMNS, MAX_KEYS, Plan
 from fuserope.ir.primitives import PRIMITIVES, formulas, softmax
 from fuserope.ir.primitives.entry import Movement
 from fuserope.ir.sizes import Hints, product
-from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.ir.values import Unsupported, Value, toposort
 
 _FACTORS = {"mul": slice(2), "fma": slice(2), "addcmul": slice(1, 3)}
 _SCALINGS = "mul", "div", "div_by_number", "neg", "cast", "reshape", "permute"
@@ -65,7 +65,7 @@ def _sum_behind_outer_product(value: Value, hints: Hints) -> Value | None:
     elif {x.op for x in factors} != {"expand"}:
         return None
     size = hints.of(product(value.shape))
-    sums = (x for x in in_order(factors) if x.op in (*formulas.SUMS, "matmul", "reduce"))
+    sums = (x for x in toposort(factors) if x.op in (*formulas.SUMS, "matmul", "reduce"))
     reads = (x for x in sums if x.args[0].shape[-1] <= MAX_KEYS and _size(x, hints) == size)
     return next(reads, None)
 
@@ -76,7 +76,7 @@ def norms_of_the_output(plan: Plan, hints: Hints, steps: Sequence[Value]) -> lis
         return []
     norms = (value for value in steps if value.op in formulas.REDUCTIONS)
     smaller = (value for value in norms if _size(value, hints) < _size(read, hints))
-    return [value for value in smaller if read in in_order(value.args)]
+    return [value for value in smaller if read in toposort(value.args)]
 
 
 def overwritable_inputs(plan: Plan) -> list[int]:
@@ -137,7 +137,7 @@ def history_inputs(window: Value, dim: int, hints: Hints) -> set[int]:
         at = [Affine()] * rank
         at[dim], at[others[-1]] = Affine(column), Affine.of(channel)
         pieces = Evaluator(hints, "cpu").pieces(window, Box((channel,), tuple(at)))
-        terms = values.in_order(term for _, term in pieces)
+        terms = values.toposort(term for _, term in pieces)
         found.append({x.attrs.slot for x in terms if x.op == "load" and x.vars})
     oldest, newest = found
     return oldest - newest if newest - oldest else set()

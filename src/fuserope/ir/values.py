@@ -94,7 +94,7 @@ def library(
     return intern(Value, op, tuple(args), OperandStrides(strides), tuple(shape), dtype)
 
 
-def in_order(
+def toposort(
     roots: Iterable[Any], args: Callable[[Any], Sequence[Any]] = attrgetter("args")
 ) -> list[Any]:
     """The nodes that `roots` depend on, each after its arguments. Works on expressions too."""
@@ -112,7 +112,7 @@ def in_order(
 def rewrite(roots: Iterable[Value], rule: Callable[[Value, Value], Value]) -> dict[Value, Value]:
     """Rebuild bottom-up. `rule` gets each value, and that value on its rebuilt arguments."""
     new: dict[Value, Value] = {}
-    for value in in_order(roots):
+    for value in toposort(roots):
         new[value] = rule(value, value.with_args([new[arg] for arg in value.args]))
     return new
 

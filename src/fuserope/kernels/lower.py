@@ -12,7 +12,7 @@ from fuserope.ir.plan import Layout, Output, Plan, Write
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, Shape, Size, dense_strides, product
 from fuserope.ir.structure import Structure, structure_of
-from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.ir.values import Unsupported, Value, toposort
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.codegen.code import Program
 from fuserope.kernels.codegen.cpp import emit_cpp
@@ -75,7 +75,7 @@ def _lower(plan: Plan, sizes: Sequence[int], choices: Choices, target: Target) -
             slot = len(plan.inputs) + len(delegated) + tables.index(old)
             new = values.make("lookup", new.args[:1], Parameter(slot), old.shape, old.dtype)
         new = formulas.expand(new, choices.get(old))
-        originals.update({part: old for part in in_order([new]) if part not in originals})
+        originals.update({part: old for part in toposort([new]) if part not in originals})
         return new
 
     expanded = plan.rewritten(substitute)

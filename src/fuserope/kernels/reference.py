@@ -12,7 +12,7 @@ from fuserope.ir.plan import Plan
 from fuserope.ir.primitives import PRIMITIVES
 from fuserope.ir.primitives.entry import Arithmetic, Invocation, Library, Logic, Primitive
 from fuserope.ir.primitives.movement import gather_index
-from fuserope.ir.values import FLOAT8, Value, in_order, viewed
+from fuserope.ir.values import FLOAT8, Value, toposort, viewed
 
 
 class Reference:
@@ -21,7 +21,7 @@ class Reference:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         indices = [take.args[1] for write in plan.writes for take in _takes(write.target)]
-        kept, needed = {*plan.results, *indices}, in_order([*plan.results, *indices])
+        kept, needed = {*plan.results, *indices}, toposort([*plan.results, *indices])
         last_use = {arg: value for value in needed for arg in value.args if arg not in kept}
         self.steps = [
             (value, PRIMITIVES[value.op], {x for x in value.args if last_use.get(x) is value})

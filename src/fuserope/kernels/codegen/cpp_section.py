@@ -18,7 +18,7 @@ from fuserope.ir import index
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Var
 from fuserope.ir.plan import Layout
-from fuserope.ir.values import Unsupported, in_order
+from fuserope.ir.values import Unsupported, toposort
 from fuserope.kernels.codegen.cpp_code import HELD, NARROW, OPERATIONS, CppCode, literal
 from fuserope.kernels.schedule.lanes import lanes_of
 from fuserope.kernels.schedule.sections import Assignment, Section
@@ -38,7 +38,7 @@ def _converted(step: str, text: str, dtype: torch.dtype) -> str:
 
 def _check_reads(group: Sequence[Assignment], written: set[int]) -> None:
     """A loop that stores may read, of a written tensor, only the elements that it is storing."""
-    terms = in_order((a.value for a in group), lambda x: x.args if _has_lanes(x) else ())
+    terms = toposort((a.value for a in group), lambda x: x.args if _has_lanes(x) else ())
     loads = {x for x in terms if x.op == "load" and x.attrs.slot in written and _has_lanes(x)}
     if not loads <= {assignment.place for assignment in group}:
         raise Unsupported("these loops would overwrite what they still read")
@@ -192,7 +192,7 @@ class LoopPrinter:
     def _unknown(self, roots: Sequence[Expr]) -> list[Expr]:
         """The terms that `roots` still need, each after its arguments. A sum prints its own."""
         known = self.code.known
-        found = in_order(roots, lambda x: () if x in known or x.binds else x.args)
+        found = toposort(roots, lambda x: () if x in known or x.binds else x.args)
         return [term for term in found if term not in known]
 
     def _term(self, term: Expr) -> str:

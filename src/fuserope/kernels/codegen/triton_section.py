@@ -9,7 +9,7 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.index import Var
 from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, product
-from fuserope.ir.values import in_order
+from fuserope.ir.values import toposort
 from fuserope.kernels.codegen.code import Code
 from fuserope.kernels.codegen.triton_accesses import AccessPrinter
 from fuserope.kernels.codegen.triton_arithmetic import TritonArithmetic, type_name
@@ -37,7 +37,7 @@ def _streamed(section: Section, loads: list[Expr]) -> tuple[list[Expr], list[lis
         for x in loads
         if rows <= x.vars and stored.issuperset(filter(None, map(lanes_of, x.vars)))
     ]
-    late = [a for a in section.assignments if any(t.op in LANE_OPS for t in in_order([a.value]))]
+    late = [a for a in section.assignments if any(t.op in LANE_OPS for t in toposort([a.value]))]
     return first, [[a for a in section.assignments if a not in late], late]
 
 
@@ -99,7 +99,7 @@ class SectionPrinter:
     def term(self, term: Expr) -> str:
         """The variable that holds `term`, a tile or something that broadcasts to one."""
         known = self.code.known
-        for part in in_order([term], lambda x: () if x in known else x.args):
+        for part in toposort([term], lambda x: () if x in known else x.args):
             if part not in known:
                 known[part] = self.code.let("v", self._text(part))
                 self._note_copies(part)

@@ -9,7 +9,7 @@ from typing import Any
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine
 from fuserope.ir.sizes import Size, floor_divide, normal, product, quotient
-from fuserope.ir.values import in_order
+from fuserope.ir.values import toposort
 from fuserope.kernels.codegen.triton_accesses import Access, AccessPrinter, times
 from fuserope.kernels.codegen.triton_lanes import LanePrinter
 from fuserope.kernels.codegen.triton_section import SectionPrinter
@@ -131,7 +131,7 @@ class WalkPrinter(SectionPrinter):
         memory.assert_indices()
 
     def _store(self, stores: list[Any], barrier: bool) -> None:
-        for load in (x for x in in_order((x.value for x in stores), self._needs) if x.op == "load"):
+        for load in (x for x in toposort((x.value for x in stores), self._needs) if x.op == "load"):
             self.term(load)
         tiles = [(store.place, store.lanes, self.term(store.value)) for store in stores]
         if barrier and stores:
@@ -146,7 +146,7 @@ class WalkPrinter(SectionPrinter):
         def varies(term: Expr) -> bool:
             return not term.vars.isdisjoint(walk.vars)
 
-        needed = in_order(terms, lambda x: self._needs(x) if varies(x) else ())
+        needed = toposort(terms, lambda x: self._needs(x) if varies(x) else ())
         for term in (*needed, *(x for x in (walk.start, walk.end) if isinstance(x, Expr))):
             if not varies(term):
                 self.term(term)
@@ -170,7 +170,7 @@ class WalkPrinter(SectionPrinter):
 
     def term(self, term: Expr) -> str:
         known = self.code.known
-        for part in in_order([term], self._needs):
+        for part in toposort([term], self._needs):
             if part not in known:
                 known[part] = (
                     self._text(part) if part.op == "loop" else self.code.let("v", self._text(part))

@@ -13,7 +13,7 @@ import torch
 from fuserope.ir.attributes import Cascade, Tail
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints, product
-from fuserope.ir.values import Value, in_order
+from fuserope.ir.values import Value, toposort
 from fuserope.kernels.codegen.cpp import GRAIN_SIZE
 from fuserope.kernels.codegen.cpp_code import STORED
 from fuserope.kernels.exact.orders import columns
@@ -37,7 +37,7 @@ def cpu_candidates(value: Value, hints: Hints) -> list[Any]:
 
 def reads_other_dtypes(value: Value) -> bool:
     """Whether it is made from a dtype that C++ loops lack, such as that of run-time indices."""
-    unknown = in_order(arg for arg in value.args if arg.dtype not in STORED)
+    unknown = toposort(arg for arg in value.args if arg.dtype not in STORED)
     return value.dtype in STORED and any(not x.args and x.op != "table" for x in unknown)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fuserope.conditions import MAX_ALIGNMENT, alignment
 from fuserope.ir.plan import Plan
 from fuserope.ir.sizes import Hints, span
-from fuserope.ir.values import FLOAT8, in_order
+from fuserope.ir.values import FLOAT8, toposort
 
 _MAGNITUDE = 0.7853982  # one that needs all its bits
 
@@ -56,7 +56,7 @@ def random_inputs(
         (source.attrs.slot, hints.of(value.args[0].shape[value.attrs.dim]))
         for value in plan.values
         if value.op == "take"
-        for source in in_order(value.args[1:])
+        for source in toposort(value.args[1:])
         if source.op == "input"
     )
     limits = dict(sorted(indices, reverse=True))  # the least for each

@@ -11,7 +11,7 @@ from fuserope.ir.elements import Evaluator
 from fuserope.ir.index import Box, Split, Var
 from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, next_power_of_two
-from fuserope.ir.values import in_order, row_length
+from fuserope.ir.values import row_length, toposort
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, limit_run
 from fuserope.kernels.schedule.steps import (
     WindowEvaluator,
@@ -130,6 +130,6 @@ def walking_order(piece: Piece, hints: Hints) -> list[Var]:
 def run_of(group: list[Piece]) -> int:
     """Where only statistics are stored, it is their rows that set the width of a load."""
     run = max(Lanes.of(piece.lanes).width * piece.step for piece in group)
-    values = in_order(piece.store.value for piece in group) if run == 1 else ()
+    values = toposort(piece.store.value for piece in group) if run == 1 else ()
     widths = [next_power_of_two(row_length(v)) for v in values if v.op == "reduce"]
     return min(max(widths), MAX_RUN) if widths else run

@@ -20,7 +20,7 @@ from fuserope.ir.index import Affine, Index, Split, Var
 from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, Shape, Size, ceil_divide, product
 from fuserope.ir.structure import Structure
-from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.ir.values import Unsupported, Value, toposort
 from fuserope.kernels.schedule.cascades import LoopEvaluator
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, on_lanes
 from fuserope.kernels.schedule.loops import WalkEvaluator
@@ -79,7 +79,7 @@ class Section:
 
     @property
     def terms(self) -> list[Expr]:
-        return (with_indices if self.tile else in_order)(x.value for x in self.assignments)
+        return (with_indices if self.tile else toposort)(x.value for x in self.assignments)
 
 
 def schedule(
@@ -94,7 +94,7 @@ def schedule(
     matrices = structure is Structure.MATRICES
     windows = WindowEvaluator(hints, device) if tiled and structure is Structure.WINDOWS else None
     evaluator = windows or Evaluator(hints, device)
-    wide = [] if matrices else list(filter(is_wide, in_order(store.value for store in stores)))
+    wide = [] if matrices else list(filter(is_wide, toposort(store.value for store in stores)))
     groups: dict[tuple[Shape, Value | None, int], list[Piece]] = defaultdict(list)
     walking: dict[Hashable, list[Piece]] = defaultdict(list)
     for store in stores:
@@ -158,7 +158,7 @@ def _walking_key(piece: Piece, axes: Axes) -> Hashable:
 def _walking_section(group: list[Piece], hints: Hints, device: str) -> Section:
     first, reduces = group[0].axes, any(piece.reduces for piece in group)
     assert first
-    values = in_order(piece.store.value for piece in group) if reduces else ()
+    values = toposort(piece.store.value for piece in group) if reduces else ()
     tile = tile_shape(first, [x for x in values if x.op == "reduce"], hints)
     evaluator = WalkEvaluator(hints, device, partial(tile.width_for, hints))
 
@@ -198,13 +198,13 @@ def _assignment(store: Write, at: Index, evaluator: Evaluator, lanes: Lanes) -> 
 
 def _shared_statistic(value: Value, statistics: list[Value]) -> Value | None:
     """The first of a row that `value` reduces, or else one that needs the same elements."""
-    parts = set(in_order([value]))
+    parts = set(toposort([value]))
     size = product(value.shape)
     alike = (
         statistic
         for statistic in statistics
         if product(statistic.args[0].shape) == size
-        and any(x in parts and product(x.shape) == size for x in in_order(statistic.args))
+        and any(x in parts and product(x.shape) == size for x in toposort(statistic.args))
     )
     rows = {part.args for part in parts if part.op == "reduce"}
     return next(itertools.chain((x for x in statistics if x.args in rows), alike), None)
@@ -221,7 +221,7 @@ def _check_bounds(terms: Iterable[Expr], layouts: Sequence[Layout], hints: Hints
             low, high = coordinate.bounds(hints)
             if hints.less(low, 0) or not hints.less(high, size):
                 raise Unsupported("it would address elements outside a tensor")
-        _check_bounds(in_order(var.source for var in variables if var.source), layouts, hints)
+        _check_bounds(toposort(var.source for var in variables if var.source), layouts, hints)
 
 
 def _row_variables(order: Sequence[Var]) -> tuple[Var, ...]:

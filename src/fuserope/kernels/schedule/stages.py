@@ -13,7 +13,7 @@ from fuserope.ir import values
 from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, dense_strides, product, quotient
 from fuserope.ir.structure import rank_one_updates
-from fuserope.ir.values import Value, in_order
+from fuserope.ir.values import Value, toposort
 from fuserope.kernels.schedule.loops import needs_loops
 
 MAX_UPDATES = 3
@@ -28,13 +28,13 @@ def stages(
     """The stores of each launch. Those into one of the first `inputs` buffers all come last."""
     found, stores = list[list[Write]](), list(stores)
     while True:
-        everything = in_order(store.value for store in stores)
+        everything = toposort(store.value for store in stores)
         copies = {x: y for x in everything if _spans_axes(x) and (y := _far_operand(x, layouts))}
         cuts = list(dict.fromkeys(copies.values())) or _first(_cuts(everything, hints))
         if not (cuts := cuts or _first_tokens(everything, hints)):
             return [*found, stores]
         buffers = {value: scratch(value) for value in cuts}
-        shared = {x for x in in_order(cuts) if x.op == "reduce" and not _spans_axes(x)}
+        shared = {x for x in toposort(cuts) if x.op == "reduce" and not _spans_axes(x)}
         early = [x for x in stores if x.slot >= inputs and _needs_only(x.value, shared)]
         found.append([*(Write(buffer, value) for value, buffer in buffers.items()), *early])
         stores = _reading([x for x in stores if x not in early], buffers, copies)
@@ -95,9 +95,9 @@ def _first_tokens(everything: Sequence[Value], hints: Hints) -> list[Value]:
     if len(states) <= MAX_UPDATES:
         return []
     state = states[MAX_UPDATES - 1]
-    before, size = set(in_order([state])), product(state.shape)
+    before, size = set(toposort([state])), product(state.shape)
     sums = (x for x in everything if x.op == "reduce" and product(x.args[0].shape) == size)
-    return [state, *(x for x in sums if x not in before and state not in in_order([x]))]
+    return [state, *(x for x in sums if x not in before and state not in toposort([x]))]
 
 
 def _is_small(value: Value, group: Value) -> bool:
@@ -106,7 +106,7 @@ def _is_small(value: Value, group: Value) -> bool:
 
 
 def _sums_other_rows(reduction: Value, hints: Hints) -> bool:
-    inner = (x for x in in_order(reduction.args) if x.op == "reduce" and needs_loops(x))
+    inner = (x for x in toposort(reduction.args) if x.op == "reduce" and needs_loops(x))
     rows = hints.of(product(reduction.shape))
     return any(hints.of(product(x.shape)) > rows and not _spans_axes(x) for x in inner)
 
@@ -115,13 +115,13 @@ def _first(cuts: list[Value]) -> list[Value]:
     """Those that need no sum among the others. The cuts of one group share a launch."""
 
     def waits(cut: Value) -> bool:
-        sums = (x for x in in_order([cut]) if x.op == "reduce")
-        return not set(cuts).isdisjoint(in_order(x.args[0] for x in sums))
+        sums = (x for x in toposort([cut]) if x.op == "reduce")
+        return not set(cuts).isdisjoint(toposort(x.args[0] for x in sums))
 
     return [cut for cut in cuts if not waits(cut)]
 
 
 def _needs_only(value: Value, shared: set[Value]) -> bool:
     """Whether its statistics are among the `shared` ones, which it would otherwise repeat."""
-    sums = {x for x in in_order([value]) if x.op == "reduce"}
+    sums = {x for x in toposort([value]) if x.op == "reduce"}
     return bool(sums) and sums <= shared

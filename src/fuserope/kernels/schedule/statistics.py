@@ -45,7 +45,7 @@ class TileEvaluator(Evaluator):
         contiguous = self.wide and order.vector > 1
         while True:
             try:
-                return self.in_order(value, at, width, contiguous)
+                return self.by_threads(value, at, width, contiguous)
             except Split as request:
                 if not lanes_of(request.var) or order.threads // width >= MAX_PARTS:
                     raise Unsupported("the row is not cut where ATen's order is") from None
@@ -65,7 +65,7 @@ class TileEvaluator(Evaluator):
             raise Unsupported("the row is not cut where ATen's order is") from None
         return reduce_lanes(value, _padded_with_zeros(term, lanes), lanes.width)
 
-    def in_order(self, value: Value, at: Index, width: int, contiguous: bool) -> Expr:
+    def by_threads(self, value: Value, at: Index, width: int, contiguous: bool) -> Expr:
         """ATen's threads are held as groups of `width` lanes."""
         (x,), (_, combiner, order) = value.args, value.attrs
         firsts, steps = range(0, order.threads, width), list(folds(order, width, self.wide))

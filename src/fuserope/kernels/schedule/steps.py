@@ -14,7 +14,7 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Index, Split, Var
 from fuserope.ir.plan import MAX_COLUMNS
 from fuserope.ir.sizes import Hints, Size, next_power_of_two
-from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.ir.values import Unsupported, Value, toposort
 from fuserope.kernels.schedule.lanes import lanes_of
 from fuserope.kernels.schedule.statistics import TileEvaluator, reduce_lanes
 from fuserope.kernels.schedule.threads import Shuffle
@@ -67,7 +67,7 @@ class MatrixEvaluator(TileEvaluator):
         """A norm of the step's output. One program then holds all of the head."""
         (x,), width = value.args, next_power_of_two(self.column.extent)
         term = self.element(x, (*at[:-1], Affine.of(self.column)))
-        if width * lane_count(in_order([term])) > MAX_ELEMENTS:
+        if width * lane_count(toposort([term])) > MAX_ELEMENTS:
             raise Unsupported("one program cannot hold the whole state of a head", value)
         transposed = expr.node("transpose", (term,), term.dtype, Shuffle(1, width), [self.column])
         return reduce_lanes(value, transposed, width)
@@ -80,7 +80,7 @@ class WindowEvaluator(TileEvaluator):
         super().__init__(hints, device, 1, wide=False)
 
     def reduction(self, value: Value, at: Index) -> Expr:
-        return self.in_order(value, at, 1, contiguous=False)
+        return self.by_threads(value, at, 1, contiguous=False)
 
 
 def unroll_window(box: Box) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Var
 from fuserope.ir.sizes import Shape, Size, normal, product
-from fuserope.ir.values import in_order
+from fuserope.ir.values import toposort
 
 OUTER, REPEATS, DOWN, ALONG = "outer", "repeats", "down", "along"
 """The first two give each program one position. The others are a tile's rows and its columns."""
@@ -56,7 +56,7 @@ def index_terms(term: Expr) -> list[Expr]:
 
 def with_indices(terms: Iterable[Expr]) -> list[Expr]:
     """`terms` and all that they need, also for the indices that they read at run time."""
-    return in_order(terms, lambda term: [*term.args, *index_terms(term)])
+    return toposort(terms, lambda term: [*term.args, *index_terms(term)])
 
 
 def nested(variables: Sequence[Var], addresses: Iterable[Affine]) -> tuple[Var, ...]:

@@ -189,7 +189,7 @@ def _unfilled_blank(found: Extraction) -> fx.Node | None:
     """An `empty` tensor that shows in a result. Such elements cannot be compared with eager's."""
     evaluator = Evaluator(Hints(list(found.symbols.free.values())), found.plan.device)
     for value in (output.value for output in found.plan.outputs):
-        if blanks := [x for x in values.in_order([value]) if x.op == "nothing"]:
+        if blanks := [x for x in values.toposort([value]) if x.op == "nothing"]:
             expanded = formulas.expand_all(value)
             with suppress(values.Unsupported):
                 pieces = evaluator.pieces(expanded, Box.covering("at", value.shape))
@@ -200,7 +200,7 @@ def _unfilled_blank(found: Extraction) -> fx.Node | None:
 
 def _unchecked_index(info: GraphInfo, found: Extraction) -> fx.Node | None:
     """A node whose index no `take` of the plan reads, so that nothing keeps it in range."""
-    indices = values.in_order(x.args[1] for x in found.plan.values if x.op == "take")
+    indices = values.toposort(x.args[1] for x in found.plan.values if x.op == "take")
     read = {s for x in indices if x.op == "input" for s in storages(found.inputs[x.attrs.slot])}
     for node in (x for x in found.region.core if info.of(x).ops & INDEXED):
         given = (x for x in info.sources(node) if is_integral(x) and not constant(info.flow, x))

@@ -14,7 +14,7 @@ from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.operands import concrete, free_symbols
 from fuserope.graph.rules.table import Kind
 from fuserope.ir.remarks import Reason
-from fuserope.ir.values import Value, in_order
+from fuserope.ir.values import Value, toposort
 from fuserope.patterns.rope.rotations import (
     Doubt,
     Rotation,
@@ -69,7 +69,7 @@ class Rope(Pattern):
         ends = {end for rotation in rotations for end in rotation.ends}
 
         def place(statistic: Value) -> str:
-            after = any(found.origins.get(part) in ends for part in in_order(statistic.args))
+            after = any(found.origins.get(part) in ends for part in toposort(statistic.args))
             return " after the rotation" * after
 
         pairings = ", ".join(dict.fromkeys(map(_pairing, rotations)))

@@ -18,7 +18,7 @@ from fuserope.ir.index import Box, Index
 from fuserope.ir.primitives import formulas
 from fuserope.ir.printer import dtype_name
 from fuserope.ir.sizes import Hints
-from fuserope.ir.values import Unsupported, Value, in_order
+from fuserope.ir.values import Unsupported, Value, toposort
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _products(term: Expr) -> list[list[Expr]]:
 def _is_short(element: Expr) -> bool:
     """Also when it is written out: `x = x * x`, again and again, has few nodes and many paths."""
     lengths: dict[Expr, int] = {}
-    for term in in_order([element]):
+    for term in toposort([element]):
         lengths[term] = 1 + sum(lengths[arg] for arg in term.args)
     return len(lengths) <= 64 and lengths[element] <= 4096
 
@@ -132,7 +132,7 @@ def _partners(element: Expr, slot: int) -> tuple[Index, Index] | None:
     found = []
     for factors in products:
         reads = [factor for factor in factors if is_x(factor)]
-        rest = in_order(factor for factor in factors if not is_x(factor))
+        rest = toposort(factor for factor in factors if not is_x(factor))
         if len(reads) != 1 or any(map(is_x, rest)):
             return None
         found.append((reads[0].attrs.at, any(term.op == "load" for term in rest)))
