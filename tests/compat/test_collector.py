@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from fuserope.compat.collector import young_objects_only
+from fuserope.compat.collector import without_full_gc
 
 
 def test_full_collections_wait_until_a_compile_has_ended_or_failed():
@@ -26,7 +26,7 @@ def test_full_collections_wait_until_a_compile_has_ended_or_failed():
 
 
 def test_compiles_may_end_in_any_order():
-    before, first, second = gc.get_threshold(), young_objects_only(), young_objects_only()
+    before, first, second = gc.get_threshold(), without_full_gc(), without_full_gc()
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)

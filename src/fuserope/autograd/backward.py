@@ -30,7 +30,7 @@ from fuserope.ir.sizes import Hints
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.exact import samples
 from fuserope.kernels.exact.verify import verify
-from fuserope.kernels.reference import laid_out
+from fuserope.kernels.reference import restrided
 
 log = logging.getLogger("fuserope")
 
@@ -97,7 +97,7 @@ class Backward:
     def restored(self, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> Saved:
         """Give the saved tensors the planned strides, which a copy may have lost."""
         at, pairs = Hints(scalars[self.plan.numbers :]), zip(self.saved, tensors)
-        return Saved({n: laid_out(x, self.layouts[n].resolved(at)[1]) for n, x in pairs}, scalars)
+        return Saved({n: restrided(x, self.layouts[n].resolved(at)[1]) for n, x in pairs}, scalars)
 
     def recompute(self, saved: Saved, record: bool = False) -> Forward:
         """Run the original nodes under autograd, with zeros for the inputs that were not saved."""

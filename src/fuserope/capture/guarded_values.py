@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.dispatch import real_execution
-from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.lengths import unbacked_symbols
 from fuserope.compat.symbols import real_input
 from fuserope.compat.value_guards import GuardedValue, overlap
 from fuserope.graph.examples import example, reads_metadata, tensors_in
@@ -72,7 +72,7 @@ class _Needs:
     def __call__(self, node: fx.Node) -> list[fx.Node]:
         value: Any = example(node)
         self.count += 1
-        if self.count > MAX_STEPS or unknown_symbols(value):
+        if self.count > MAX_STEPS or unbacked_symbols(value):
             raise _Unknowable
         if _gives_sizes(node):
             return []

@@ -39,7 +39,7 @@ from fuserope.capture.read_backs.items import (
 from fuserope.capture.read_backs.segment_source import treats_segments_alike
 from fuserope.compat.dynamo_patch import incompatibility, last_read_back
 from fuserope.compat.frames import Frame
-from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.lengths import unbacked_symbols
 from fuserope.compat.tracing import FakeTensor, HigherOrderOperator, graph_modules
 from fuserope.compat.value_guards import GuardedValue
 from fuserope.graph.examples import example, tensors_in
@@ -235,16 +235,16 @@ class Capture:
         """Each scalar must reach an op, and no shape or assertion may depend on it."""
         for item in items:
             # An assertion can pin the symbol to one value, after which no shape shows it.
-            if not unknown_symbols(example(item)) or is_asserted(item):
+            if not unbacked_symbols(example(item)) or is_asserted(item):
                 self._fail(self.origins[item], "a shape or an assertion depends on the value")
         output = module.graph.output_node()
-        sites = {s: self.origins[x] for x in items for s in unknown_symbols(example(x))}
+        sites = {s: self.origins[x] for x in items for s in unbacked_symbols(example(x))}
         unused = set(sites)
         graphs = [x.graph for x in graph_modules(module)]
         for node in (node for graph in graphs for node in graph.nodes) if sites else ():
-            for symbol in unknown_symbols(tensors_in(example(node))) & sites.keys():
+            for symbol in unbacked_symbols(tensors_in(example(node))) & sites.keys():
                 self._fail(sites[symbol], "a shape depends on the value")
-            for symbol in unknown_symbols(list(map(example, node.all_input_nodes))) & sites.keys():
+            for symbol in unbacked_symbols(list(map(example, node.all_input_nodes))) & sites.keys():
                 if is_operator(node):
                     unused.discard(symbol)
                 elif node is output:

@@ -59,7 +59,7 @@ def _call_apply(
             _leave_grad_mode_alone(backward)
             if not torch._C._are_functorch_transforms_active():
                 node.target = wrap_function
-                node.update_kwarg("once", _minds_grad_mode(self.fn_cls.backward))
+                node.update_kwarg("once", _checks_grad_mode(self.fn_cls.backward))
             return result
     if torch.is_grad_enabled() and _needs_gradient(result) and not _needs_gradient((args, kwargs)):
         break_graph(paths, "Dynamo would record the `forward` of this `autograd.Function`")
@@ -81,12 +81,12 @@ def _leave_grad_mode_alone(backward: fx.GraphModule) -> None:
         backward.recompile()
 
 
-def _minds_grad_mode(function: Any) -> bool:
+def _checks_grad_mode(function: Any) -> bool:
     """As `once_differentiable` does. The trace only shows what it does without gradients."""
     names = {"no_grad", "is_grad_enabled", "ctx_factory"}
     code, inner = function.__code__, getattr(function, "__wrapped__", None)
     minds = not names.isdisjoint(code.co_names + code.co_freevars)
-    return minds or bool(inner and _minds_grad_mode(inner))
+    return minds or bool(inner and _checks_grad_mode(inner))
 
 
 def _trace_backward(original: Any, paths: PathObserver, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ _NEVER = 2**31 - 1
 
 
 @contextmanager
-def young_objects_only() -> Iterator[None]:
+def without_full_gc() -> Iterator[None]:
     """Defer full garbage collections, which walk every library and free little."""
     before = gc.get_threshold()
     gc.set_threshold(*before[:2], _NEVER)

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from fuserope.compat.launcher import create_stream, early_launches
 
 
-def stays_in_place(node: fx.Node) -> bool:
+def is_static_input(node: fx.Node) -> bool:
     """Whether Dynamo knows this input as a weight, a buffer, or marked as static."""
     marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return bool(marked) or isinstance(node.meta.get("example_value"), torch.nn.Parameter)

@@ -34,7 +34,7 @@ from fuserope.compat import (
     value_guards,
 )
 from fuserope.compat.artifacts import saving_for
-from fuserope.compat.collector import young_objects_only
+from fuserope.compat.collector import without_full_gc
 from fuserope.compat.frames import Frame, made_by_the_frame, stack_of
 from fuserope.compat.hooks import SIDE_EFFECT, PathObserver, exc, setting, unwrap, variables
 from fuserope.compat.imports import when_imported
@@ -139,7 +139,7 @@ def install(start: Start) -> None:
             call.arguments["compiler_fn"] = _Observed(compiler, observer)
             while True:
                 try:
-                    with _hooks(observer), _quiet(observer), young_objects_only():
+                    with _hooks(observer), _quiet(observer), without_full_gc():
                         result = original(*call.args, **call.kwargs)
                 except Exception as error:
                     if not observer.retry(error, not call.arguments["one_graph"]):

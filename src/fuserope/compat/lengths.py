@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import constrain_range, free_unbacked_symbols
 
 
-def unknown_symbols(value: Any) -> set[sympy.Symbol]:
+def unbacked_symbols(value: Any) -> set[sympy.Symbol]:
     """The data-dependent symbols in a number, or in the layout of some tensors."""
     if isinstance(value, list | tuple):
-        return {symbol for item in value for symbol in unknown_symbols(item)}
+        return {symbol for item in value for symbol in unbacked_symbols(item)}
     symbolic = isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
     return set(free_unbacked_symbols(value)) if symbolic else set()
 
 
-def every_length(fake: Any) -> tuple[torch.SymInt, torch.SymInt]:
+def unbacked_lengths(fake: Any) -> tuple[torch.SymInt, torch.SymInt]:
     """Two unknown sizes that cover all lengths between them: 0 or 1, and 2 or more.
 
     Code may ask either whether it is above 1. Any other question about them fails to trace.

@@ -27,21 +27,23 @@ from fuserope.graph.operands import concrete
 from fuserope.graph.source_lines import missed, target_name
 from fuserope.graph.trace import is_unpacking
 from fuserope.ir.remarks import Missed, Reason
-from fuserope.patterns.rope.rotations import LINEAR, Doubt
+from fuserope.patterns.rope.rotations import LINEAR, Rejection
 
 _PRODUCTS = {"mm", "addmm", "bmm", "convolution"}
 _ADVICE = "If it is RoPE, spell this step with slices, negation, cat, stack, flip or roll."
 
 
-def near_misses(info: GraphInfo, doubts: Iterable[Doubt]) -> list[Missed]:
-    """One remark for each of the `doubts` that has an explanation, and for untraceable sums."""
-    misses = (explain(info, doubt) or _explain_lookalike(info, doubt) for doubt in doubts)
+def near_misses(info: GraphInfo, rejections: Iterable[Rejection]) -> list[Missed]:
+    """One remark for each of the `rejections` that has an explanation, and for untraceable sums."""
+    misses = (
+        explain(info, rejection) or _explain_lookalike(info, rejection) for rejection in rejections
+    )
     return [*filter(None, misses), *untraceable_sums(info)]
 
 
-def _explain_lookalike(info: GraphInfo, doubt: Doubt) -> Missed | None:
-    steps = _complex_steps if example(doubt.seed).is_complex() else _real_steps
-    for between in () if doubt.refutation else steps(info, doubt.seed):
+def _explain_lookalike(info: GraphInfo, rejection: Rejection) -> Missed | None:
+    steps = _complex_steps if example(rejection.seed).is_complex() else _real_steps
+    for between in () if rejection.refutation else steps(info, rejection.seed):
         for node in sorted(between, reverse=True):
             about = info.of(node)
             why = about.problem
@@ -51,7 +53,7 @@ def _explain_lookalike(info: GraphInfo, doubt: Doubt) -> Missed | None:
                 why = "it assigns at positions that are known only at run time"
             if why and not is_unpacking(node):
                 detail = f"this looks like a rotation, but `{target_name(node)}` hides it: {why}"
-                return missed(node, Reason.LEFT_OUTSIDE, detail, _ADVICE, doubt.seed)
+                return missed(node, Reason.LEFT_OUTSIDE, detail, _ADVICE, rejection.seed)
     return None
 
 

@@ -16,7 +16,7 @@ from fuserope.graph.rules import RULES, Kind
 from fuserope.graph.source_lines import missed, target_name
 from fuserope.ir.remarks import Missed, Reason
 from fuserope.patterns.rope.pattern import ADVICE
-from fuserope.patterns.rope.rotations import LINEAR, MAX_CONE, Doubt
+from fuserope.patterns.rope.rotations import LINEAR, MAX_CONE, Rejection
 from fuserope.regions.growth import gathers
 from fuserope.regions.pattern import advice_on
 
@@ -28,11 +28,11 @@ def _miss(node: fx.Node, reason: Reason, detail: str, *others: fx.Node) -> Misse
     return missed(node, reason, detail, advice_on(reason, "rotation", ADVICE), *others)
 
 
-def explain(info: GraphInfo, doubt: Doubt) -> Missed | None:
-    seed, refutation = doubt.seed, doubt.refutation
+def explain(info: GraphInfo, rejection: Rejection) -> Missed | None:
+    seed, refutation = rejection.seed, rejection.refutation
     trigonometric = _has_cos_and_sin(info, seed) or _has_signed_swap(info, seed)
-    moves = [node for node in sorted(doubt.cone) if moves_channels(info, node)]
-    if refutation and doubt.source:
+    moves = [node for node in sorted(rejection.cone) if moves_channels(info, node)]
+    if refutation and rejection.source:
         if not (trigonometric or (refutation.crosses_channels and _has_tables(info, seed))):
             return None
         irregular = "strided pieces" in refutation.why
@@ -47,8 +47,10 @@ def explain(info: GraphInfo, doubt: Doubt) -> Missed | None:
         return None
     common = [node for node in paths[0] if node in paths[1]]
     if not common:
-        path = max(paths, key=lambda p: sum(moves_channels(info, n) for n in p if n in doubt.cone))
-        ends = [next((n for n in p if n not in doubt.cone), p[-1]) for p in paths]
+        path = max(
+            paths, key=lambda p: sum(moves_channels(info, n) for n in p if n in rejection.cone)
+        )
+        ends = [next((n for n in p if n not in rejection.cone), p[-1]) for p in paths]
         names = " and ".join(f"`{end.name.removeprefix('l_').strip('_')}`" for end in ends)
         why = f"the two products read different tensors: {names}"
         return _miss(path[0], Reason.NOT_A_ROTATION, why, *ends, seed)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.lengths import unbacked_symbols
 from fuserope.compat.symbols import expression
 from fuserope.compat.tracing import (
     FakeTensor,
@@ -146,7 +146,7 @@ def refresh_examples(root: fx.GraphModule, inputs: Sequence[Any]) -> None:
             node.meta.pop("example_value", None)
             old = example(node)
             runs = node.op == "call_function" and not isinstance(node.target, HigherOrderOperator)
-            if runs and tensors_in(old) and not unknown_symbols(old):
+            if runs and tensors_in(old) and not unbacked_symbols(old):
                 with without_guards(mode), enable_python_dispatcher():
                     new = call(node, *fx.map_arg((node.args, node.kwargs), example))
                 if _types(new) == _types(old):  # not so under an autocast that only the graph has

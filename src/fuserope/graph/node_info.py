@@ -100,7 +100,7 @@ class GraphInfo:
         several = not isinstance(example(node), Tensor)  # it matters which of them are used
         key = node if indexed or several else (id(facts.trace), self.flow.is_tracked(node))
         if key not in self._known:
-            self._known[key] = self._learn(node, facts.trace)
+            self._known[key] = self._classify(node, facts.trace)
         about = self._known[key]
         if about.is_view and not storages(node) <= facts.reads:
             return NodeInfo(ops=about.ops, problem="it is unclear whether it makes a copy")
@@ -168,7 +168,7 @@ class GraphInfo:
             return False
         return source in self.sources(user) or source not in tensor_arguments(user)
 
-    def _learn(self, node: fx.Node, trace: Trace) -> NodeInfo:
+    def _classify(self, node: fx.Node, trace: Trace) -> NodeInfo:
         ops = frozenset(self.flow.facts[node].ops)
         rules = [(step, rule_for(step.op)) for step in trace.steps]
         try:

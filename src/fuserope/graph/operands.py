@@ -27,13 +27,15 @@ def concrete(value: Any) -> Any:
     if type(value) is int or (type(value) is torch.Size and all(type(n) is int for n in value)):
         return value
     if isinstance(value, torch.SymInt) and value.node.hint is None:
-        return int(value.node.expr.xreplace({s: guessed(s, value) for s in free_symbols(value)}))
+        return int(
+            value.node.expr.xreplace({s: symbol_hint(s, value) for s in free_symbols(value)})
+        )
     if isinstance(value, SYMBOLIC):
         return _ANY_SCALAR if value.node.hint is None else value.node.hint
     return type(value)(map(concrete, value)) if isinstance(value, (tuple, list)) else value
 
 
-def guessed(symbol: sympy.Symbol, size: torch.SymInt) -> sympy.Integer:
+def symbol_hint(symbol: sympy.Symbol, size: torch.SymInt) -> sympy.Integer:
     value = traced_value(symbol, size)
     return sympy.Integer(_ANY_SCALAR if value is None else value)
 
@@ -75,9 +77,9 @@ class Symbols:
         for symbol in sorted(expr.free_symbols - self._names.keys(), key=str):
             if self.pinned is not None and symbol not in self.pinned:
                 self._names[symbol] = sizes.symbol(len(self.free))
-                self.free[symbol] = int(guessed(symbol, size))
+                self.free[symbol] = int(symbol_hint(symbol, size))
             elif self.pinned is None or traced_value(symbol, size) is not None:
-                self._names[symbol], self.fixed[symbol] = guessed(symbol, size), size
+                self._names[symbol], self.fixed[symbol] = symbol_hint(symbol, size), size
             else:
                 raise Unsupported("its number of channels depends on data")
         return sizes.normal(expr.xreplace(self._names))

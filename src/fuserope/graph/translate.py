@@ -117,7 +117,7 @@ class Translator:
     def _net_writes(self, buffer: _Allocation) -> list[Write]:
         """A launch has no order among its stores, so writes that meet become one of the whole."""
         pairs = itertools.combinations((write.target for write in buffer.writes), 2)
-        if all(itertools.starmap(values.are_apart, pairs)):
+        if all(itertools.starmap(values.are_disjoint, pairs)):
             return buffer.writes
         if any(write.target.op == "take" for write in buffer.writes):
             raise Unsupported("it scatters into a tensor that it also writes in another way")
@@ -151,7 +151,7 @@ class Translator:
         for view in tensor.views:
             value = view(value)
         scatters = (write.target for write in buffer.writes if write.target.op == "take")
-        if not all(values.are_apart(target, value) for target in scatters):
+        if not all(values.are_disjoint(target, value) for target in scatters):
             raise Unsupported("it uses a tensor after a scatter into it")
         return value
 
@@ -224,7 +224,7 @@ class Translator:
             )
             made = rule.apply(Site(results, self.symbols, partial(self._number, node)), **operands)
             made = made if isinstance(made, list) else [made]
-            self._credit(node, (v for v in made if isinstance(v, Value)))
+            self._record_origin(node, (v for v in made if isinstance(v, Value)))
             return made
 
         if step.op._schema.is_mutable:
@@ -257,9 +257,9 @@ class Translator:
             buffer.writes.append(Write(self._read(target, self._input(buffer.outside)), new))
         assert buffer.value is not None
         buffer.value = values.written(view, buffer.value, new)
-        self._credit(node, [buffer.value])
+        self._record_origin(node, [buffer.value])
 
-    def _credit(self, node: fx.Node, made: Iterable[Value]) -> None:
+    def _record_origin(self, node: fx.Node, made: Iterable[Value]) -> None:
         for value in values.toposort(made, lambda v: () if v in self.origins else v.args):
             self.origins.setdefault(value, node)
 

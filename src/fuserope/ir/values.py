@@ -247,7 +247,7 @@ def viewed(value: Value) -> Value:
     return value
 
 
-def are_apart(a: Value, b: Value) -> bool:
+def are_disjoint(a: Value, b: Value) -> bool:
     """Whether two chains of views or takes begin alike, and then pick slices that do not meet."""
 
     def chain(view: Value) -> list[Value]:

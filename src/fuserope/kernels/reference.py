@@ -96,7 +96,7 @@ def _compute(call: Invocation, value: Value, entry: Primitive, args: list[Any]) 
     if not isinstance(entry, Library):
         return entry.reference(call, value, *args)
     for i, strides in enumerate(value.attrs):
-        args[i] = laid_out(args[i], call.sizes.of_all(strides))
+        args[i] = restrided(args[i], call.sizes.of_all(strides))
     return entry.reference(value.dtype, *args)
 
 
@@ -117,7 +117,7 @@ def _fills_its_memory(x: Tensor) -> bool:
     return x.untyped_storage().nbytes() == x.numel() * x.itemsize
 
 
-def laid_out(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+def restrided(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x` with the strides that eager's operand had."""
     if _has_strides(x, strides):  # even that of a dimension of size 1 can decide on a kernel
         return x if x.stride() == strides else x.as_strided(x.shape, strides)

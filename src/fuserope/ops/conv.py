@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuserope.ir.sizes import next_power_of_two
-from fuserope.ops.rows import FLOATS, Rows, apart_from_state, define_op, expect
+from fuserope.ops.rows import FLOATS, Rows, define_op, expect, unalias_from_state
 from fuserope.ops.specialise import LaunchRequest
 
 WIDTHS = range(2, 9)
@@ -71,7 +71,7 @@ def causal_conv1d_reference(
     """`causal_conv1d` in plain PyTorch. It also takes float64, and it waits for the device."""
     given, rows = Arguments(x, conv_state, weight, bias, activation), Rows(**metadata)
     _check(given, rows, (*FLOATS, torch.float64))
-    return _reference(*apart_from_state(given, rows), torch.empty_like(x))
+    return _reference(*unalias_from_state(given, rows), torch.empty_like(x))
 
 
 def _reference(given: Arguments, rows: Rows, out: Tensor) -> Tensor:

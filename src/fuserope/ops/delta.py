@@ -11,7 +11,7 @@ from torch import Tensor
 from fuserope.ir.plan import MAX_KEYS
 from fuserope.ir.sizes import Hints, next_power_of_two
 from fuserope.kernels.schedule.steps import state_tile
-from fuserope.ops.rows import FLOATS, Rows, apart_from_state, define_op, expect
+from fuserope.ops.rows import FLOATS, Rows, define_op, expect, unalias_from_state
 from fuserope.ops.specialise import LaunchRequest
 
 _EPSILON = 1e-6
@@ -79,7 +79,7 @@ def gated_delta_rule_reference(
     rows = Rows(**{name: options.pop(name) for name in Rows._fields if name in options})
     given = Arguments(q, k, v, g, beta, initial_state, **options)
     _check(given, rows, (*FLOATS, torch.float64))
-    return _reference(*apart_from_state(given, rows), given.new_output())
+    return _reference(*unalias_from_state(given, rows), given.new_output())
 
 
 def _reference(given: Arguments, rows: Rows, out: Tensor) -> Tensor:

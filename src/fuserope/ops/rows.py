@@ -120,7 +120,7 @@ class Rows(NamedTuple):
                 )
 
 
-def apart_from_state(given: Any, rows: Rows) -> tuple[Any, Rows]:
+def unalias_from_state(given: Any, rows: Rows) -> tuple[Any, Rows]:
     """The arguments, with a copy of each tensor that the update of `given.state` might change."""
     start = given.state.data_ptr()
     end = start + byte_length(given.state)
@@ -150,7 +150,7 @@ def define_op(
         return given, rows
 
     def run(*values: Any) -> Tensor:
-        given, rows = apart_from_state(*checked(values))
+        given, rows = unalias_from_state(*checked(values))
         out: Tensor = given.new_output()
         if not (runs_kernels(out.device) and out.numel()):
             return reference(given, rows, out)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.dispatch import real_execution
-from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.lengths import unbacked_symbols
 from fuserope.compat.tracing import set_strides, storage_key
 from fuserope.compat.value_guards import is_capturing
 from fuserope.graph.examples import (
@@ -115,7 +115,7 @@ def _is_safe_to_run(flow: Flow, node: fx.Node, trace: Trace) -> bool:
     return (
         (simple or not indexes)
         and devices <= {"cpu", "cuda"}
-        and not unknown_symbols(trace.tensors)
+        and not unbacked_symbols(trace.tensors)
     )
 
 

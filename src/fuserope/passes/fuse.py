@@ -59,7 +59,7 @@ def fuse(flow: Flow, context: Context, checks: Sequence[Check] = ()) -> None:
     for pattern in (kind(info, remarks) for kind in PATTERNS):
         fuser = _Fuser(pattern, leftovers, context, checks)
         if isinstance(pattern, Rope):
-            remarks += near_misses(pattern.info, pattern.doubts)
+            remarks += near_misses(pattern.info, pattern.rejections)
         fuser.run()
     remarks += leftovers.remarks()
     if context.options.glue:

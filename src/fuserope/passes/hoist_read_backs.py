@@ -22,7 +22,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.lengths import unbacked_symbols
 from fuserope.graph.equal_values import EqualValues
 from fuserope.graph.examples import example, is_fractional, is_item, tensors_of
 from fuserope.graph.flow import Flow, can_reorder, storages
@@ -58,12 +58,12 @@ def _is_read_back(node: fx.Node) -> bool:
 def _merge(flow: Flow) -> Iterator[Hoisted]:
     values = EqualValues(flow)
     # Dynamo's fake shapes would go on naming a symbol whose node is gone.
-    in_shapes = unknown_symbols([tensors_of(node) for node in flow.graph.nodes])
+    in_shapes = unbacked_symbols([tensors_of(node) for node in flow.graph.nodes])
     copies: dict[Location, list[fx.Node]] = defaultdict(list)
     kept: dict[Location, fx.Node] = {}
     for group in equal_groups(values):
         for node in group[1:] if is_item(group[0]) else ():
-            if _is_read_back(node) and not unknown_symbols(example(node)) & in_shapes:
+            if _is_read_back(node) and not unbacked_symbols(example(node)) & in_shapes:
                 Editor(flow).replace(node, group[0])
                 copies[location(node)].append(node)
                 kept.setdefault(location(node), group[0])

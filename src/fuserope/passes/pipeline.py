@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx
 
-from fuserope.compat.collector import young_objects_only
+from fuserope.compat.collector import without_full_gc
 from fuserope.graph.examples import Untraceable, refresh_examples
 from fuserope.graph.flow import RUN_ONCE, Flow
 from fuserope.graph.source_lines import missed
@@ -71,7 +71,7 @@ def run_passes(
     again on the `original` graphs, and check each kernel at once so that its region can be split.
     """
     meta = dict(module.meta)
-    with Builders() as builders, young_objects_only():
+    with Builders() as builders, without_full_gc():
         context.batch = batch = Batch(builders)
         result = _run(module, arguments, passes, context)
         context.batch, sources = None, batch.check_all()

@@ -70,7 +70,7 @@ def translate(
         found = _translate(flow, region, placement, pinned | tied)
     for target in (found.inputs[slot] for slot in found.plan.written):
         writer = max(n for n in region.nodes if flow.facts[n].writes & storages(target))
-        if any(x is not target and _may_meet(x, target) for x in found.inputs):
+        if any(x is not target and _may_overlap(x, target) for x in found.inputs):
             why = f"it writes into a tensor that the {region.noun} also reads through another view"
             raise Refusal(Reason.MUTATION, why, writer)
         if flow.facts[writer].mode.grad and any(example(x).requires_grad for x in found.inputs):
@@ -79,7 +79,7 @@ def translate(
     return found
 
 
-def _may_meet(a: fx.Node, b: fx.Node) -> bool:
+def _may_overlap(a: fx.Node, b: fx.Node) -> bool:
     def ends_before(x: Tensor, y: Tensor) -> bool:
         last = x.storage_offset() + sum((n - 1) * step for n, step in zip(x.shape, x.stride()))
         return statically_known_true((last + 1) * x.itemsize <= y.storage_offset() * y.itemsize)

@@ -137,14 +137,14 @@ class _Growth:
         device = example(self.seeds[0].source).device
         for direction in ("prev", "next") if writes else ():
             for node in itertools.islice(nodes_from(writes[0], direction), MAX_NODES):
-                if self._parts_layers(node):
+                if self._separates_layers(node):
                     break
                 if self.info.is_cache_write(node) and self._eligible(node):
                     tensors = tensors_of(*self.info.sources(node))
                     if tensors[0].device == device and not self.flow.is_tracked(node):
                         self.nodes.add(node)
 
-    def _parts_layers(self, node: fx.Node) -> bool:
+    def _separates_layers(self, node: fx.Node) -> bool:
         if node in self.nodes:
             return False
         attends = any(name in op for op in self.info.of(node).ops for name in _ATTENTION)

@@ -15,7 +15,7 @@ from fuserope.compat.tracing import size_node
 from fuserope.graph.constants import constant
 from fuserope.graph.examples import call, example
 from fuserope.graph.flow import Flow
-from fuserope.graph.operands import concrete, free_symbols, guessed
+from fuserope.graph.operands import concrete, free_symbols, symbol_hint
 from fuserope.graph.trace import Mode
 
 AUTOCAST = "autocast"
@@ -99,5 +99,5 @@ def _formula(graph: fx.Graph, value: Any, sizes: _Sizes) -> Any:
         return tuple(_formula(graph, item, sizes) for item in value)
     if not (isinstance(value, torch.SymInt) and free_symbols(value) & set(sizes)):
         return concrete(value)
-    pinned = {s: guessed(s, value) for s in free_symbols(value) - set(sizes)}
+    pinned = {s: symbol_hint(s, value) for s in free_symbols(value) - set(sizes)}
     return size_node(graph, expression(value).xreplace(pinned), sizes)

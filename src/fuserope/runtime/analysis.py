@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fuserope.compat.cuda_graphs import stays_in_place
-from fuserope.compat.lengths import unknown_symbols
+from fuserope.compat.cuda_graphs import is_static_input
+from fuserope.compat.lengths import unbacked_symbols
 from fuserope.compat.tracing import FakeTensor, has_address, inner_tensors, storage_key
 from fuserope.graph.examples import example, is_item, tensors_in
 from fuserope.graph.flow import RUN_ONCE, Flow, can_reorder, has_unknown_effect, storages
@@ -179,7 +179,7 @@ def _obstacle(flow: Flow, node: fx.Node, device: torch.device) -> str | None:
         return "it turns on the cache of an outer autocast"
     if is_item(node) and _is_host_scalar(flow, node.all_input_nodes[0]):
         return None
-    if is_item(node) or unknown_symbols(tensors):
+    if is_item(node) or unbacked_symbols(tensors):
         return f"{name} reads a value back from the device"
     if flow.is_tracked(node) and any(x.requires_grad for x in tensors):
         return "gradients are needed"
@@ -231,7 +231,7 @@ def capturing(flow: Flow, device: torch.device) -> CudaGraphSpec:
             role = "on_host"
         else:
             odd = windows or value.is_conj() or value.is_neg() or _may_repeat(value)
-            role = "bound" if changes or odd or stays_in_place(node) else "copied"
+            role = "bound" if changes or odd or is_static_input(node) else "copied"
         places[role].append(position)
     roles = {role: tuple(positions) for role, positions in places.items()}
     where = location(flow.graph.output_node().prev)

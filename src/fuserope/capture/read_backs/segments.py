@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fuserope.capture.read_backs.items import CaptureDeclined
-from fuserope.compat.lengths import every_length, unknown_symbols
+from fuserope.compat.lengths import unbacked_lengths, unbacked_symbols
 from fuserope.graph.examples import call, example
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import fingerprint, is_unpacking, tensor_arguments
@@ -29,7 +29,7 @@ _ONLY_ATTENTION = "each segment must go through unmasked `scaled_dot_product_att
 def split_stand_in(tensor: Tensor, lengths: Tensor, dim: int) -> tuple[Tensor, ...]:
     sizes: list[Any] = list(tensor.shape)
     pieces = []
-    for length in every_length(tensor):
+    for length in unbacked_lengths(tensor):
         sizes[dim] = length
         pieces.append(tensor.new_empty_strided(sizes, tensor.stride()))
     return tuple(pieces)
@@ -130,7 +130,7 @@ def _match_piece(result: Any, index: int) -> SegmentAttention:
     batch = slice(-3 if attention.args[5] else -2)
     if len({(x.ndim, fingerprint(x.shape[batch])) for x in (q, k, v)}) > 1:
         raise CaptureDeclined("Q, K and V are broadcast against each other", attention)
-    if index and not unknown_symbols(q.shape[-2]):
+    if index and not unbacked_symbols(q.shape[-2]):
         raise CaptureDeclined("the code accepts segments of one length only", attention)
     return SegmentAttention(operands, *attention.args[3:], order)  # type: ignore[arg-type,call-arg]
 

@@ -16,7 +16,7 @@ from fuserope.graph.rules.table import Kind
 from fuserope.ir.remarks import Reason
 from fuserope.ir.values import Value, toposort
 from fuserope.patterns.rope.rotations import (
-    Doubt,
+    Rejection,
     Rotation,
     examine_again,
     find_rotations,
@@ -41,11 +41,11 @@ ADVICE = {
 class Rope(Pattern):
     kind, noun, advice = "rope", "rotation", ADVICE
     max_seeds, takes_norms = 8, True
-    doubts: Sequence[Doubt] = ()
+    rejections: Sequence[Rejection] = ()
     """The sums that were examined and are no rotation, for `diagnostics.near_miss`."""
 
     def seeds(self) -> Iterable[Seed]:
-        rotations, self.doubts = find_rotations(self.info)
+        rotations, self.rejections = find_rotations(self.info)
         return rotations
 
     def again(self, seed: Seed) -> Seed | None:

@@ -39,7 +39,7 @@ class Rotation(Seed):
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Rejection:
     """A sum that is no rotation. If `source` is set, both of its products read that."""
 
     seed: fx.Node
@@ -52,16 +52,16 @@ def rotations_of(region: Region) -> list[Rotation]:
     return [seed for seed in region.seeds if isinstance(seed, Rotation)]
 
 
-def find_rotations(info: GraphInfo) -> tuple[list[Rotation], list[Doubt]]:
+def find_rotations(info: GraphInfo) -> tuple[list[Rotation], list[Rejection]]:
     rotations: list[Rotation] = []
-    doubts: list[Doubt] = []
+    rejections: list[Rejection] = []
     halves: dict[object, Rotation] = {}
     for node in info.flow.graph.nodes:
         if not _is_seed(info, node):
             continue
         found = _examine(info, node)
-        if isinstance(found, Doubt):
-            doubts.append(found)
+        if isinstance(found, Rejection):
+            rejections.append(found)
         elif found.proof.gives_both:
             rotations.append(found)
         elif first := halves.pop(key := (found.source, found.proof.pairs), None):
@@ -69,8 +69,10 @@ def find_rotations(info: GraphInfo) -> tuple[list[Rotation], list[Doubt]]:
         else:
             halves[key] = found
     alone = Refutation("it gives one result of each pair of channels, and no sum gives the other")
-    doubts += [Doubt(half.ends[0], half.core, half.source, alone) for half in halves.values()]
-    return rotations, doubts
+    rejections += [
+        Rejection(half.ends[0], half.core, half.source, alone) for half in halves.values()
+    ]
+    return rotations, rejections
 
 
 def examine_again(info: GraphInfo, rotation: Seed) -> Rotation | None:
@@ -125,7 +127,7 @@ def _adds_zeros(info: GraphInfo, node: fx.Node) -> bool:
     )
 
 
-def _examine(info: GraphInfo, seed: fx.Node) -> Rotation | Doubt:
+def _examine(info: GraphInfo, seed: fx.Node) -> Rotation | Rejection:
     earlier = _upstream(info, info.producers(seed))
     cone = frozenset(node for node, inside in earlier.items() if inside)
     least = numel(seed) * (2 if example(seed).is_complex() else 1)
@@ -137,17 +139,17 @@ def _examine(info: GraphInfo, seed: fx.Node) -> Rotation | Doubt:
         candidates = [x for x in candidates if sum(x in side for side in sides) >= 2]
     else:
         candidates = [x for x in candidates if numel(x) >= least]
-    doubt = Doubt(seed, cone)
+    rejection = Rejection(seed, cone)
     for source in candidates[:MAX_CANDIDATES]:
         core = _between(info, source, cone) | {seed}
         verdict = _verdict(info, source, core, seed)
         if isinstance(verdict, Proof) and _is_own_factor(info, source, core, verdict):
-            return Doubt(seed, core)
+            return Rejection(seed, core)
         if isinstance(verdict, Proof):
             return Rotation((seed,), source, _after_windows(info, core), verdict)
-        if verdict and not doubt.refutation:
-            doubt = Doubt(seed, core, source, verdict)
-    return doubt
+        if verdict and not rejection.refutation:
+            rejection = Rejection(seed, core, source, verdict)
+    return rejection
 
 
 def _is_window(info: GraphInfo, node: fx.Node) -> bool:
