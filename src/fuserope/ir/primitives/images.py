@@ -65,6 +65,7 @@ def _normalised(variant: int | None, x: Value, mean: Value, scale: Value, *affin
         (times(centred, scale), weight, bias),
         (centred, factor, bias),
         (x, factor, pointwise("fma", pointwise("neg", mean), factor, bias)),
+        (x, factor, pointwise("fma", times(pointwise("neg", mean), weight), scale, bias)),
     )
     return pointwise("fma", *ways[variant or 0])
 
@@ -118,7 +119,7 @@ ENTRIES = {
     "batch_norm": Library(
         formula=_batch_norm,
         reference=lambda _, x, *rest: F.batch_norm(x, *[*_given(*rest[:-1]), False, 0.0, rest[-1]]),
-        variants=4,
+        variants=5,
     ),
     "max_pool": Library(_max_pool, lambda _, x, *settings: F.max_pool2d(x, *settings)),
 }
