@@ -245,7 +245,6 @@ class _Growth:
 
 
 def gathers(ops: frozenset[str]) -> bool:
-    """Eager reports an index that is out of range, which a kernel cannot do without a sync."""
     return bool(ops & {"index", "index_select", "gather"})
 
 

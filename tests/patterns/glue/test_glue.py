@@ -8,7 +8,7 @@ import torch
 from fuserope.kernels.schedule import sections
 from fuserope.kernels.target import Target
 from fuserope.patterns.glue.pattern import Glue
-from fuserope.testing import assert_glue
+from fuserope.testing import assert_exact, assert_glue
 
 from support import glue
 from support.marks import every_other
@@ -67,6 +67,25 @@ def test_the_rest_fuses_around_a_function_that_no_formula_matches(dtype, device)
     report = assert_glue(lambda x, y: ((x * y).abs() ** 1.7 + 1.3**x) * y, x, y)
     assert all("pow" in record.op for record in report.outside)
     assert dtype == torch.float32 or not report.outside
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "outside"),
+    [
+        ((3, 1, 1), (1, 1, 5), 0),
+        ((1, 1), (5,), 0),
+        ((1, 3), (5, 1), 1),
+        ((3, 1), (3, 1), 1),
+    ],
+)
+def test_a_mask_is_read_on_a_grid(rows, columns, outside, kernel_device):
+    def padded(mask, x):
+        row, column = (torch.arange(math.prod(n), device=x.device).view(n) for n in (rows, columns))
+        return torch.where(mask.bool()[row, column + 1], x * 2, -1.0)
+
+    mask = torch.randint(2, (3, 7), device=kernel_device)
+    report = assert_exact(padded, mask, torch.randn(1, device=kernel_device))
+    assert sum("getitem" in x.op for x in report.outside) == outside
 
 
 def test_an_op_that_checks_its_integers_stays(device):

@@ -10,7 +10,7 @@ from fuserope.graph.operands import Operand, Site
 from fuserope.graph.rules.movement import converted
 from fuserope.graph.rules.table import Kind, rule
 from fuserope.ir import values
-from fuserope.ir.sizes import Size
+from fuserope.ir.sizes import Size, product
 from fuserope.ir.values import Unsupported, Value, viewed
 
 
@@ -47,7 +47,18 @@ def _at(x: Operand, dim: int, index: Operand) -> list[Operand | None]:
 
 @rule(Kind.COPY, "index")
 def _index(out: Site, self: Operand, indices: list[Operand | None]) -> Value:
-    return _taken(self, indices, wraps=True)
+    """Besides vectors, it takes the axes of a grid, as in `x[rows[:, None], columns[None]]`."""
+    given = [index for index in indices if index is not None]
+    if len(given) < len(indices) or all(index.fake.dim() == 1 for index in given):
+        return _taken(self, indices, wraps=True)
+    spans = [[d for d in range(-x.fake.dim(), 0) if x.value.shape[d] != 1] for x in given]
+    axes, value = [axis for span in spans for axis in span], self.value
+    if axes != sorted(set(axes)) or max(map(len, spans)) > 1 or out.fake.is_complex():
+        raise Unsupported("its indices are neither vectors nor the axes of a grid")
+    for dim, index in enumerate(given):
+        vector = values.reshape(_positions(index, value.shape[dim]), [product(index.value.shape)])
+        value = values.take(value, dim, values.along(value, dim, vector), wraps=True)
+    return values.reshape(value, out.shape)
 
 
 @rule(Kind.COPY, "index_select")
@@ -95,5 +106,5 @@ def _index_copy(out: Site, self: Operand, dim: int, index: Operand, source: Oper
 def _index_put(out: Site, self: Operand, indices: Any, accumulate: bool, **given: Operand) -> Any:
     if accumulate:
         raise Unsupported("it accumulates")
-    target = _index(out, self, indices)
+    target = _taken(self, indices, wraps=True)
     return _scattered(target, values.expand(converted(given["values"], out.fake), target.shape))

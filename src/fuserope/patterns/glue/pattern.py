@@ -15,6 +15,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import sympy
+import torch
 from torch import Tensor, fx
 
 from fuserope.compat.symbols import marked_dynamic, sizes_start_dynamic
@@ -108,7 +109,7 @@ class Glue(Pattern):
         writes = any(map(self.flow.is_foreign, self.flow.facts[node].writes))
         if (tracked and writes) or self.flow.facts[node].mode.tangents:
             return "it needs a gradient"
-        if gathers(about.ops - {"gather"}):
+        if gathers(about.ops - {"gather"}) and not self._is_lookup_in_mask(node):
             return "it gathers whole rows, which ATen does at the speed of the memory"
         if tracked and about.ops & _NO_BACKWARD:
             return "its backward pass needs what only ATen's kernel saves"
@@ -121,6 +122,14 @@ class Glue(Pattern):
             if costs.touches_transposed(info, node):
                 return "its rows are not contiguous"
         return ""
+
+    def _is_lookup_in_mask(self, node: fx.Node) -> bool:
+        """Whether it reads a mask at fixed positions, as transformers does with its padding."""
+        mask, *indices = self.info.sources(node)
+        known = (constant(self.flow, x) for x in indices)
+        return example(mask).dtype == torch.bool and all(
+            x and not free_symbols(*x[1]) for x in known
+        )
 
     def region(self, seeds: Sequence[Seed], barred: Container[fx.Node]) -> Region:
         """With the views inside it, and those of a tensor that it writes or reads in parts."""
