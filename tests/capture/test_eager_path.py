@@ -87,6 +87,17 @@ def test_a_guard_reads_back_only_after_the_others_have_passed(monkeypatch):
     assert not reads
 
 
+@pytest.mark.gpu
+def test_the_guards_on_a_small_mask_share_one_copy(monkeypatch):
+    compiled, copies = torch.compile(build("llama", "cuda"), backend="fuserope"), []
+    compiled(**(inputs := batch("cuda", 6, 2)))
+    cpu = torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: copies.append(x) or cpu(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(**inputs)
+    assert len(copies) == 1
+
+
 def test_a_mask_that_changes_in_place_is_read_again():
     model, inputs = build("llama", "cpu"), batch("cpu")
     compiled = torch.compile(model, backend="fuserope")

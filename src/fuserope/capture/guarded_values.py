@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from fuserope.compat.dispatch import real_execution
 from fuserope.compat.lengths import unbacked_symbols
 from fuserope.compat.symbols import real_input
-from fuserope.compat.value_guards import GuardedValue, overlap
+from fuserope.compat.value_guards import GuardedValue, host_copies, overlap
 from fuserope.graph.examples import example, reads_metadata, tensors_in
 from fuserope.graph.flow import storages
 from fuserope.graph.operands import concrete
@@ -19,6 +19,8 @@ from fuserope.graph.trace import Mode, Trace, Tracer, is_unpacking, tensor_argum
 from fuserope.graph.walk import reached
 
 MAX_STEPS = 64
+MAX_ON_HOST = 2**13
+"""Up to so many integers, one copy and ops on the CPU take less time than launches."""
 
 
 class _Unknowable(Exception):
@@ -38,17 +40,33 @@ def evaluate_early(node: fx.Node) -> GuardedValue | None:
     if overlap(given, list(written.values())):
         return None
     steps = [n for n in nodes if n not in inputs]
-    graph = fx.Graph()
+    graph, on_host = fx.Graph(), all(map(_may_run_on_host, nodes))
     copies = {n: graph.placeholder(f"x{number}") for number, n in enumerate(inputs)}
     for step in steps:
         args, kwargs = fx.map_arg((step.args, step.kwargs), copies.__getitem__)
+        if on_host:
+            args, kwargs = fx.node.map_aggregate((args, kwargs), _cpu_for_device)
         copies[step] = graph.create_node(step.op, step.target, args, kwargs, name="step")
     graph.output(copies[node])
     recipe = fx.GraphModule({}, graph)
     with real_execution():
-        value = recipe(*given).tolist()
+        value = recipe(*host_copies(given, {}) if on_host else given).tolist()
     waits = any(not x.is_cpu for n in nodes for x in tensors_in(example(n)))
-    return GuardedValue(value, inputs, recipe, steps, waits, list(written))
+    return GuardedValue(value, inputs, recipe, steps, waits, on_host, list(written))
+
+
+def _may_run_on_host(node: fx.Node) -> bool:
+    """Integers and masks are the same on any device. Only a `torch.device` can be replaced."""
+    kinds = {type(x) for x in (*node.args, *node.kwargs.values())}
+    numbered = type(node.kwargs.get("device")) is int or (node.target == "to" and int in kinds)
+    return not (str in kinds or numbered or node.target == "cuda") and all(
+        not (x.is_floating_point() or x.is_complex()) and concrete(x.numel()) <= MAX_ON_HOST
+        for x in tensors_in(example(node))
+    )
+
+
+def _cpu_for_device(argument: Any) -> Any:
+    return torch.device("cpu") if isinstance(argument, torch.device) else argument
 
 
 def erase_unused(graph: fx.Graph, steps: Iterable[fx.Node]) -> None:

@@ -34,6 +34,8 @@ class GuardedValue(NamedTuple):
     """The nodes of Dynamo's graph that `recipe` copies."""
     waits: bool
     """Whether reading it waits for a GPU."""
+    on_host: bool
+    """Whether `recipe` takes copies of the inputs on the CPU."""
     written: Sequence[fx.Node]
     """The placeholders that the graph has written to so far. No input may overlap them."""
 
@@ -61,19 +63,32 @@ def overlap(inputs: Sequence[Any], written: Sequence[torch.Tensor]) -> bool:
 class _GivesValue:
     """All versions of a frame share one read-back, and a CUDA graph's capture gets none."""
 
-    def __init__(self, name: str, recipe: fx.GraphModule | bytes, value: Any, waits: bool) -> None:
+    def __init__(
+        self, name: str, recipe: fx.GraphModule | bytes, value: Any, waits: bool, on_host: bool
+    ) -> None:
         self.recipe = load_graph(recipe) if isinstance(recipe, bytes) else recipe
-        self.name, self.value, self.waits = name, value, waits
+        self.name, self.value, self.waits, self.on_host = name, value, waits, on_host
 
     def __reduce__(self) -> Any:
-        return type(self), (self.name, dump_graph(self.recipe), self.value, self.waits)
+        settings = self.value, self.waits, self.on_host
+        return type(self), (self.name, dump_graph(self.recipe), *settings)
 
     def __call__(self, frame: dict[str, Any], inputs: Any, written: Any) -> bool:
         if (self.waits and is_capturing()) or overlap(inputs, written):
             return False
         if self.name not in frame:  # Dynamo makes this dictionary anew for each call
+            if self.on_host:
+                inputs = host_copies(inputs, frame.setdefault("___copies", {}))
             frame[self.name] = self.recipe.forward(*inputs).tolist()
         return bool(frame[self.name] == self.value)
+
+
+def host_copies(inputs: Sequence[Any], known: dict[Any, Any]) -> list[Any]:
+    """`inputs` with each tensor on the CPU. `known` keeps the copies for the next guard."""
+    for x in inputs:
+        if isinstance(x, torch.Tensor) and x not in known:
+            known[x] = x.cpu()
+    return [known[x] if isinstance(x, torch.Tensor) else x for x in inputs]
 
 
 def guard_value(shapes: Any, known: GuardedValue) -> None:
@@ -84,7 +99,7 @@ def guard_value(shapes: Any, known: GuardedValue) -> None:
             for nodes in (known.inputs, known.written)
         )
         name = "___value_" + hashlib.sha256((known.recipe.code + inputs).encode()).hexdigest()[:12]
-        check = _GivesValue(name, known.recipe, known.value, known.waits)
+        check = _GivesValue(name, known.recipe, known.value, known.waits, known.on_host)
         text = f"fuserope compiled the path for which a test of {inputs} gives {known.value}"
         call = f"{name}(L, [{inputs}], [{written}])"
         _install(make_guard([call], text, {name: check}, _add_read_back))
