@@ -10,7 +10,7 @@ from fuserope.kernels.exact.verify import difference
 from support import spellings
 from support.compare import reasons
 from support.marks import INDUCTOR, every_other
-from support.programs import rope
+from support.programs import rms, rope
 from support.spellings import EXTENTS, NORMS, ROTATIONS, rotate_half
 
 
@@ -138,6 +138,21 @@ def test_weight_gradients_over_many_rows(dynamic, kernel_device):
 def test_real_widths(norm, turn, device):
     shapes = (2, 4, 64, 128), (2, 2, 64, 128), (128,), (64, 64), (64, 64)
     assert_same_gradients(region(turn, norm), leaves(device, torch.bfloat16, *shapes))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, y, w: F.silu(x) * y, lambda x, y, w: w * rms(x + y)],
+    ids=["gate", "norm"],
+)
+def test_a_backward_pass_is_one_fused_call(function, device):
+    args = leaves(device, torch.float32, (300, 256), (300, 256), (256,))
+    compiled = torch.compile(function, backend="fuserope")
+    assert not difference(gradients(compiled, args), gradients(function, args))
+    y = compiled(*args)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        y.backward(torch.ones_like(y))
+    assert sum(event.name.startswith("fuserope::") for event in profile.events()) == 1
 
 
 def test_a_region_saves_only_its_inputs(device):

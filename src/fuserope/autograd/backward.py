@@ -90,6 +90,9 @@ class Backward:
         self.saved = sorted(needed | (self.survey.saved & own))
         self.extra = {n for n in self.saved if not (all_outputs and n in self.survey.saved)}
         """The saved slots that eager may never read, so that a program may overwrite them."""
+        paths = [self.survey.paths.get(slot, frozenset()) for slot in self.survey.targets]
+        self.frees_in_parts = any(a.isdisjoint(b) for a in paths for b in paths)
+        """Whether eager could go backward to one input, and later to another."""
 
     def blank(self, slot: int, scalars: Sequence[Any]) -> Tensor:
         return blank(self.layouts[slot], scalars[self.plan.numbers :], self.device)

@@ -18,7 +18,8 @@ from fuserope.runtime.spec import RuntimeSpec
 aten = torch.ops.aten
 MAX_EXACT_COUNT = 2**24
 """ATen may count in float32."""
-_METHODS = {aten.sum.dim_IntList: "sum", aten.view.default: "view"}
+_SUM, _VIEW = aten.sum.dim_IntList, aten.view.default
+_METHODS = {_SUM: "sum", _VIEW: "view", aten._unsafe_view.default: "view"}
 
 
 def simplify(graph: fx.Graph) -> None:
@@ -50,9 +51,22 @@ def _sum_last(graph: fx.Graph) -> None:
     """Move the sums that are results, such as a weight's gradient, behind all other work."""
     tail = graph.output_node()
     for node in reversed(list(graph.nodes)):
-        if node.target in _METHODS and all(user >= tail for user in node.users):
+        if node.target in (_SUM, _VIEW) and all(user >= tail for user in node.users):
             tail.prepend(node)
             tail = node
+
+
+def _fold_into_sum(view: Any) -> None:
+    """A result `x.sum(dims, keepdim=True).view(...)` that only drops those dimensions again."""
+    total, output = view.args[0], view.graph.output_node()
+    if total.target is _SUM and [*total.users, *view.users] == [view, output]:
+        x, dims, *keeps = total.args
+        kept = example(total).shape[len(dims or ()) :]
+        leading = keeps == [True] and dims and [*dims] == [*range(len(dims))]
+        if leading and str(kept) == str(example(view).shape):
+            total.args = x, dims
+            view.replace_all_uses_with(total)
+            view.graph.erase_node(view)
 
 
 def programs(flow: Flow) -> Callable[[int | None], Run | None]:
@@ -65,6 +79,8 @@ def programs(flow: Flow) -> Callable[[int | None], Run | None]:
     arguments = enumerate(graph.find_nodes(op="placeholder"))
     donating: Any = {place: call_sites(flow, spare) for place, spare in arguments}
     sites |= {place: found for place, found in donating.items() if found != sites[None]}
+    for view in graph.find_nodes(op="call_function", target=_VIEW):
+        _fold_into_sum(view)
     for node in graph.nodes:
         if node.target in _METHODS:  # a method takes a third of an op's host time
             node.op, node.target = "call_method", _METHODS[node.target]

@@ -94,8 +94,10 @@ def _backward(ctx: Any, incoming: Gradients) -> Gradients:
     idle = incoming[0] is None and all(x is None for x in incoming)
     if idle and not (ctx.higher_order and ctx.higher_order.of_saved):
         return [None] * len(node.survey.targets)
-    tensors = _saved_tensors(ctx) if node.saved or node.survey.saves_intermediates else ()
+    tensors: Sequence[Tensor] = ()
     count = len(node.saved)
+    if count or node.survey.saves_intermediates:
+        tensors = _saved_tensors(ctx) if node.frees_in_parts else ctx.saved_tensors
     if not (ctx.higher_order or torch.is_grad_enabled()):
         return node(tensors[:count], ctx.scalars, incoming, None if keeps_graph() else ctx.donor)
     ctx.higher_order = ctx.higher_order or HigherOrder(node)

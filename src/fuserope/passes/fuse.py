@@ -74,7 +74,7 @@ def fused_flow(module: fx.GraphModule) -> Flow:
     flow, context = Flow(copy, Mode(False, False, ()), Tracer()), Context(Options())
     correct_strides(flow, context)
     info = GraphInfo(flow)
-    _Fuser(Glue(info, []), Leftovers(info, {}), context, ()).run()
+    _Fuser(Glue(info, [], siblings=True), Leftovers(info, {}), context, ()).run()
     return flow
 
 

@@ -49,9 +49,13 @@ def clusters(
     nodes: Iterable[fx.Node],
     eligible: Callable[[fx.Node], bool],
     apart: Container[fx.Node],
+    siblings: bool = False,
 ) -> list[list[fx.Node]]:
-    """Views belong to none. A node in `apart` does not join the clusters before it."""
-    sweep = _Sweep(info)
+    """Views belong to none. A node in `apart` does not join the clusters before it.
+
+    With `siblings`, even a large node joins a cluster that reads one of its full-sized operands.
+    """
+    sweep = _Sweep(info, siblings)
     for node in nodes:
         if info.is_view(node):
             if node in apart:
@@ -64,8 +68,8 @@ def clusters(
 
 
 class _Sweep:
-    def __init__(self, info: GraphInfo) -> None:
-        self.info, self.flow = info, info.flow
+    def __init__(self, info: GraphInfo, siblings: bool) -> None:
+        self.info, self.flow, self.siblings = info, info.flow, siblings
         self.open: list[_Cluster] = []
         self.closed: list[_Cluster] = []
         self.depth: dict[Storage, int] = {}
@@ -92,6 +96,11 @@ class _Sweep:
             joined = [c for c in self.open if c.small and self._may_join(c, node)][-1:]
         elif not (joined or alone or writes) and costs.is_small(node):  # as the parts of a `chunk`
             siblings = (c for c in self.open if c.small and reads & c.reads.keys())
+            joined = [c for c in siblings if self._may_join(c, node)]
+        elif not (joined or alone or writes) and self.siblings:
+            whole = [x for x in info.sources(node) if numel(x) == numel(node)]
+            shared = {s for x in whole if not costs.is_small(x) for s in storages(x)}
+            siblings = (c for c in self.open if not c.reduces and shared & c.reads.keys())
             joined = [c for c in siblings if self._may_join(c, node)]
         for cluster in [c for c in self.open if c not in joined]:
             if self._conflicts(cluster, node, reads):

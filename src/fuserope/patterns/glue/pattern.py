@@ -58,8 +58,9 @@ _NO_BACKWARD = {
 class Glue(Pattern):
     kind, remark, excluded, calls_aten = GLUE, Glued, Kind.CONTRACTION, False
 
-    def __init__(self, info: GraphInfo, remarks: list[Remark]) -> None:
+    def __init__(self, info: GraphInfo, remarks: list[Remark], siblings: bool = False) -> None:
         super().__init__(info, remarks)
+        self._siblings = siblings
         self._apart: set[fx.Node] = set()
         self._barred: dict[fx.Node, str] = {}
         self._parted: dict[fx.Node, str] = {}
@@ -71,7 +72,11 @@ class Glue(Pattern):
 
     def _seeds(self, nodes: Iterable[fx.Node], among: Container[fx.Node]) -> list[Seed]:
         found = clusters(
-            self.info, nodes, lambda n: n in among and not self._why_not(n), self._apart
+            self.info,
+            nodes,
+            lambda n: n in among and not self._why_not(n),
+            self._apart,
+            self._siblings,
         )
         return [self._seed(cluster) for cluster in found if self._is_worthwhile(cluster)]
 
