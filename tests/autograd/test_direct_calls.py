@@ -51,6 +51,16 @@ def test_a_saved_tensor_that_gets_other_strides_or_another_shape(device):
     assert is_fused(assert_as_eager(scenario, cubic))
 
 
+@pytest.mark.parametrize("tracked", [False, True])
+def test_an_input_whose_sign_is_pending(tracked, device):
+    def scenario(run):
+        z, w = torch.randn(6, 8, dtype=torch.cfloat, device=device), leaves(device)[1]
+        with torch.set_grad_enabled(tracked):
+            return [run(z.conj().imag, w) for _ in range(3)]
+
+    assert_as_eager(scenario, cubic)
+
+
 def scores(x, w):
     return (F.linear(x, w).float() * 3 + 1).square()
 

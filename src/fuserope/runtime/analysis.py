@@ -61,7 +61,9 @@ def call_sites(flow: Flow, spare: fx.Node | None = None) -> dict[str, CallSite]:
 def _is_site(flow: Flow, node: fx.Node) -> bool:
     if not runner_of(node.target) or flow.is_tracked(node) != hasattr(node.target, "history"):
         return False
-    return runs_kernels(example(node.all_input_nodes[0]).device)
+    tensors = tensors_in([example(x) for x in node.all_input_nodes])
+    lazy = any(x.is_conj() or x.is_neg() for x in tensors)  # the dispatcher resolves these
+    return runs_kernels(tensors[0].device) and not lazy
 
 
 def _site(flow: Flow, call: fx.Node, spare: fx.Node | None) -> CallSite:
