@@ -8,7 +8,7 @@ from torch import nn
 
 from support import zoo
 
-MAX_PARAMETERS = 25_000_000
+MAX_PARAMETERS = 32_000_000
 DROPOUT = 0.1
 
 

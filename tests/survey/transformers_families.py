@@ -47,12 +47,13 @@ SIZES = dict(
     position_embeddings_type="rotary", attention_window=4, prediction_length=4, num_denoising=0,
     attn_layer_period=2, attn_layer_offset=1, expert_layer_period=2, expert_layer_offset=1,
     block_types=["recurrent", "attention"], width_coefficient=0.25, depth_coefficient=0.1,
+    index_num_heads=2,
 )  # fmt: skip
 NEEDED = {"attn_layer_indices", "n_shared_experts", "n_group", "topk_group"}
 KEPT = "prediction_length", "reshape_hidden_states", "architecture"
 OWN_FIELDS = {
     "dbrx": dict(attn_config=dict(kv_n_heads=KV_HEADS, rope_theta=1e4, clip_qkv=8.0)),
-    "dory": dict(num_hidden_layers=3, n_input_layers=1, n_recurrent_layers=1, n_output_layers=1),
+    "dory": dict(num_hidden_layers=3, n_input_layers=1, n_recurrent_layers=1, layer_types=None),
     "gpt_neo": dict(num_layers=2, attention_types=[[["global", "local"], 1]]),
     "granitemoehybrid": dict(num_hidden_layers=2, layer_types=["mamba", "attention"]),
     "lfm2_moe": dict(num_hidden_layers=2, layer_types=["conv", "full_attention"]),
@@ -62,6 +63,9 @@ OWN_FIELDS = {
     "mgp-str": dict(image_size=[32, 32]),
     "chameleon": dict(vocabulary_map={"<image>": PLACEHOLDER}),
     "diffllama": dict(attention_dropout=0.0),
+    "xmod": dict(default_language="en_XX"),
+    "vitpose_backbone": dict(part_features=16, image_size=[32, 32]),
+    "vitmatte": dict(fusion_hidden_sizes=[32, 16, 16, 8]),
 }
 """By `model_type`, for what no rule gets right."""
 _SECTIONS = ([6, 5, 5], [3, 3, 2], [4, 4, 4, 4], [6, 6, 4], [2, 1, 1])
@@ -140,7 +144,8 @@ def _shrink(default, narrow, layers, variant):
         sizes = dict(embedding_size=8, hidden_sizes=[8, 16, 24, 32], depths=[1] * 4)
         return transformers.ResNetConfig(**sizes, out_features=stages)
     known = inspect.signature(cls).parameters
-    fields = {name: vars(default)[name] for name in known if name in vars(default)}
+    stored = {name: cls.attribute_map.get(name, name) for name in known}
+    fields = {name: vars(default)[key] for name, key in stored.items() if key in vars(default)}
     staged = "hidden_sizes" in fields or "depths" in fields  # their widths depend on each other
     narrow, chosen = narrow and not staged, {}
     for name, value in fields.items():
@@ -155,7 +160,7 @@ def _shrink(default, narrow, layers, variant):
         if type(value) is int or (value is None and re.search("vocab|expert|moe_", name)):
             sizes = NAMES if narrow else dict(list(NAMES.items())[:2])
             for pattern in filter(partial(re.search, string=name), sizes):
-                chosen[name] = sizes[pattern]
+                chosen[name] = 1 if value == 1 and "expert" in name else sizes[pattern]
     if narrow:
         sizes = SIZES | (zoo._MLA if "kv_lora_rank" in known else {}) | variant
         for name, size in sizes.items():
@@ -163,6 +168,10 @@ def _shrink(default, narrow, layers, variant):
                 chosen[name] = size
         if "head_dim" in known and "kv_lora_rank" not in known:
             chosen["head_dim"] = HEAD_DIM
+    if staged and type(fields.get("window_size")) is int:
+        chosen["window_size"] = 2  # the last stage of a small image has no more rows
+    if "num_filters" in fields:
+        chosen["num_filters"] = 4
     if layers:
         chosen |= _fewer_layers(fields, layers)
     if indices := getattr(default, "_out_indices", None):
@@ -193,6 +202,7 @@ def _fewer_layers(fields, layers):
     kept = sorted(last.values())[-3:]
     kept = kept if len(kept) >= layers else range(count)[-layers:]
     picked = {name: [x[n] for n in kept] for name, x in lists.items()}
+    picked |= {name: list(range(len(kept))) for name in lists if "source_layers" in name}
     return depths | picked | {"num_hidden_layers": len(kept)}
 
 
@@ -233,6 +243,19 @@ def _series(config, draw):
     )
 
 
+def _others(config, draw):
+    """Arguments that single families need, by name."""
+    steps = _field(config, "context_length", 64)
+    return dict(
+        decoder_input_ids=draw.tokens(BATCH, TEXT),
+        task_inputs=draw.normal(BATCH, _field(config, "task_seq_len", 1)),
+        past_values_padding=draw.exact(torch.zeros(BATCH, steps)).to(draw.dtype),
+        freq=draw.tokens(BATCH, 1) % 3,
+        visual_feats=draw.normal(BATCH, TEXT, _field(config, "visual_feat_dim", 1)),
+        visual_pos=draw.normal(BATCH, TEXT, 4),
+    )
+
+
 def _signals(config):
     """What a model might take other than text: images, videos, sounds and time series."""
     vision = getattr(config, "vision_config", None) or config
@@ -251,6 +274,7 @@ def _signals(config):
             (400,),
             (4000,),
             (1, 2000),
+            (1, 6400),
             (40, bins),
             (_field(config, "max_length", 40), bins),
         ],
@@ -274,7 +298,7 @@ def _inputs(cls, config):
 
     def joined(*parts):
         def inputs(draw):
-            given = dict(decoder_input_ids=draw.tokens(BATCH, TEXT))
+            given = _others(config, draw)
             for part in parts:
                 given |= part(draw)
             return {name: x for name, x in given.items() if name in accepted}
