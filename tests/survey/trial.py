@@ -74,7 +74,7 @@ def _look_inside(model, inputs):
     hook = torch.nn.modules.module.register_module_forward_pre_hook(
         lambda module, _: parts.add(type(module).__name__)
     )
-    with hook, RotationSpy() as spy:
+    with hook, torch.no_grad(), RotationSpy() as spy:
         model(**inputs)
     return bool(spy.multiplies), parts
 
