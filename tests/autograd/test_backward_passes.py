@@ -13,6 +13,8 @@ from torch.autograd.functional import hessian, jacobian
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
+from fuserope.testing import assert_exact
+
 from support.compare import assert_as_eager, reasons
 from support.gradients import FUNCTIONS, gate, is_fused, leaves, narrowing, penalised, tanh
 from support.programs import rms
@@ -149,3 +151,9 @@ def test_one_input_after_the_other_needs_no_retain_graph(order, device):
         return found
 
     assert is_fused(assert_as_eager(scenario, lambda a, b, c, d, e: a * b + c.tanh() * d + e))
+
+
+def test_a_leaf_copies_the_gradient_that_it_copies_in_eager(device):
+    """The copy has the leaf's strides on axes of size 1, and the original has the transpose's."""
+    given = [torch.randn(1, 32, 1, device=device, requires_grad=True) for _ in range(3)]
+    assert assert_exact(lambda x, w, b: ((x * w + b) / 3).mT, *given, backward=True).glue

@@ -58,6 +58,11 @@ class Survey(NamedTuple):
     """Whether the nodes write to a tensor that they have saved."""
     paths: dict[int, frozenset[int]]
     """For each input, the saved tensors that are read on its gradient's way. The longest first."""
+    copied: list[int]
+    """The gradients that another node gets too, so that a leaf's `grad` is a copy with its strides.
+
+    Only those with an axis of size 1: on any other, autograd lets no other stride through.
+    """
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,22 @@ class Derivative:
         """Watch a forward and a backward pass on fake tensors."""
         readers: dict[int, Any] = {}
         forward = self.forward(args, {}, True, lambda n: readers.update({n: running_node()}))
+        edges, passed_on = self._edges(forward), set[tuple[int, int]]()
+
+        def note(key: int, made: Gradients, _: Any) -> None:
+            ids = list(map(id, made))
+            passed_on.update((key, n) for n, x in enumerate(ids) if ids.count(x) > 1)
+
+        for node in {node for node, *_ in edges}:
+            node.register_hook(partial(note, id(node)))
         self.backward(forward, incoming)
+        targets = [slot for *_, slot in edges]
+        copied = [
+            number
+            for number, (node, position, slot) in enumerate(edges)
+            if (id(node), position) in passed_on and targets.count(slot) == 1
+            if any(type(size) is int and size == 1 for size in args[slot].shape)
+        ]
         read = [forward.saved[number] for number in readers]
         memory, paths = set(map(storage_key, read)), defaultdict(set)
         for number, node in readers.items():
@@ -148,11 +168,12 @@ class Derivative:
                 paths[slot].add(number)
         slots = enumerate((*forward.leaves, *forward.results))
         return Survey(
-            [slot for *_, slot in self._edges(forward)],
+            targets,
             {slot for slot, x in slots if storage_key(x) in memory},
             any(x.grad_fn for x in read),
             any(version(forward.saved[n]) != forward.versions[n] for n in readers),
             {slot: frozenset(paths[slot]) for slot in sorted(paths, key=lambda n: -len(paths[n]))},
+            copied,
         )
 
     def graph(self, retracer: Retracer, args: Sequence[Any], incoming: Gradients) -> fx.GraphModule:

@@ -99,7 +99,11 @@ def _backward(ctx: Any, incoming: Gradients) -> Gradients:
     if count or node.survey.saves_intermediates:
         tensors = _saved_tensors(ctx) if node.frees_in_parts else ctx.saved_tensors
     if not (ctx.higher_order or torch.is_grad_enabled()):
-        return node(tensors[:count], ctx.scalars, incoming, None if keeps_graph() else ctx.donor)
+        found = node(tensors[:count], ctx.scalars, incoming, None if keeps_graph() else ctx.donor)
+        if copied := node.survey.copied:  # a leaf copies a gradient that is held elsewhere
+            following = ctx.next_functions
+            ctx.held = [found[n] for n in copied if hasattr(following[n][0], "variable")]
+        return found
     ctx.higher_order = ctx.higher_order or HigherOrder(node)
     handle = tensors[-1] if len(tensors) > count else None
     return ctx.higher_order(node.restored(tensors, ctx.scalars), incoming, handle)  # type: ignore[no-any-return]
