@@ -1,6 +1,9 @@
 """The survey must be able to fail, and to outlive a trial. `python -m survey` is the real run."""
 
+import itertools
+
 import pytest
+import torch
 
 from fuserope.passes import pipeline
 
@@ -15,6 +18,15 @@ def test_a_family_is_built_and_judged(step, monkeypatch):
     assert verdict(try_family("cpu", job)) == EXACT
     monkeypatch.setattr(pipeline, "fuse", lambda flow, context: 1 / 0)
     assert verdict(try_family("cpu", job)) == WRONG
+
+
+def test_a_model_that_does_not_repeat_itself_is_not_judged():
+    from survey.trial import NOT_TRIED, judge
+
+    count = itertools.count()
+    noise = torch.compiler.disable(lambda: next(count))
+    result = judge(lambda x: x + noise(), dict(x=torch.ones(2)), "inference")
+    assert result["verdict"] == NOT_TRIED and "eager varies" in result["detail"]
 
 
 @pytest.mark.slow

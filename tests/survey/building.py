@@ -73,15 +73,16 @@ def _draw(inputs, dtype, device):
     return inputs(zoo._Draw(dtype, torch.device(device)))
 
 
-def start_training(model):
-    """Turns on dropout, and gradient checkpointing where the model has it."""
+def start_training(model, checkpoints):
+    """Turns on dropout, and sets gradient checkpointing where the model has it."""
     model.train()
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = DROPOUT
+    switch = "enable" if checkpoints else "disable"
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.gradient_checkpointing_enable()
+        getattr(model, f"gradient_checkpointing_{switch}")()
     elif getattr(model, "_supports_gradient_checkpointing", False):
-        model.enable_gradient_checkpointing()
+        getattr(model, f"{switch}_gradient_checkpointing")()
     elif hasattr(model, "set_grad_checkpointing"):
-        model.set_grad_checkpointing()
+        model.set_grad_checkpointing(checkpoints)

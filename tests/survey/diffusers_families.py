@@ -305,7 +305,8 @@ add("AutoencoderKLHunyuanImage", None, in_channels=3, out_channels=3, latent_cha
     block_out_channels=(32, 64), layers_per_block=1, spatial_compression_ratio=2, sample_size=32)
 add("AutoencoderTiny", None, encoder_block_out_channels=(32, 32),
     decoder_block_out_channels=(32, 32))
-add("AutoencoderOobleck", (2, 64), channel_multiples=[1, 2], decoder_input_channels=32)
+add("AutoencoderOobleck", (2, 64), channel_multiples=[1, 2], decoder_input_channels=32,
+    encoder_hidden_size=64, downsampling_ratios=[2, 4])
 add("AutoencoderKLQwenImage21", None, base_dim=16, decoder_base_dim=16, z_dim=4, dim_mult=[1, 2],
     temperal_downsample=[True], latents_mean=[0.0] * 4, latents_std=[1.0] * 4)
 add("AutoencoderRAE", None, encoder_hidden_size=64, encoder_patch_size=4, patch_size=4,

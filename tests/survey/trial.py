@@ -80,13 +80,32 @@ def _look_inside(model, inputs):
 
 
 def judge(model, inputs, step):
+    """Checkpointing breaks some uncompiled models, and oneDNN gives some random gradients."""
     training = step == "training"
+    result = _compare(model, inputs, training)
+    if training and result["verdict"] == NOT_TRIED:
+        with torch.backends.mkldnn.flags(enabled=False):
+            return _compare(model, inputs, training, checkpoints=False) | dict(simplified=True)
+    return result
+
+
+def _compare(model, inputs, training, checkpoints=True):
+    result = _assert_exact(model, inputs, training, checkpoints)
+    if result["verdict"] == WRONG:
+        with torch.compiler.set_stance("force_eager"):
+            again = _assert_exact(model, inputs, training, checkpoints)
+        if again["verdict"] == WRONG:
+            return dict(verdict=NOT_TRIED, detail=f"eager varies: {again['detail']}")
+    return result
+
+
+def _assert_exact(model, inputs, training, checkpoints):
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.set_grad_enabled(training), watching() as (_, failures):
         try:
             if training:
-                start_training(model)
+                start_training(model, checkpoints)
             report = assert_exact(model, kwargs=inputs, backward=training)
         except AssertionError as error:
             return dict(verdict=WRONG, detail=str(error).partition("\n\n")[0][:600])
