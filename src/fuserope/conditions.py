@@ -40,7 +40,7 @@ _VARIABLES = (
 
 
 def alignment(x: Tensor) -> int:
-    """In bytes."""
+    """The alignment of the address of `x` in bytes, up to `MAX_ALIGNMENT`."""
     address = x.data_ptr() | MAX_ALIGNMENT
     return address & -address
 
@@ -79,5 +79,5 @@ class Conditions(NamedTuple):
 
     @classmethod
     def now(cls, subject: Hashable, device: torch.device, *operands: Tensor) -> Conditions:
-        """Layouts that `subject` does not state are taken from the `operands`."""
+        """The current conditions for `subject`, with the layouts of the `operands`."""
         return cls(subject, device, tuple(map(layout, operands)), repr(settings(device)))

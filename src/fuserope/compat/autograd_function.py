@@ -20,7 +20,7 @@ _DYNAMO_OP = "autograd_function_apply"
 
 @higher_order_op
 def wrap_function(forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **how: Any) -> Any:
-    """`forward` returns the results, and the values that `backward` takes after the gradients."""
+    """Run a traced `Function`. `forward` returns its results, and what `backward` takes too."""
     return _Traced.apply(forward, backward, how, *args)
 
 
@@ -73,7 +73,7 @@ def _needs_gradient(value: Any) -> bool:
 
 
 def _leave_grad_mode_alone(backward: fx.GraphModule) -> None:
-    """Dynamo switches gradients off around the whole body."""
+    """Remove the switches with which Dynamo turns gradients off around the body."""
     switches = backward.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     if len(switches) == 2:
         for node in switches:
@@ -82,7 +82,7 @@ def _leave_grad_mode_alone(backward: fx.GraphModule) -> None:
 
 
 def _checks_grad_mode(function: Any) -> bool:
-    """As `once_differentiable` does. The trace only shows what it does without gradients."""
+    """Whether it reads or sets the grad mode, like `once_differentiable`. The trace cannot tell."""
     names = {"no_grad", "is_grad_enabled", "ctx_factory"}
     code, inner = function.__code__, getattr(function, "__wrapped__", None)
     minds = not names.isdisjoint(code.co_names + code.co_freevars)
@@ -90,7 +90,7 @@ def _checks_grad_mode(function: Any) -> bool:
 
 
 def _trace_backward(original: Any, paths: PathObserver, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo would take the dtypes in the backward pass from the forward pass's autocast."""
+    """Trace the backward pass with autocast off, or it would get the forward pass's dtypes."""
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))

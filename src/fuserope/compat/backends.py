@@ -48,7 +48,7 @@ class Inductor:
         post_pass: CustomGraphPass | None = None,
         cached: bool = True,
     ) -> Any:
-        """`post_pass` runs before the user's own, and sees norms and activations undecomposed."""
+        """Compile with `post_pass` before the user's own, on undecomposed norms and activations."""
         from torch._inductor import config
         from torch._inductor.compile_fx import compile_fx
 

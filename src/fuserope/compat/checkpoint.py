@@ -30,7 +30,7 @@ _GRAD_MODE = "a reentrant checkpoint runs first without gradients, and this one 
 
 @higher_order_op
 def wrap_checkpoint(body: fx.GraphModule, *args: Any, inputs: Any, **options: Any) -> Any:
-    """`args` is all that `body` reads. `inputs` are the tensors that the program passed."""
+    """Checkpoint `body`, which reads `args`. `inputs` are the tensors that the program passed."""
     numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
     places = [numbers.get(id(x)) for x in args]
 
@@ -99,7 +99,7 @@ def _call_function(original: Any, paths: PathObserver, self: Any, *args: Any) ->
 
 
 def _check_side_effect(original: Any, paths: PathObserver, self: Any, item: Any) -> Any:
-    """transformers and kernels set this stand-in for a `ContextVar` in a layer, and reset it."""
+    """Allow a layer to set and reset the stand-in for a `ContextVar` of transformers or kernels."""
     kind = item.value_type if isinstance(item, variables.UserDefinedObjectVariable) else object
     return kind.__name__ == "CompileableContextVar" or original(self, item)
 

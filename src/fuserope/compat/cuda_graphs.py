@@ -22,7 +22,7 @@ def is_static_input(node: fx.Node) -> bool:
 
 @functools.cache
 def private_stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    """torch's own streams come from a small pool, so one of those may also be the user's."""
+    """A stream that only we use. One from torch's small pool might also be the user's."""
     if torch.version.hip:
         return torch.cuda.Stream(device)
     with torch.cuda.device(device):
@@ -47,7 +47,7 @@ def allocate_workspaces(stream: torch.cuda.Stream) -> None:
 
 @contextmanager
 def recording(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the cache."""
+    """Capture into `graph`, without the wait and the emptied cache of `torch.cuda.graph`."""
     with ExitStack() as stack:
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)  # a cached cast is freed after the user's block

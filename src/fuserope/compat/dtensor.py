@@ -36,7 +36,7 @@ def distribution(tensor: Any) -> Any:
 
 
 def even_dims(tensor: Any) -> Dims | None:
-    """None unless `tensor` is a DTensor with no pending sum, and with equal shards on all ranks."""
+    """The `Dims` of a DTensor with equal shards on all ranks and no pending sum. Otherwise None."""
     if not is_dtensor(tensor):
         return None
     kinds = _library().Shard, _library().Replicate
@@ -60,7 +60,7 @@ def is_conversion(node: fx.Node) -> bool:
 
 
 def to_local(tensor: Any, users: Dims) -> Tensor:
-    """Where `tensor` is replicated and its `users` are not, each rank has part of its gradient."""
+    """This rank's shard. Its gradient is partial where `tensor` is replicated and `users` not."""
     gradient = [
         _library().Partial() if placement.is_replicate() and dim is not None else placement
         for placement, dim in zip(tensor.placements, users)

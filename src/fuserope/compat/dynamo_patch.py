@@ -61,7 +61,7 @@ class Observer(Protocol):
 
     @property
     def paths(self) -> PathObserver | None:
-        """None if the trace may differ from the uncompiled program."""
+        """The observer of branches. None if the trace may differ from the uncompiled program."""
 
     def read_back(
         self, method: str, tensor: fx.Node, stack: Sequence[Frame], dynamo_captures: bool
@@ -72,10 +72,10 @@ class Observer(Protocol):
         """
 
     def created(self, node: fx.Node, stack: Sequence[Frame]) -> None:
-        """Dynamo has made `node`, and will compute its fake value next."""
+        """Called when Dynamo has made `node`, before it computes its fake value."""
 
     def side_effect(self, code: CodeType, appends: bool, local: bool) -> None:
-        """`code` changes a Python object: perhaps a new list, or a dict of its own call."""
+        """Called when `code` changes a Python object: perhaps a new list, or its own dict."""
 
     def finish(self, module: fx.GraphModule) -> None:
         """The backend will get `module` next."""
@@ -154,7 +154,7 @@ def install(start: Start) -> None:
 
 
 def _pass_on_the_backend(module: Any) -> None:
-    """`aot_compile` traces a frame without telling Dynamo which backend it is for."""
+    """Patch `aot_compile` to note its backend, which it does not tell Dynamo."""
     name = "aot_compile_fullgraph"
     if signature_mismatch(f"{module.__name__}:{name}(model, example_inputs, hooks, backend)"):
         return
@@ -196,7 +196,7 @@ class _Observed:
 
 @contextmanager
 def _hooks(observer: Observer) -> Iterator[None]:
-    """Dynamo's compile lock is held meanwhile, so no other thread runs these."""
+    """Install all hooks for the block. Dynamo's compile lock keeps other threads from them."""
     with ExitStack() as stack:
         for target, hook in _READ_BACK_HOOKS.items():
             stack.enter_context(_hooked(target, hook, observer, observer))

@@ -50,7 +50,7 @@ def _example(value: Any) -> Any:
 
 
 def _min_or_max(original: Any, paths: PathObserver, self: Any, tx: Any, a: Any, b: Any) -> Any:
-    """Python returns one of its arguments, with that one's type. Dynamo would clamp."""
+    """Trace Python's `min` or `max` as a choice of one argument, where Dynamo would clamp."""
     if not (_is_floating(a) or _is_floating(b)):
         return original(self, tx, a, b)
     plain = type(a.realize()) is type(b.realize()) is variables.TensorVariable
@@ -78,7 +78,7 @@ def _call_numpy(
 def _call_operator(
     original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
-    """torch takes a NumPy float as a Python number. Dynamo makes it a tensor without axes."""
+    """Treat a NumPy float as a Python number, as torch does. Dynamo would make it a tensor."""
     name = getattr(self.fn, "__name__", "")
     if len(args) != 2 or not _ARITHMETIC.fullmatch(name):
         return original(self, tx, args, kwargs)
@@ -122,7 +122,7 @@ def _use_generator(original: Any, paths: PathObserver, *args: Any, **kwargs: Any
 
 
 def _call_cached(original: Any, paths: PathObserver, self: Any, tx: Any, *args: Any) -> Any:
-    """Dynamo ignores `lru_cache`, and computes the result anew in each call."""
+    """Break the graph at a cached function that draws random numbers: Dynamo ignores the cache."""
     graph = tx.output.current_tracer.graph
     known = len(graph.nodes) if hasattr(self.wrapper_obj, "cache_info") else None
     result = original(self, tx, *args)
@@ -170,7 +170,7 @@ def _never(original: Any, paths: PathObserver, *args: Any) -> bool:
 
 
 def _inline(original: Any, paths: PathObserver, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """A nested region's op would get its backward pass from a trace of its own."""
+    """Inline a nested compile region, whose op would get a backward pass of its own."""
     return args[0].call_function(tx, args[1:], kwargs)
 
 

@@ -121,7 +121,7 @@ def _forget_code(code: CodeType, backend: object) -> None:
 
 
 def _tombstone() -> Any:
-    """An entry cannot be removed. But one tied to an object that no frame holds does not count."""
+    """Guards for a cache entry that cannot be removed, so that it neither matches nor counts."""
     from torch._dynamo.guards import DeletedGuardManagerWrapper
 
     guards = DeletedGuardManagerWrapper("compiled by fuserope.explain")

@@ -110,7 +110,7 @@ def _launch_early(
     args: Sequence[Any],
     stream: int,
 ) -> None:
-    """Programmatic dependent launch, which torch's launcher does not offer."""
+    """Launch with programmatic dependent launch, which torch's launcher does not offer."""
     if not programs:
         return
     numbers = (x.data_ptr() if isinstance(x, torch.Tensor) else x for x in args)

@@ -44,7 +44,7 @@ def _call_function(original: Any, paths: PathObserver, self: Any, tx: Any, *args
 
 
 def _call_skipped(original: Any, paths: PathObserver, self: Any, *args: Any) -> Any:
-    """transformers' `is_tracing` also asks XPU, which Dynamo does not trace."""
+    """Answer whether XPU is capturing. transformers asks that, and Dynamo cannot trace it."""
     if self.value is torch.xpu.is_current_stream_capturing and not torch.xpu.is_initialized():
         return variables.ConstantVariable.create(False)
     return original(self, *args)

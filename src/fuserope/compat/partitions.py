@@ -21,7 +21,7 @@ _NEEDED = (
 
 
 def only_real_inputs() -> AbstractContextManager[Any]:
-    """While Inductor compiles one of our graphs, no partition gets such a `None`."""
+    """Patch Inductor for the block, so that no partition takes such a `None`."""
     if signature_mismatch(*_NEEDED):
         return nullcontext()
     from torch._inductor.ir import NoneLayout

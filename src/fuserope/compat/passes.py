@@ -38,7 +38,7 @@ def stays_undecomposed(op: Any) -> bool:
 
 
 def decomposition_of(op: Any) -> Any:
-    """For an op that Inductor expects to have been decomposed by now. Otherwise None."""
+    """Inductor's decomposition of `op`, if it expects that to have run by now. Otherwise None."""
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.lowering import lowerings
 

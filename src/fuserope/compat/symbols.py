@@ -41,7 +41,7 @@ def expression(number: Any) -> sympy.Expr:
 
 
 def traced_value(symbol: sympy.Symbol, owner: Any) -> int | None:
-    """None for a size that depends on data. `owner` is any `SymInt` or fake tensor of the graph."""
+    """The hint of `symbol`, or None if it is unbacked. `owner` is any `SymInt` or fake tensor."""
     value = _shapes(owner).backed_var_to_val.get(symbol)
     return int(value) if isinstance(value, (int, sympy.Integer)) else None
 

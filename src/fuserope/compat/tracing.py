@@ -40,7 +40,7 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
 
 
 def storage_key(tensor: torch.Tensor) -> int:
-    """Equal for two live tensors exactly when they share memory."""
+    """A number that is equal for two live tensors exactly when they share memory."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
@@ -56,7 +56,7 @@ def has_address(tensor: torch.Tensor) -> bool:
 
 
 def compiled_forward(module: fx.GraphModule) -> Any:
-    """Dynamo's modules print their Python code on the first call, unless asked for it earlier."""
+    """The `forward` of `module`, generated now. Dynamo's modules would wait for the first call."""
     if _recompile:
         _recompile(module)
     return module.forward

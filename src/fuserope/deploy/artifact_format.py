@@ -46,7 +46,7 @@ def dump(
 
 
 def load(data: bytes) -> Run:
-    """Where no rewritten graph is stored, the original one is compiled on its first call."""
+    """The function of a saved artifact. Without a rewritten graph, its first call compiles."""
     if data.startswith(pickle.PROTO):
         with _reading():
             return artifacts.compiled_again(_original_of_version_1(data))
@@ -76,7 +76,7 @@ def _unzip(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
 
 @contextmanager
 def _reading() -> Iterator[None]:
-    """A damaged zip file or pickle can raise almost anything."""
+    """Turn any error into a `ValueError`: a damaged file can raise almost anything."""
     try:
         yield
     except Exception as error:

@@ -95,7 +95,7 @@ def decompose(flow: Flow, context: Context) -> None:
 
 
 def _refill(graph: fx.Graph, source: fx.Graph) -> None:
-    """Inductor and other passes hold on to the graph, its inputs and its output node."""
+    """Copy `source` into `graph`, keeping the input and output nodes that Inductor refers to."""
     output = graph.output_node()
     old = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     copies = dict(zip(*(x.find_nodes(op="placeholder") for x in (source, graph))))

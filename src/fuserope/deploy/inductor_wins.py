@@ -61,7 +61,7 @@ def why_inductor_wins(info: GraphInfo, found: Extraction) -> tuple[fx.Node, str]
 
 
 def _halves_are_odd(rotation: Rotation) -> bool:
-    """Every load is then of a single element, and the padding of our tiles is a pure loss."""
+    """Whether half a head is an odd number of 16-bit channels, which we must load one by one."""
     distances = {high - low for low, high in rotation.proof.pairs or ()} - {1}
     return example(rotation.source).itemsize == 2 and any(n % 2 for n in distances)
 
@@ -91,6 +91,6 @@ def _neighbours(info: GraphInfo, found: Extraction) -> dict[fx.Node, int]:
 
 
 def _fuses(info: GraphInfo, node: fx.Node, tags: set[torch.Tag]) -> bool:
-    """Copies aside: after a rotation they repeat K for more heads, which costs Inductor as much."""
+    """Whether all its ops have one of the `tags`. A copy of K for more heads does not count."""
     ops = [step.op for step in info.flow.facts[node].steps if op_name(step.op) != "clone"]
     return bool(ops) and all(tags.intersection(op.tags) for op in ops)

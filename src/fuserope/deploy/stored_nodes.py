@@ -27,7 +27,7 @@ _ENUMS = torch.dtype, torch.layout, torch.memory_format
 
 
 def dump_nodes(original: Original) -> list[Any] | None:
-    """None if a node is of another kind, as in a graph that was not traced to ATen ops."""
+    """The nodes as JSON data. None if one is no ATen op or arithmetic on sizes."""
     numbers = {node: number for number, node in enumerate(original.graph.nodes)}
 
     def encode(x: Any) -> Any:

@@ -78,7 +78,7 @@ def _with_history(run: Callable[[], Any], given: Sequence[Any]) -> Sequence[Tens
 def _history(
     text: str, needs_grad: Sequence[bool], device: torch.device, scalars: Sequence[int]
 ) -> Any:
-    """Nothing is known of the graph around the call: any input may be shared, or overwritten."""
+    """Build the autograd nodes of a stored call, whose inputs may be shared or overwritten."""
     plan, inputs = _loaded(text).plan, range(len(needs_grad))
     derivative = Derivative(_original(text), needs_grad, (), inputs, ())
     with isolated(), Retracer().mode:

@@ -36,7 +36,7 @@ class _NoChain(Exception):
 
 
 def write_in_place(graph: fx.Graph) -> None:
-    """Needs fake values that show which nodes share memory, and leaves them out of date."""
+    """Rewrite `graph`. Its fake values must show the aliasing, and are out of date afterwards."""
     for previous, scatter in itertools.pairwise([x for x in graph.nodes if x.target in _SCATTERS]):
         _move_up(scatter, previous)
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):

@@ -42,7 +42,7 @@ class EqualValues:
             self._record(node, self._intern(key))
 
     def final(self, node: fx.Node) -> Hashable:
-        """Equal for two nodes if their values are equal after the last write to either."""
+        """A key that two nodes share if their values are equal after the last write to either."""
         return self._read(node)
 
     def _intern(self, key: Hashable) -> int:
@@ -122,7 +122,7 @@ class EqualValues:
 
 
 def _value_arguments(step: Step, trace: Trace) -> dict[str, Any]:
-    """`ones_like(x)` and `x.new_ones(n)` depend on the layout of `x` alone."""
+    """The arguments of `step`, with only the layout of `x` for `ones_like(x)` and `x.new_ones`."""
     name = step.op.overloadpacket.__name__
     if name.endswith("_like") or name.startswith("new_"):
         return step.arguments | {"self": trace.tensors[step.arguments["self"].index]}

@@ -91,7 +91,7 @@ def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
 
 
 def _is_idle_dropout(node: fx.Node) -> bool:
-    """Eager returns the argument itself, but torch's fake version returns a copy."""
+    """Whether it is a dropout that is off. Eager returns its argument, and fake tensors a copy."""
     if node.op != "call_function" or not any(node.target is x for x in _DROPOUTS):
         return False
     given: dict[str, object] = {**dict(zip(("input", "p", "train"), node.args)), **node.kwargs}

@@ -114,7 +114,7 @@ class Flow:
             yield from child.walk()
 
     def add(self, node: fx.Node, mode: Mode) -> None:
-        """Take in a node, whose example value is set."""
+        """Record the facts of a new node, whose example value is set."""
         self._alive.append(example(node))
         reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
         stale = any(
@@ -151,7 +151,7 @@ class Flow:
             insort(self.writers[storage], node)
 
     def refresh(self, node: fx.Node) -> None:
-        """Take in a node again, after its arguments have changed."""
+        """Update the facts of a node after its arguments have changed."""
         for storage in self.facts[node].writes:
             self.writers[storage].remove(node)
         self.add(node, self.facts[node].mode)
@@ -226,7 +226,7 @@ class Flow:
         return bool(new and self.facts[parent].trace) and rivals == [item]
 
     def _is_opaque(self, node: fx.Node, mode: Mode) -> bool:
-        """torch's own functions touch only their arguments. Other code may touch anything."""
+        """Whether it may touch any memory. torch's own functions touch only their arguments."""
         if node.op not in ("call_function", "call_method"):
             return node.op == "call_module"
         if isinstance(node.target, HigherOrderOperator):
@@ -268,7 +268,7 @@ class Flow:
 
 
 def _is_bookkeeping(node: fx.Node) -> bool:
-    """Unpacking a tuple, reading a shape or a scalar, or arithmetic on sizes."""
+    """Whether it unpacks a tuple, reads a shape or a scalar, or computes a size."""
     if is_unpacking(node) or reads_metadata(node) or is_item(node) or node.target is getattr:
         return True
     if getattr(node.target, "__name__", "") == "_log_api_usage_once":
@@ -286,7 +286,7 @@ def _changes_shape(name: str) -> bool:
 
 
 def _reshaped_in_place(graph: fx.Graph) -> dict[int, fx.Node]:
-    """Fake values show their final shape, so they mislead up to the last `unsqueeze_` on them."""
+    """The last op like `unsqueeze_` on each fake value. Up to there, its shape is misleading."""
     last = {}
     for node in graph.nodes:
         name = target_name(node)
@@ -296,13 +296,13 @@ def _reshaped_in_place(graph: fx.Graph) -> dict[int, fx.Node]:
 
 
 def _rebound_storages(graph: fx.Graph) -> frozenset[Storage]:
-    """After `x.data = y`, fake values cannot tell which memory `x` had at which time."""
+    """The storages involved in `x.data = y`. Fake values cannot tell when `x` had which."""
     rebinding = (node for node in graph.nodes if target_name(node) in _REBINDS)
     return frozenset(s for node in rebinding for x in node.all_input_nodes for s in storages(x))
 
 
 def _mode_after(node: fx.Node, mode: Mode, saved: dict[fx.Node, Mode]) -> Mode:
-    """`saved` holds the mode before each node that has entered a block."""
+    """The mode after `node`. `saved` holds the mode before each node that has entered a block."""
     name = getattr(node.target, "__name__", "")
     args: Any = node.args
     if name in ("_enter_inference_mode", "_enter_autocast"):
@@ -334,7 +334,7 @@ def _switched(mode: Mode, name: str, args: Any) -> Mode:
 
 
 def can_reorder(flow: Flow) -> bool:
-    """Work on different streams is ordered by events, which the flow does not follow."""
+    """Whether the graph uses no streams, whose events the flow does not follow."""
     return not any(
         "stream" in str(node.target).lower() for node in flow.graph.nodes if "call" in node.op
     )

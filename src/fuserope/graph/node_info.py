@@ -75,7 +75,7 @@ class GraphInfo:
         self._latest: dict[fx.Node, tuple[Facts, NodeInfo]] = {}
 
     def excluding(self, kinds: Kind) -> GraphInfo:
-        """For another pattern. What one has learnt about a node serves both."""
+        """A `GraphInfo` that excludes other `kinds`, and shares this one's cache."""
         other = GraphInfo(self.flow, kinds)
         other._known = self._known
         return other
@@ -163,7 +163,7 @@ class GraphInfo:
                     yield user
 
     def uses_data(self, user: fx.Node, source: fx.Node) -> bool:
-        """False if `user` needs only the shape or dtype of `source`, as `type_as` does."""
+        """Whether `user` needs more of `source` than its shape or dtype. `type_as` does not."""
         if reads_metadata(user):
             return False
         return source in self.sources(user) or source not in tensor_arguments(user)

@@ -157,7 +157,7 @@ def fingerprint(value: Any) -> Hashable:
 
 
 def outline(nodes: Sequence[fx.Node], given: Sequence[fx.Node]) -> Hashable:
-    """Equal where `nodes` make the same calls on the tensors `given`, whatever their names."""
+    """A key that is equal where `nodes` make the same calls on `given`, whatever their names."""
     places = {node: Slot(place) for place, node in enumerate((*given, *nodes))}
 
     def argument(node: fx.Node) -> Any:
@@ -231,7 +231,7 @@ class Tracer:
     def trace(
         self, node: fx.Node, mode: Mode, *, shards: bool = False, instead: Any = None
     ) -> Trace | None:
-        """None if the node cannot be run on plain fake tensors, or if running it might matter.
+        """The node's trace. None if it cannot run on plain fake tensors, or has other effects.
 
         With `shards`, DTensors are taken too, and the slots stand for their local tensors.
         The function `instead` gets the node's arguments in the place of its target.
@@ -273,7 +273,7 @@ def _is_plain_data(value: Any) -> bool:
 
 
 def _is_tensor_call(node: fx.Node) -> bool:
-    """True for calls whose only effects are the ops that they dispatch."""
+    """Whether the only effects of this call are the ops that it dispatches."""
     if is_conversion(node):
         return False
     if node.op == "call_method":
@@ -322,7 +322,7 @@ def _record(
 
 
 def _blank_copy(tensor: Tensor) -> Tensor:
-    """The node may change its argument's shape in place, so it must not get Dynamo's own value."""
+    """A new fake tensor like `tensor`. A traced node may reshape its argument in place."""
     copy = torch.empty_strided(
         tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
     )

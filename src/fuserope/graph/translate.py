@@ -74,7 +74,7 @@ class Translator:
         self._outside: list[_Allocation] = []
 
     def run(self, node: fx.Node) -> None:
-        """Raises `Unsupported`."""
+        """Translate `node`. Raises `Unsupported`."""
         if is_unpacking(node):
             parts, position = self._tensors.get(node.args[0]), node.args[1]  # type: ignore[arg-type]
             if not isinstance(parts, list) or not isinstance(position, int):
@@ -115,7 +115,7 @@ class Translator:
         return Plan(device, inputs, *counts, tuple(outputs), tuple(writes))
 
     def _net_writes(self, buffer: _Allocation) -> list[Write]:
-        """A launch has no order among its stores, so writes that meet become one of the whole."""
+        """The writes to `buffer`. Overlapping ones become one, as stores are unordered."""
         pairs = itertools.combinations((write.target for write in buffer.writes), 2)
         if all(itertools.starmap(values.are_disjoint, pairs)):
             return buffer.writes
@@ -271,7 +271,7 @@ def _computed(slots: dict[int, _Tensor], slot: Slot) -> _Tensor:
 
 
 def _has_no_dimension(step: Step, fakes: Sequence[Tensor]) -> bool:
-    """torch lets `dim=0` stand for the one element of a 0-dimensional tensor."""
+    """Whether the op names a dimension of a 0-dimensional tensor, which torch allows."""
     source = step.arguments.get("self")
     reshapes = op_name(step.op) in ("unsqueeze", "squeeze")
     return isinstance(source, Slot) and not fakes[source.index].dim() and not reshapes

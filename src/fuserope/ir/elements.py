@@ -38,7 +38,7 @@ class Evaluator:
         self._known: dict[tuple[Value, Index], Expr] = {}
 
     def element(self, value: Value, at: Index) -> Expr:
-        """Raises `Split` if no one expression serves all the elements that `at` ranges over."""
+        """The expression of `value` at `at`. Raises `Split` if no one expression serves all."""
         try:
             while isinstance(entry := PRIMITIVES[value.op], Movement):  # a loop takes any depth
                 value, at = entry.source(self, value, at)
@@ -59,7 +59,7 @@ class Evaluator:
         return index.pieces(box, lambda part: self.element(value, part.index))
 
     def reduction(self, value: Value, at: Index) -> Expr:
-        """Says only what the result depends on. A schedule spells it out."""
+        """A term that only says what the result depends on. Subclasses spell the sum out."""
         found = self.pieces(value.args[0], row_of(value, at))
         channels = [var for box, _ in found for var in box.vars]
         terms = [term for _, term in found]
@@ -72,7 +72,7 @@ class Evaluator:
         return expr.node(value.op, [expr.cast(x, opmath_dtype(x.dtype)) for x in args], value.dtype)
 
     def _arithmetic(self, entry: Arithmetic, value: Value, at: Index) -> Expr:
-        """ATen widens the operands and rounds the result. For `+`, `-` and `*` that is one step."""
+        """Widen the operands and round the result, as ATen does. `+`, `-` and `*` are one step."""
         op, dtype, math = value.op, value.dtype, opmath_dtype(value.dtype)
         args = [self.element(arg, at) for arg in value.args]
         if entry.simplified and op != "div" and not any(arg.op in SCALARS for arg in value.args):

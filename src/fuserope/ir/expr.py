@@ -76,7 +76,7 @@ def number(value: float, dtype: torch.dtype) -> Expr:
 
 @functools.lru_cache(maxsize=4096)
 def _rounded(value: float, text: str, dtype: torch.dtype) -> float:
-    """`text` tells 0.0 from -0.0."""
+    """`value` rounded to `dtype`. `text` keeps 0.0 and -0.0 apart in the cache."""
     return torch.tensor(value, dtype=dtype, device="cpu").item()
 
 

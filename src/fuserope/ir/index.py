@@ -42,7 +42,7 @@ class Affine:
 
     @property
     def vars(self) -> frozenset[Var]:
-        """Those that it depends on, also through a run-time index."""
+        """The variables that it depends on, also through a run-time index."""
         return frozenset().union(*(v.source.vars if v.source else {v} for v, _ in self.terms))
 
     def __add__(self, other: Affine | Size) -> Affine:

@@ -86,13 +86,13 @@ def dumps(given: Plan) -> str:
 
 
 def loads(text: str) -> Plan:
-    """Raises `ValueError` for a text that `dumps` has not written, or that is past a limit."""
+    """The plan that `dumps` has written. Raises `ValueError` for other text, or past a limit."""
     with _reading(text) as rows:
         return _plan(rows)
 
 
 def dump_op(given: Plan, nodes: Any = None) -> str:
-    """`nodes` is further JSON data, which the checksum covers too."""
+    """The text of a stored op. `nodes` is further JSON data, which the checksum covers too."""
     head = {
         "version": VERSION,
         "name": _name(given.kind, digest(given) + _digest_of_nodes(nodes)),
@@ -179,7 +179,7 @@ def _plan(rows: Sequence[Any]) -> Plan:
 
 
 def _check_fields(record: Any) -> None:
-    """Each field has its declared type, so that no record can hold itself many times over."""
+    """Check that each field has its declared type, so that no record can nest itself."""
     for name, kind in _FIELDS[type(record)].items():
         item = getattr(record, name)
         parts, kinds = (item, kind[0]) if isinstance(kind, list) else ([item], kind)
@@ -202,7 +202,7 @@ def _value(op: str, args: Any, attrs: Any, shape: Any, dtype: Any) -> Value:
 
 
 def _size(name: str, *args: Any) -> Any:
-    """sympy evaluates as it builds, so the arguments are checked first."""
+    """Build a size from its parts. They are checked first, since sympy evaluates as it builds."""
     if not all(isinstance(arg, float if name == "Float" else int | sympy.Basic) for arg in args):
         raise TypeError(f"a size is made of {name} and something that is no number")
     if "Pow" in name or "Shift" in name:

@@ -21,7 +21,7 @@ Shape = tuple[Size, ...]
 
 @functools.lru_cache(maxsize=256)
 def symbol(number: int) -> sympy.Symbol:
-    """Of any sign, since it may stand for a Python int. torch has used what its guards give."""
+    """The size symbol of this number. It has any sign, since it may stand for a Python int."""
     return sympy.Symbol(f"s{number}", integer=True)
 
 
@@ -90,7 +90,7 @@ def _function(size: sympy.Expr) -> Callable[[Sequence[int]], int]:
 
 
 def host_function(code: str) -> Callable[[Sequence[int]], Any]:
-    """From the symbols' values to what `code`, which is made of `source` texts, gives for them."""
+    """Compile `code`, made of `source` texts, into a function of the symbols' values."""
     return eval(f"lambda s: {code}", {"math": math, "torch": torch})
 
 
@@ -146,7 +146,7 @@ class Hints:
         """Expressions that were taken to be positive."""
 
     def of(self, size: Size) -> int:
-        """For choices that are right either way. Records nothing."""
+        """The value of `size`, recording no assumption: for choices that are right anyway."""
         return size if isinstance(size, int) else _function(size)(self.values)
 
     def of_all(self, sizes: Shape) -> tuple[int, ...]:

@@ -71,7 +71,7 @@ def _sum_behind_outer_product(value: Value, hints: Hints) -> Value | None:
 
 
 def norms_of_the_output(plan: Plan, hints: Hints, steps: Sequence[Value]) -> list[Value]:
-    """Those of `steps` that reduce what a rank-one update gives, and so need all of it first."""
+    """The `steps` that reduce the output of a rank-one update, and so need all of it first."""
     if not (read := matrix_read(plan, hints)):
         return []
     norms = (value for value in steps if value.op in formulas.REDUCTIONS)
@@ -80,7 +80,7 @@ def norms_of_the_output(plan: Plan, hints: Hints, steps: Sequence[Value]) -> lis
 
 
 def overwritable_inputs(plan: Plan) -> list[int]:
-    """Those that the one result can replace, since each element leads only to its own place.
+    """The inputs that the one result can replace, as each element leads only to its own place.
 
     A softmax, or its gradient, has read all of a row before it stores any.
     """
@@ -104,7 +104,7 @@ def overwritable_inputs(plan: Plan) -> list[int]:
 
 
 def _size(value: Value, hints: Hints) -> int:
-    """Of its largest operand."""
+    """The number of elements of the largest operand of `value`."""
     return max(hints.of(product(arg.shape)) for arg in value.args)
 
 

@@ -168,7 +168,7 @@ def constant_of(scalar: Value) -> float:
 
 
 def iota(length: Size) -> Value:
-    """0, 1, 2 and so on."""
+    """The vector 0, 1, 2 and so on."""
     return make("iota", (), (), (length,), torch.int64)
 
 

@@ -19,7 +19,7 @@ _ARITY = {
 
 
 def verify_plan(plan: Plan) -> None:
-    """Raises `ValueError`, naming the first value that is at fault."""
+    """Check `plan`, and raise a `ValueError` that names the first value at fault."""
     for value in plan.values:
         if problem := next(_problems(plan, value), None):
             raise ValueError(f"the plan is malformed: {value} {problem}")
@@ -69,5 +69,5 @@ def _shape_problems(value: Value, pointwise: bool) -> Iterator[str]:
 
 
 def _agree(a: Shape, b: Shape) -> bool:
-    """Two dynamic sizes may be spelled differently, and be equal by a guard."""
+    """Whether two shapes may be equal. Dynamic sizes can differ in spelling, and be guarded."""
     return len(a) == len(b) and all(x == y or {type(x), type(y)} != {int} for x, y in zip(a, b))

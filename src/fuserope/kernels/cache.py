@@ -22,7 +22,7 @@ class LruCache(Generic[V]):
         return len(self._entries)
 
     def get(self, key: Hashable) -> V | None:
-        """Takes no lock, because launches call it: each of its two steps is atomic."""
+        """The entry, or None. Launches call it, so it takes no lock: each step is atomic."""
         try:
             self._entries.move_to_end(key)
             return self._entries[key]

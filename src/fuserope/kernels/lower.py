@@ -55,7 +55,7 @@ lowerings: LruCache[Lowered] = LruCache(128)
 
 
 def lower(plan: Plan, sizes: Sequence[int], choices: Choices, target: Target) -> Lowered:
-    """Raises `Unsupported`, naming a value of `plan` if it can."""
+    """Lower `plan`, with a cache. Raises `Unsupported`, naming a value of `plan` if it can."""
     key = plan, tuple(sizes), tuple(choices.items()), target
     return lowerings.get_or_make(key, lambda: _lower(plan, sizes, choices, target))
 

@@ -69,7 +69,7 @@ class Reference:
 
 
 def _takes(target: Value) -> list[Value]:
-    """From the last to the first."""
+    """The `take`s at the end of a write's target, from the last to the first."""
     return [target, *_takes(target.args[0])] if target.op == "take" else []
 
 
@@ -86,7 +86,7 @@ def _scatter(view: Tensor, takes: list[Value], tensors: dict[Value, Any], source
 
 
 def as_bits(x: Tensor) -> Tensor:
-    """Few of torch's kernels take 8-bit floats, and not all of Triton's targets do."""
+    """An 8-bit float as `uint8`: few of torch's kernels and Triton's targets take such floats."""
     return x.view(torch.uint8) if x.dtype in FLOAT8 else x
 
 
@@ -101,7 +101,7 @@ def _compute(call: Invocation, value: Value, entry: Primitive, args: list[Any]) 
 
 
 def _view(call: Invocation, value: Value) -> Tensor:
-    """Unlike `_compute`, never a copy."""
+    """The target of a write as a view of its input. Unlike `_compute`, it never copies."""
     parents = [_view(call, parent) for parent in value.args]
     if value.op == "reshape":
         return parents[0].view(call.shape(value))

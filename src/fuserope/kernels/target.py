@@ -27,7 +27,7 @@ TYPE_NAMES = {
 
 
 def triton_version() -> tuple[int, ...]:
-    """Major and minor. Empty without Triton."""
+    """Triton's major and minor version. Empty without Triton."""
     parts = importlib.import_module("triton").__version__.split(".") if HAS_TRITON else []
     return tuple(map(int, parts[:2]))
 
@@ -42,7 +42,7 @@ def runs_kernels(device: torch.device) -> bool:
 
 
 def why_no_kernels(device: torch.device) -> str | None:
-    """The CPU needs none. On any other device, a plan as PyTorch ops would fuse nothing."""
+    """Why nothing can be fused on `device`, or None if it can. The CPU needs no kernels."""
     if device.type == "cpu" or runs_kernels(device):
         return None
     return "Triton is not installed" if device.type == "cuda" else f"it runs on {device.type}"
@@ -58,12 +58,12 @@ class Target:
 
     @property
     def pairs_products(self) -> bool:
-        """From sm_100 on, two products can be one instruction, which ptxas 12.9 contracts."""
+        """Whether two products can be one instruction (sm_100 on), which ptxas 12.9 contracts."""
         return self.backend == "cuda" and int(self.arch) >= 100
 
     @property
     def launches_early(self) -> bool:
-        """From sm_90 on, a kernel can start while the one before it ends."""
+        """Whether a kernel can start while the one before it ends, as from sm_90 on."""
         return self.backend == "cuda" and int(self.arch) >= 90
 
     @classmethod

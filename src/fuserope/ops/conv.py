@@ -54,7 +54,7 @@ def _check(given: Arguments, rows: Rows, dtypes: Collection[torch.dtype] = FLOAT
 
 
 def _by_row(x: Tensor, rows: Rows) -> Tensor:
-    """As `[rows, dim, tokens]`. Packed tokens are one row."""
+    """`x` as `[rows, dim, tokens]`. Packed tokens are one row."""
     if rows.query_start_loc is not None:
         return x.t()[None]
     return x if x.ndim == 3 else x[..., None]

@@ -30,7 +30,7 @@ class Arguments(NamedTuple):
 
     @property
     def pool(self) -> Tensor:
-        """As `[slots, heads, K, V]`."""
+        """The state as `[slots, heads, K, V]`."""
         return self.state.mT if self.state_v_first else self.state
 
     @property

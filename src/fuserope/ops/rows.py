@@ -93,7 +93,7 @@ class Rows(NamedTuple):
             )
 
     def programs(self, batch: int) -> int:
-        """With `query_start_loc`, two more rows clear the tokens before and after all others."""
+        """The rows to launch. With `query_start_loc`, two more clear the tokens of no row."""
         return self.count(batch) + 2 * (self.query_start_loc is not None)
 
     def arguments(self, batch: int, tokens: int, slots: int) -> list[Any]:

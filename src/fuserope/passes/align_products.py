@@ -55,7 +55,7 @@ def _is_misaligned(flow: Flow, node: fx.Node, operands: Sequence[Tensor]) -> boo
 
 
 def _paddings(weight: Tensor) -> list[tuple[int, ...]]:
-    """For the input, the weight and the bias."""
+    """The arguments of `F.pad` for the input, the weight and the bias."""
     rows, columns = (-size % _MULTIPLE for size in weight.shape)
     return [(0, columns), (0, columns, 0, rows), (0, rows)]
 

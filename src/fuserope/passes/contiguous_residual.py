@@ -43,7 +43,7 @@ def make_residual_contiguous(flow: Flow, context: Context) -> None:
 
 
 def expose_copies(flow: Flow, context: Context) -> None:
-    """LayerNorm begins with a copy of a transposed operand, which the glue before them can make."""
+    """Make a node of LayerNorm's copy of a transposed operand, so that earlier glue can take it."""
     for node in list(flow.graph.nodes) if can_reorder(flow) else ():
         if "native_layer_norm" not in flow.facts[node].ops or flow.is_tracked(node):
             continue

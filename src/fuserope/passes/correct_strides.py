@@ -39,7 +39,7 @@ _Measured = dict[tuple[int, bool], list[Any]]
 
 
 def correct_strides(flow: Flow, context: Context) -> None:
-    """Edits no node. A fake value keeps its identity and its memory wherever it can.
+    """Correct the fake values, in place wherever that is possible. It edits no node.
 
     A checkpoint's body is corrected as a part of the graph around it, whose strides depend on it.
     """
@@ -103,7 +103,7 @@ def _follow_arguments(flow: Flow, node: fx.Node) -> None:
 
 
 def _is_safe_to_run(flow: Flow, node: fx.Node, trace: Trace) -> bool:
-    """Zeros are no valid index for every op. A matrix product is large, and always contiguous."""
+    """Whether to run it on zeros: not if they may be invalid indices, nor a matrix product."""
     names, given = flow.facts[node].ops, tensors_of(*tensor_arguments(node))
     if not (flow.facts[node].pure and names) or any(x.endswith("mm") for x in names):
         return False
@@ -120,7 +120,7 @@ def _is_safe_to_run(flow: Flow, node: fx.Node, trace: Trace) -> bool:
 
 
 def _real_strides(node: fx.Node, mode: Mode, tracked: bool) -> list[Any]:
-    """Of each result, for zeros in the layouts of the fake arguments. Empty if that call fails."""
+    """The strides of each result, for zeros in the arguments' layouts. Empty if the call fails."""
 
     def real(source: fx.Node) -> Any:
         if not isinstance(x := example(source), Tensor):

@@ -65,7 +65,7 @@ def _state_if_readable(function: Callable[..., Any]) -> State | None:
 
 
 def inline_definitions(flow: Flow, context: Context) -> None:
-    """An op that needs a gradient stays, because its backward pass is its own."""
+    """Inline each defined op, unless it needs a gradient: its backward pass is its own."""
     inlined = set()
     for node in list(flow.graph.nodes) if DEFINITIONS else ():
         steps = flow.facts[node].steps if node in flow.facts else ()

@@ -20,7 +20,7 @@ from fuserope.patterns.tables import is_integral
 
 
 def hoist_counters(flow: Flow, context: Context) -> None:
-    """Not on the CPU, where a launch costs little, and a layer can raise between two counters."""
+    """Move the counters up. Not on the CPU, where launches are cheap and a layer can raise."""
     inputs = flow.graph.find_nodes(op="placeholder")
     counters = [node for node in inputs if is_counter(node) and flow.is_written(node)]
     counters = [node for node in counters if runs_kernels(example(node).device)]

@@ -29,7 +29,7 @@ _PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "s
 
 
 def hoist_mask_bias(flow: Flow, context: Context) -> None:
-    """Skips a graph that sets the attention kernel itself, since the bias depends on that."""
+    """Convert each shared mask once, unless the graph picks the kernel, which the bias suits."""
     if not can_reorder(flow) or picks_attention_kernel(flow):
         return
     users: dict[tuple[fx.Node, torch.dtype, float], list[fx.Node]] = defaultdict(list)

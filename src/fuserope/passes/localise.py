@@ -102,7 +102,7 @@ class _LocalCopy:
     def _runs_unchanged_on_shards(
         self, node: fx.Node, trace: Trace, args: Any, kwargs: Any
     ) -> bool:
-        """False for a `view` to global sizes, or where DTensor cuts a replicated operand."""
+        """Whether the same call works on shards. A `view` to global sizes does not, for example."""
         trial = self.flow.graph.create_node(node.op, node.target, args, kwargs)
         set_example(trial, pytree.tree_map(shard, example(node)))
         direct = self.flow.tracer.trace(trial, self.mode)

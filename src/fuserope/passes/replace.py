@@ -71,7 +71,7 @@ def _call(
 
 
 def _release_metadata(editor: Editor, info: GraphInfo, found: Extraction) -> None:
-    """`x.size()` or `y.type_as(x)` must not keep `x` alive, nor come before its new place."""
+    """Rewrite uses like `x.size()` and `y.type_as(x)`, so that they no longer need `x`."""
     region = set(found.region.nodes)
     working = (node for node in region - found.region.borrowed if not info.is_view(node))
     created = {s for n in working for s in storages(n) if editor.flow.creators[s] is n}

@@ -42,7 +42,7 @@ class Snapshot:
 
 
 def _copy(graph: fx.Graph) -> fx.Graph:
-    """Unlike `deepcopy`, this shares the fake values and keeps what Dynamo hangs on the nodes."""
+    """Copy a graph. Unlike `deepcopy`, share the fake values and keep Dynamo's sources."""
     copy = fx.Graph()
     copy_calling_convention(graph, copy)
     copies: dict[fx.Node, fx.Node] = {}

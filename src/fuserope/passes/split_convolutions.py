@@ -37,7 +37,7 @@ _SETTINGS = "stride", "padding", "dilation", "transposed", "output_padding", "gr
 
 
 def split_convolutions(flow: Flow, context: Context, saved: bool = False) -> None:
-    """A graph that is `saved` may run on another GPU, so it checks its layouts at run time."""
+    """Split each convolution that keeps its bits. A `saved` graph checks that at run time."""
     for node in list(flow.graph.nodes) if can_reorder(flow) and not is_capturing() else ():
         if not (step := _convolution(flow, node)):
             continue
@@ -70,7 +70,7 @@ def _convolution(flow: Flow, node: fx.Node) -> Step | None:
 
 
 def _gains_from_channels_last(y: Tensor, x: Tensor, weight: Tensor) -> bool:
-    """Without a window it is a matrix product, which needs no transposition."""
+    """Whether cuDNN would transpose. Without a window it is a matrix product, which needs none."""
     contiguous = all(concrete(z.stride(-1)) == 1 for z in (y, x, weight))
     return y.dim() in CHANNELS_LAST and contiguous and max(weight.shape[2:]) > 1
 

@@ -27,7 +27,7 @@ def is_integral(node: fx.Node) -> bool:
 
 
 def allocates(flow: Flow, node: fx.Node) -> bool:
-    """False for views, and for casts with nothing to do."""
+    """Whether `node` returns new memory. Views, and casts with nothing to do, do not."""
     return bool(storages(node) - flow.facts[node].reads)
 
 
@@ -113,5 +113,5 @@ def _spanned(tensor: Tensor) -> int:
 
 
 def _has_channels(tensor: Tensor) -> bool:
-    """Masks and statistics have one value for a whole row, unlike tables."""
+    """Whether it varies along a row, as tables do. Masks and statistics do not."""
     return tensor.ndim > 0 and (fingerprint(tensor.shape[-1]) != 1 or tensor.ndim > 4)

@@ -64,7 +64,7 @@ class Extraction:
 def translate(
     flow: Flow, region: Region, placement: Placement, pinned: set[sympy.Symbol]
 ) -> Extraction:
-    """The plan has numbers in place of the `pinned` sizes. Raises `Refusal`."""
+    """Translate a region, with numbers in place of the `pinned` sizes. Raises `Refusal`."""
     found = _translate(flow, region, placement, pinned)
     if tied := _tied_symbols(found):
         found = _translate(flow, region, placement, pinned | tied)
@@ -111,7 +111,7 @@ def _translate(
 
 
 def _tied_symbols(found: Extraction) -> set[sympy.Symbol]:
-    """Those that can have only one value, because a guard equates them with a pinned size."""
+    """The symbols that have only one value, because a guard equates them with a pinned size."""
     equal = []
     for value in found.plan.values:
         if value.op == "expand":

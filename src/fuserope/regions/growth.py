@@ -132,7 +132,7 @@ class _Growth:
         return not any(self._escapes(storage) for x in sources for storage in storages(x))
 
     def sibling_writes(self) -> None:
-        """V goes into its cache with K, wherever it is written between two attentions."""
+        """Take in the write of V with that of K, wherever it lies between two attentions."""
         writes = sorted(filter(self.info.is_cache_write, self.nodes))
         device = example(self.seeds[0].source).device
         for direction in ("prev", "next") if writes else ():
@@ -153,7 +153,7 @@ class _Growth:
     # Upstream
 
     def upstream(self) -> None:
-        """Later nodes come first, so that all the users of a value are decided before it is."""
+        """Take in the operands' work, latest first: a value's users are decided before it."""
         pending: dict[fx.Node, tuple[bool, int]] = {}
 
         def offer(node: fx.Node, activation: bool, depth: int) -> None:
@@ -219,7 +219,7 @@ class _Growth:
         return ours or not self._escapes(storage, *writers) or (activation and self._is_norm(node))
 
     def _is_reindexing(self, node: fx.Node) -> bool:
-        """A copy of one tensor that is larger than that tensor, such as `repeat_interleave`."""
+        """Whether it only copies or widens one tensor, as `repeat_interleave` does."""
         about, sources = self.info.of(node), self.info.sources(node)
         if len(sources) != 1 or self.flow.is_written(node):
             return False
@@ -237,7 +237,7 @@ class _Growth:
         return False
 
     def _pads_gradient(self, view: fx.Node) -> bool:
-        """The gradient of a slice of packed QKV would be written out at the packed size."""
+        """Whether it slices packed QKV, whose gradient would be written at the packed size."""
         tensors = tensors_of(view)
         needed = self.mode.grad and any(tensor.requires_grad for tensor in tensors)
         source = self.info.sources(view)[0]
@@ -249,7 +249,7 @@ def gathers(ops: frozenset[str]) -> bool:
 
 
 def _transposes_channels(view: fx.Node, node: fx.Node) -> bool:
-    """After `k.transpose(-1, -2)`, a store would no longer run along the channels."""
+    """Whether stores would no longer run along the channels, as after `k.transpose(-1, -2)`."""
     before, after = example(node), example(view)
     if not (
         isinstance(before, Tensor) and isinstance(after, Tensor) and before.dim() and after.dim()

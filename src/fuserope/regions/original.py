@@ -39,7 +39,7 @@ class Original:
         return self([x.detach() if getattr(x, "requires_grad", False) else x for x in args])
 
     def __call__(self, args: Sequence[Any], patches: Mapping[int, Tensor] = {}) -> list[Tensor]:
-        """Takes the op's arguments. The results in `patches` get those values once they exist."""
+        """Run on the op's arguments. The results in `patches` get those values once they exist."""
         known = dict(zip(self.given, args))
         patched = {node: patches[n] for n, node in enumerate(self.results) if n in patches}
         for mode, nodes in itertools.groupby(self.modes, self.modes.__getitem__):

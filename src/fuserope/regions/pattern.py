@@ -78,7 +78,7 @@ class Pattern(ABC):
 
     @abstractmethod
     def seeds(self) -> Iterable[Seed]:
-        """In the graph's order."""
+        """Find the pattern's seeds, in the graph's order."""
 
     @abstractmethod
     def describe(self, found: Extraction) -> Words: ...
@@ -102,7 +102,7 @@ class Pattern(ABC):
         return {symbol for x in rows for symbol in free_symbols(*x.shape[-1:])}
 
     def extract(self, seeds: Sequence[Seed], barred: Container[fx.Node]) -> Extraction:
-        """Raises `Refusal` to have a node dropped."""
+        """Grow, place and translate a region. Raises `Refusal` to have a node dropped."""
         region = self.region(seeds, barred)
         placement = place(self.info, region, waiting=self.waiting)
         found = translate(self.flow, region, placement, self.pinned(region, placement))

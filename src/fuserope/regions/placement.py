@@ -17,7 +17,7 @@ from fuserope.regions.region import Placement, Refusal, Region
 
 
 def place(info: GraphInfo, region: Region, *, waiting: bool = True) -> Placement:
-    """Raises `Refusal`.
+    """Find where the call of `region` goes, and what it returns. Raises `Refusal`.
 
     With `waiting`, the call goes after the region's last node, and users of its results wait for
     it. Otherwise they stay, and the call goes after the last node at which that is legal.
@@ -54,7 +54,7 @@ class _Placer:
         return Placement(self.anchor, tuple(exports), tuple(sorted(delayed)))
 
     def _check_inputs(self, owned: dict[Storage, fx.Node]) -> None:
-        """A view that stays outside cannot be an input if the call itself makes its memory."""
+        """Check that each input is ready in time, and is no view of memory that the call makes."""
         for node in self.region.nodes:
             if node > self.anchor and any(
                 x > self.anchor and x not in self.nodes for x in node.all_input_nodes

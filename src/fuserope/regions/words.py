@@ -23,7 +23,7 @@ _NORMS = {
 
 
 def stores(plan: Plan) -> str:
-    """Such as `2 × bf16[1, 32, s0, 128]`."""
+    """What the plan stores, in words such as `2 × bf16[1, 32, s0, 128]`."""
     items = [tensor_type(output.value.dtype, output.layout.shape) for output in plan.outputs]
     items += [
         f"{tensor_type(write.value.dtype, write.value.shape)} in place" for write in plan.writes

@@ -60,7 +60,7 @@ def picture(lines: Mapping[str, Line], names: Collection[str], fused: str = "") 
 
 
 def _connect(lines: Mapping[str, Line], members: list[Line]) -> list[_Box]:
-    """Each node sits as low as its users allow. An input is drawn again above each user."""
+    """Make the boxes. A node sits as low as its users allow, and an input above each user."""
     boxes: dict[str, _Box] = {}
     for line in members:
         row = max((boxes[name].row for name in line.inputs if name in boxes), default=0) + 1
@@ -133,7 +133,7 @@ def _node(box: _Box, fused: str) -> str:
 
 
 def _short_name(name: str) -> str:
-    """Dynamo spells a weight `l_self_modules_q_norm_parameters_weight_`."""
+    """Shorten a name like `l_self_modules_q_norm_parameters_weight_` to `q_norm.weight`."""
     if name.startswith("l_") and name.endswith("_"):
         name = name[2:-1].rpartition("_modules_")[2]
     return name.replace("_parameters_", ".").replace("_buffers_", ".")

@@ -105,7 +105,7 @@ def publish_late(miss: Missed) -> None:
 
 
 def publish_miss(miss: Missed) -> None:
-    """For what belongs to no graph."""
+    """Log a miss that belongs to no graph, and add it to the open reports."""
     log.info("%s at %s: %s", miss.reason, text.place(miss.location), miss.detail)
     with _LOCK:
         for recorder in _recorders:

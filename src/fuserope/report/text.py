@@ -53,7 +53,7 @@ class Group(Generic[R]):
 
     @property
     def modules(self) -> str:
-        """Such as `blocks.{0-18}.attn, last.attn`."""
+        """The records' modules, merged as in `blocks.{0-18}.attn, last.attn`."""
         families: dict[str, list[str]] = {}
         for path in dict.fromkeys(record.module for record in self.records):
             families.setdefault(_INDEX.sub("{}", path), []).append(path)

@@ -65,7 +65,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 
 def _copy_function(fn: Callable[..., Any], memo: dict[int, Any]) -> Callable[..., Any]:
-    """`deepcopy` copies modules and bound methods, but returns a function as it is."""
+    """Copy `fn` with the tensors and modules that it names. `deepcopy` shares a function."""
     state = copy.deepcopy(captured(fn), memo)
     if not state:
         return copy.deepcopy(fn, memo)

@@ -62,7 +62,7 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
 def first_difference(
     got: Observed, want: Observed, bitwise: bool, tolerance: float | None
 ) -> str | None:
-    """Results come first, then the rest in its order. None if the two runs agree."""
+    """Describe the first difference, looking at results first. None if the two runs agree."""
     if tolerance is None:
         tolerance = _tolerance(want)
     if extra := [name for name in got if name not in want and isinstance(got[name], Tensor)]:
@@ -88,7 +88,7 @@ def first_difference(
 
 
 def stride_difference(got: Observed, want: Observed) -> str | None:
-    """Includes axes of size 1, whose strides can decide which kernel a later op runs."""
+    """Describe the first difference in strides. Even an axis of size 1 can pick a later kernel."""
     for name, x in want.items():
         has_strides = isinstance(x, Tensor) and x.layout == torch.strided and x.numel()
         if has_strides and got[name].stride() != x.stride():
@@ -97,7 +97,7 @@ def stride_difference(got: Observed, want: Observed) -> str | None:
 
 
 def _tolerance(seen: Observed) -> float:
-    """That of the coarsest dtype in the call, whose roundings reach the finer results too."""
+    """The tolerance of the coarsest dtype in the call, whose roundings reach all results."""
     dtypes = {x.dtype.to_real() for x in seen.values() if isinstance(x, Tensor)}
     floats = [dtype for dtype in dtypes if dtype.is_floating_point]
     return max((TOLERANCES.get(dtype, torch.finfo(dtype).eps) for dtype in floats), default=0.0)

@@ -108,7 +108,7 @@ def _mul(out: Site, self: Any, other: Any) -> Value:
 
 
 def _times_unit(z: Value, unit: complex) -> Value:
-    """ATen multiplies by the zero of 1 or 1j too, which shows in infinities and signed zeros."""
+    """`z` times ±1 or ±1j. ATen multiplies by the zero too, which shows in infinities and -0."""
     a, b = values.components(z)
     real = pointwise("sub", values.times(a, unit.real), values.times(b, unit.imag))
     imaginary = pointwise("add", values.times(a, unit.imag), values.times(b, unit.real))
@@ -188,7 +188,7 @@ def _rsqrt(out: Site, self: Operand) -> Value:
 
 @rule(Kind.OTHER, "pow")
 def _pow(out: Site, self: Any, exponent: Any) -> Value:
-    """ATen has a kernel of its own for each of the common exponents."""
+    """A power, by the kernel that ATen has for its exponent."""
     if isinstance(self, Operand) and isinstance(exponent, (int, float)):
         if exponent == 1 and self.fake.dtype == out.fake.dtype:
             return self.value

@@ -15,7 +15,7 @@ MAX_WINDOW = 3
 
 
 def _on_image(out: Site, op: str, x: Operand, *others: Any) -> Value:
-    """`others` are tensors and numbers."""
+    """The library op `op` on the images `x`, with `others` that are tensors or numbers."""
     shape = x.value.shape
     if len(shape) < 3 or not isinstance(shape[1], int) or product(shape[2:]) == 1:
         raise Unsupported("it is not over images with a fixed number of channels")
@@ -35,7 +35,7 @@ def _group_norm(
 @rule(Kind.GLUE, "native_batch_norm", "cudnn_batch_norm")
 @rule(Kind.GLUE, "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
 def _batch_norm(out: Site, input: Operand, weight: Any, bias: Any, **given: Any) -> Value:
-    """In eval mode. InstanceNorm arrives as training on one image, with no running statistics."""
+    """BatchNorm in eval mode, or InstanceNorm: training on one image without running statistics."""
     eps, affine = given.get("eps", given.get("epsilon")), (weight or 1, bias or 0)
     running = [x for x in map(given.get, ("running_mean", "running_var")) if x]
     if not given.get("training"):

@@ -71,7 +71,7 @@ for _op in ("floor_divide", "remainder"):
 
 @rule(Kind.JOIN, "where")
 def _where(out: Site, condition: Operand, self: Operand, other: Operand) -> Value:
-    """A constant mask between two tensors is a way to join them, which costs no code."""
+    """A selection. With a constant mask it only joins two tensors, and costs no code."""
     mask = condition.read_constant() if self.fake.dim() and other.fake.dim() else None
     branches = [_operand(out, x, out.dtype) for x in (self, other)]
     if mask is None:

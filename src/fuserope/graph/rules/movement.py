@@ -107,7 +107,7 @@ def _split(out: Site, self: Operand, dim: int, **_: Any) -> list[Value]:
 
 @rule(Kind.VIEW, "as_strided")
 def _window(out: Site, self: Operand, **_: Any) -> Value:
-    """Serves recognition only: no guard fixes where an input starts in its memory."""
+    """`as_strided` as slices, for recognition only: no guard fixes an input's storage offset."""
     if self.fake.is_complex() or self.fake.dim() != out.fake.dim():
         raise Unsupported("it addresses memory directly")
     x, offset = (

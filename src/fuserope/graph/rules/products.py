@@ -34,7 +34,7 @@ def _bmm(out: Site, self: Operand, mat2: Operand) -> Value:
 def _convolution(
     out: Site, input: Operand, weight: Operand, bias: Operand | None, **settings: Any
 ) -> Value:
-    """Over each channel alone, and over no more than a window."""
+    """A depthwise 1-D convolution over at most `MAX_COLUMNS` columns."""
     shape, given = concrete(input.fake.shape), {k: concrete(v) for k, v in settings.items()}
     short = len(shape) == 3 and shape[2] <= MAX_COLUMNS and not given["padding"][0]
     depthwise = 1 < shape[1] == concrete(weight.fake.shape[0]) == given["groups"]

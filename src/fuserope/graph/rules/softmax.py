@@ -30,7 +30,7 @@ def _check_rows(x: Operand, dim: Any) -> None:
 
 
 def _along_rows(op: str, out: Site, dim: int, *operands: Operand) -> Value:
-    """ATen begins by making the operands contiguous."""
+    """The library op `op` along the last dimension. ATen first makes the operands contiguous."""
     for x in operands:
         _check_rows(x, dim)
         if x.offset != 0:
@@ -73,7 +73,7 @@ def _max(out: Site, self: Operand, dim: int | None = None, **_: Any) -> list[Val
 
 
 def _targets(out: Site, self: Operand, target: Operand, weight: Any, ignored: Any) -> list[Value]:
-    """As columns: each class, 0 in place of an ignored one, and whether it counts."""
+    """Two columns: each target's class, or 0 if it is ignored, and whether it counts."""
     if self.fake.dim() != 2 or weight or target.fake.dtype != torch.int64:
         raise Unsupported("it is not a loss of a matrix without class weights")
     column = values.reshape(target.value, (*target.value.shape, 1))
@@ -86,7 +86,7 @@ def _targets(out: Site, self: Operand, target: Operand, weight: Any, ignored: An
 def _nll_loss(
     out: Site, self: Operand, target: Operand, weight: Any, reduction: int, ignore_index: Any
 ) -> list[Value]:
-    """Also returns the number of targets that count, which the backward pass divides by."""
+    """The loss, and the number of targets that count, which the backward pass divides by."""
     classes, counted = _targets(out, self, target, weight, ignore_index)
     picked = values.take(self.value, 1, classes, wraps=False)
     if reduction == _NONE:
@@ -125,7 +125,7 @@ def _replaced(x: Value, dim: int, index: Value, new: Value) -> Value:
 
 @rule(Kind.GLUE | Kind.LOGIC, "scatter_add")
 def _scatter_add(out: Site, self: Operand, dim: int, index: Operand, src: Operand) -> Value:
-    """For one element of each row, as in the gradient of a gather."""
+    """`scatter_add` to one element of each row, as in the gradient of a gather."""
     x, dim = self.value, self.axis(dim)
     column = values.resized(x.shape, dim, 1)
     if not (index.value.shape == src.value.shape == column and out.fake.is_floating_point()):

@@ -42,7 +42,7 @@ def _rows(x: Operand, dims: list[int] | None, fixed: bool = True) -> tuple[Value
 
 
 def check_alignment(x: Operand) -> None:
-    """ATen's CUDA kernels read vectors. Where none can start, they add in another order."""
+    """Raises `Unsupported` if `x` may be misaligned on CUDA, where ATen adds in another order."""
     vector = max(4 * x.fake.itemsize, 16)
     if x.fake.is_cuda and not statically_known_true(x.offset % vector == 0):
         raise Unsupported(f"it reads a slice that may not start at a multiple of {vector} bytes")
@@ -113,7 +113,7 @@ def _vector_norm(out: Site, self: Operand, ord: Any, dim: list[int] | None, **_:
 
 
 def _norm(out: Site, op: str, x: Operand, shape: list[Any], eps: Any, *affine: Any) -> list[Value]:
-    """`affine` holds each optional parameter with the number that stands for its absence."""
+    """A norm and its statistics. `affine` pairs each optional parameter with its neutral value."""
     rows, strides = _rows(x, list(range(-len(shape), 0)))
     if rows.shape[-1] > MAX_WIDTH:
         raise Unsupported(f"it spans over {MAX_WIDTH} channels")

@@ -74,7 +74,7 @@ def _from_libdevice(name: str, interpreted: str = "") -> dict[str, str | Helper]
 
 
 def _extreme(name: str, sign: str) -> Arithmetic:
-    """NaN wins."""
+    """The entry of a maximum or a minimum that propagates NaN."""
 
     def reference(a: Tensor, b: Tensor | float) -> Tensor:
         return a.clamp_min(b) if sign == ">" else a.clamp_max(b)

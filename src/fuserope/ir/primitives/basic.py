@@ -29,7 +29,7 @@ def _lookup(elements: Elements, value: Value, at: Index) -> Expr:
 
 
 def _reduced(_: Invocation, value: Value, x: Tensor) -> Tensor:
-    """In any order."""
+    """The reference of a `reduce`, in whatever order ATen takes."""
     axes, combiner, _order = value.attrs
     if combiner in (Combiner.MAX, Combiner.MAX_OR_NAN):
         return x.amax(axes, keepdim=True)

@@ -180,7 +180,7 @@ def _complex_product(_: torch.dtype, *pairs: Tensor) -> Tensor:
 
 
 def _by_torch(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """An absent weight is the number 1, and an absent bias the number 0."""
+    """The reference of a norm. An absent weight is the number 1, and an absent bias 0."""
 
     def reference(_: torch.dtype, x: Tensor, *rest: Any) -> Tensor:
         parameters = (given if isinstance(given, Tensor) else None for given in rest[:-1])

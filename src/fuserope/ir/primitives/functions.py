@@ -74,14 +74,14 @@ def _silu_slope(gradient: Value, x: Value) -> Value:
 
 
 def _tanh_slope(_: int | None, gradient: Value, y: Value) -> Value:
-    """It computes in the operands' own dtype, so 16 bits round at each step."""
+    """`tanh_backward`. It computes in the operands' dtype, so 16 bits round at each step."""
     if y.dtype.itemsize == 2:
         return times(gradient, pointwise("sub", 1, times(y, y)))
     return times(gradient, pointwise("fma", pointwise("neg", y), y, 1))
 
 
 def _sum_of_products(variant: int, a: Value, b: Value | float, c: Value, d: Value) -> Value:
-    """The compiler may have contracted either."""
+    """`a * b + c * d`. `variant` says which product the compiler has contracted into an FMA."""
     return pointwise("fma", a, b, times(c, d)) if variant else pointwise("fma", c, d, times(a, b))
 
 
@@ -112,7 +112,7 @@ def _relu6_of_shifted(x: Value) -> Value:
 
 
 def _float8(dtype: torch.dtype, *ops: str) -> Library:
-    """Versions of torch differ in what they make of a number that is too large."""
+    """A conversion to float8, with a variant for each way that torch has treated an overflow."""
     return Library(
         formula=lambda variant, x: values.make(ops[variant or 0], (x,), (), x.shape, dtype),
         reference=lambda _, x: x.to(dtype),

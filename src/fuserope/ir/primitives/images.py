@@ -43,7 +43,7 @@ def _moments(order: Any, x: Value, groups: int, eps: Value) -> tuple[Value, Valu
 def _group_norm(
     choice: Any, x: Value, weight: Value, bias: Value, groups: Value, eps: Value
 ) -> Value:
-    """Versions of torch differ in whether they round the statistics to the dtype of `x`."""
+    """GroupNorm. The variant says whether the statistics are rounded to the dtype of `x`."""
     (order, variant), dtype, math = choice or (None, 0), x.dtype, opmath_dtype(x.dtype)
     x, weight, bias = (cast(y, math) for y in (x, weight, bias))
     eps = cast(values.filled(eps, (), dtype), math)
@@ -57,7 +57,7 @@ def _group_norm(
 
 
 def _normalised(variant: int | None, x: Value, mean: Value, scale: Value, *affine: Value) -> Value:
-    """The first two are the ways of ATen's kernels. cuDNN's source is closed."""
+    """`(x - mean) * scale * weight + bias`, as ATen (variants 0 and 1) or perhaps cuDNN does it."""
     weight, bias = (_per_channel(x, parameter) for parameter in affine)
     centred, factor = pointwise("sub", x, mean), times(scale, weight)
     ways = (
@@ -82,7 +82,7 @@ def _batch_norm(variant: int | None, x: Value, mean: Value, variance: Value, *re
 
 
 def _max_pool(_: Any, x: Value, *settings: Value) -> Value:
-    """The settings are a square window's size, stride and padding. The first maximum wins."""
+    """Max pooling with a square window's size, stride and padding. The first maximum wins."""
     size, stride, padding = (int(values.constant_of(setting)) for setting in settings)
     for dim in (2, 3) if padding else ():
         edge = values.full(float("-inf"), resized(x.shape, dim, padding), x.dtype)

@@ -29,7 +29,7 @@ def float8(x, DIGITS: tl.constexpr, BIAS: tl.constexpr, TOP: tl.constexpr):
 
 
 def _float8(dtype: torch.dtype, digits: int, bias: int, top: int) -> Logic:
-    """`top` is the code that a number gets which is too large."""
+    """The entry of a conversion to float8. `top` is the code for a number that is too large."""
     text = Helper(f"float8({{}}, {digits}, {bias}, {top})", _FLOAT8)
     return Logic(partial(Tensor.to, dtype=dtype), {"any": text})
 

@@ -29,7 +29,7 @@ def _exponentials(order: Any, x: Value) -> tuple[Value, Value, Value]:
 
 
 def _softmax(order: Any, x: Value) -> Value:
-    """A GPU's division has a slow path for 0, which is what every masked score comes to."""
+    """Softmax. It avoids dividing a masked score's 0, for which a GPU takes a slow path."""
     _, powers, total = _exponentials(order, x)
     quotient = pointwise("div", where("eq", powers, 0, 1, powers), total)
     return where("eq", powers, 0, times(total, 0.0), quotient)
@@ -54,7 +54,7 @@ def _log_softmax_slope(order: Any, gradient: Value, y: Value) -> Value:
 
 
 def _logsumexp(order: Any, x: Value) -> Value:
-    """ATen composes it of its own ops, so each step rounds to the dtype of `x`."""
+    """`logsumexp` as ATen composes it of other ops, each of which rounds to the dtype of `x`."""
 
     def function(op: str, y: Value) -> Value:
         return cast(pointwise(op, cast(y, math)), x.dtype)
@@ -80,7 +80,7 @@ def _argmax(_: Any, x: Value) -> Value:
 
 
 def _nll_loss(order: Any, picked: Value, counted: Value, mean: Value) -> Value:
-    """Over each target's log-probability. `counted` is positive where it is not ignored."""
+    """The loss of the targets' log-probabilities. `counted` is positive where one counts."""
     total = reduce(where("gt", counted, 0, pointwise("neg", picked), 0), Combiner.SUM, order)
     count = reduce(where("gt", counted, 0, 1, 0), Combiner.SUM, order)
     return pointwise("div", total, count) if values.constant_of(mean) else total

@@ -37,7 +37,7 @@ def _converted(step: str, text: str, dtype: torch.dtype) -> str:
 
 
 def _check_reads(group: Sequence[Assignment], written: set[int]) -> None:
-    """A loop that stores may read, of a written tensor, only the elements that it is storing."""
+    """Raises `Unsupported` if a loop reads other elements of a tensor than those it stores."""
     terms = toposort((a.value for a in group), lambda x: x.args if _has_lanes(x) else ())
     loads = {x for x in terms if x.op == "load" and x.attrs.slot in written and _has_lanes(x)}
     if not loads <= {assignment.place for assignment in group}:
@@ -81,7 +81,7 @@ class LoopPrinter:
                     self._store(group)
 
     def _pointwise(self, variables: Sequence[Var], group: Sequence[Assignment]) -> None:
-        """The last variable is the vector loop's even if it is dynamic, or the only one."""
+        """Print plain loops. The last is the vector loop, even if it is dynamic or the only one."""
         with ExitStack() as stack:
             if len(variables) == 1:
                 stack.enter_context(self._loops(variables, "for simd nowait"))
@@ -91,7 +91,7 @@ class LoopPrinter:
             self._store(group)
 
     def _shared_loops(self, rows: Sequence[Var]) -> AbstractContextManager[None]:
-        """Loops whose turns are divided among the threads."""
+        """Open loops whose iterations are divided among the threads."""
         return self._loops(rows or [Var("row", 1)], f"for collapse({len(rows) or 1}) nowait")
 
     @contextmanager
@@ -107,7 +107,7 @@ class LoopPrinter:
 
     @contextmanager
     def _vectorised(self, variables: Sequence[Var], needed: Sequence[Expr]) -> Iterator[None]:
-        """Loops whose last is a vector loop. What does not vary in it is computed before it."""
+        """Open loops whose last is a vector loop, and hoist what does not vary in it."""
         with self._loops(variables[:-1]):
             for term in self._unknown(needed):
                 if term.vars.isdisjoint(variables[-1:]):
@@ -164,7 +164,7 @@ class LoopPrinter:
             self.code.line(f"{self._element(place)} = {_converted('store', value, place.dtype)};")
 
     def _pairs(self, accesses: Iterable[Expr]) -> dict[Expr, Expr]:
-        """Neighbours in bfloat16 are one 32-bit word, which needs no shuffle to take apart."""
+        """Pair up neighbours in bfloat16: as one 32-bit word, they come apart with no shuffle."""
         narrow = [x for x in accesses if x.dtype == torch.bfloat16 and sys.byteorder == "little"]
         free, pairs = {(x.attrs.slot, self._address(x)): x for x in narrow}, {}
         for slot, address in list(free):

@@ -53,7 +53,7 @@ class AccessPrinter:
         return self.pick(tile, run.lanes.width, run.interleaving, phase)
 
     def store(self, stores: Sequence[tuple[Expr, Lanes, str]]) -> None:
-        """Each is the place, its lanes, and the code of its value."""
+        """Print the stores, each given as its place, its lanes and the code of its value."""
         runs: dict[Access, dict[int, tuple[Access, str]]] = defaultdict(dict)
         for place, lanes, value in stores:
             access = self._access(place, lanes)
@@ -69,7 +69,7 @@ class AccessPrinter:
                 self.code.line(f"tl.store({self._operands(access, value)})")
 
     def assert_indices(self) -> None:
-        """After the stores: fail on the device if an index was out of range, as ATen does."""
+        """Print assertions that the indices read so far were in range, as ATen has them."""
         for condition in self._in_range:
             if self.interpreted:  # it skips `device_assert`
                 self.code.line(f'assert tl.min(({condition}).to(tl.int32)), "{_OUT_OF_RANGE}"')
@@ -95,7 +95,7 @@ class AccessPrinter:
         return conditions
 
     def live_rows(self, tile: str) -> str:
-        """With zeros in the padding."""
+        """`tile` with zeros in the rows that are padding."""
         return f"tl.where({' & '.join(self.row_masks)}, {tile}, 0.0)" if self.row_masks else tile
 
     def broadcast(self, tile: str, width: int) -> str:
@@ -139,7 +139,7 @@ class AccessPrinter:
         return ", ".join([pointers, *([value] if value else []), *mask])
 
     def _offset(self, access: Access) -> tuple[str, list[str]]:
-        """With the conditions under which the indices that it reads are in range."""
+        """The code of the offset, and the conditions that its run-time indices are in range."""
         code, offsets, masks = self.code, [], []
         for var, step in sorted(access.address.terms, key=self._printing_order):
             if var.source:

@@ -115,7 +115,7 @@ class TritonArithmetic:
         return self.rounded(self._from_entry(op, widened, torch.float32), torch.float32, dtype)
 
     def _packs(self, dtype: torch.dtype) -> bool:
-        """Rounding each step through float32 would make rotate-half compute-bound."""
+        """Whether the GPU has paired 16-bit arithmetic, without which RoPE is compute-bound."""
         needed = 90 if dtype == torch.bfloat16 else 60
         return self.target.backend == "cuda" and int(self.target.arch) >= needed
 

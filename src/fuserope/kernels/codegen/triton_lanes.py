@@ -55,7 +55,7 @@ class LanePrinter:
         return self.memory.pick(tile, picked, term.attrs.width // picked, term.attrs.part)
 
     def _single(self, term: Expr, tile: str) -> str:
-        """For the largest of some integers, a warp needs one instruction."""
+        """The number that all lanes hold, as an integer maximum: one instruction for a warp."""
         back = f".to({type_name(term.dtype)}, bitcast=True)"
         return self._maximum(_bits(tile, term.dtype), back, term.dtype)
 
@@ -63,7 +63,7 @@ class LanePrinter:
         return self._maximum(tile, "", term.dtype)
 
     def _maximum(self, tile: str, cast: str, dtype: torch.dtype) -> str:
-        """Of one row it is a scalar, which has no layout to force on the tiles that it meets."""
+        """Each row's maximum. For one row it is a scalar, which forces no layout on other tiles."""
         if self.memory.height > 1:
             return f"tl.max({tile}, 1){cast}[:, None]"
         return f"tl.full((1, 1), tl.max(tl.max({tile}, 1), 0){cast}, {type_name(dtype)})"

@@ -18,7 +18,7 @@ class MatrixPrinter(SectionPrinter):
     column: Var | None = None
 
     def section(self, section: Section, height: int, program: str, together: int = 1) -> None:
-        """A small batch is bound by latency, so the order matters.
+        """Print the section in an order that hides latency, which bounds a small batch.
 
         First all loads, then what can be computed while the state is on its way, then the new
         state and its store, and last the output.
@@ -54,7 +54,7 @@ class MatrixPrinter(SectionPrinter):
         memory.assert_indices()
 
     def _text(self, term: Expr) -> str:
-        """What all columns share is one row high."""
+        """The code of `term`. One that all columns share is a tile of one row."""
         memory = self.memory
         if not self.column or self.column in term.vars | term.binds:
             return super()._text(term)
@@ -68,7 +68,7 @@ class MatrixPrinter(SectionPrinter):
         return text
 
     def _operand(self, term: Expr, width: int) -> str:
-        """A vector meets a matrix through one dimension."""
+        """`term` for an op on a matrix. A vector is flattened first, and so loses its layout."""
         if not self.column:
             return super()._operand(term, width)
         tile, height = self.term(term), self.memory.height

@@ -21,7 +21,7 @@ from fuserope.kernels.target import Target
 
 
 def lane_width(term: Expr) -> int:
-    """Of the lanes that `term` varies along. 0 if there are none."""
+    """The width of the lanes that `term` varies along. 0 if there are none."""
     return max((lanes.width for lanes in map(lanes_of, term.vars) if lanes), default=0)
 
 
@@ -54,7 +54,7 @@ class SectionPrinter:
         self.copies: dict[Expr, int] = {}
 
     def section(self, section: Section, height: int, program: str, together: int = 1) -> None:
-        """The number of programs that run it is a multiple of `together`."""
+        """Print `section`, which a multiple of `together` programs will run."""
         self.memory.height, self.memory.row_masks = height, []
         self.stored = {assignment.value for assignment in section.assignments}
         self._walk(section.rows, f"{program} * {height}", height, together)
@@ -130,7 +130,7 @@ class SectionPrinter:
         return arithmetic.operation(op, args, dtype)
 
     def _note_copies(self, term: Expr) -> None:
-        """In how many lanes a value without lanes of its own is held. Folds make it more than 1."""
+        """Record how many lanes hold a value that has no lanes of its own. Folds make it over 1."""
         if term.op in LANE_OPS:
             self.copies[term] = term.attrs.result_width
         else:
@@ -141,7 +141,7 @@ class SectionPrinter:
         return max((self.copies[arg] for arg in term.args), default=1)
 
     def _operand(self, term: Expr, width: int) -> str:
-        """`term`, ready to meet a tile of `width` lanes."""
+        """The code of `term`, in a shape that broadcasts to a tile of `width` lanes."""
         tile, copies, height = self.term(term), self.copies[term], self.memory.height
         if copies > width:
             one = f"tl.max(tl.reshape({tile}, ({height}, {width}, {copies // width})), 2)"

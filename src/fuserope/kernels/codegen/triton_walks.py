@@ -28,7 +28,7 @@ class _WalkAccesses(AccessPrinter):
         """How far the current tile lies from the start of each walk that has several."""
 
     def size(self, size: Size) -> str:
-        """Triton loads vectors only where it can prove alignment, so that becomes an assumption."""
+        """The code of `size`, assumed to stay a multiple of 8 if it is, so that loads vectorise."""
         if isinstance(size, int) or quotient(size, _VECTOR) is not None:
             return self.code.size(size)
         rounded = normal(_VECTOR * floor_divide(size, _VECTOR))
@@ -81,7 +81,7 @@ class _WalkAccesses(AccessPrinter):
         return self.code.let("at", " + ".join(sorted(parts) + tile)), sorted(checks)
 
     def _digits(self, walk: Walk, steps: list[Size]) -> Iterator[str]:
-        """Variables that follow each other in memory are one digit."""
+        """The terms of an offset along `walk`. Variables that are contiguous share one."""
         end = len(steps)
         for start in reversed(range(end)):
             if start and normal(steps[start] * walk.extents[start] - steps[start - 1]) == 0:
@@ -140,7 +140,7 @@ class WalkPrinter(SectionPrinter):
 
     @contextmanager
     def _loop(self, walk: Walk, terms: list[Expr]) -> Iterator[None]:
-        """First prints what `terms` need that is the same in every turn."""
+        """Open a loop over `walk`, after printing the loop-invariant parts of `terms`."""
         code, memory = self.code, self.memory
 
         def varies(term: Expr) -> bool:

@@ -55,7 +55,7 @@ _exact_shapes: LruCache[bool] = LruCache(1024)
 
 
 def _run(x: Tensor, weight: Tensor, bias: None, *settings: Any) -> Tensor:
-    """For sizes that were not known when the graph was compiled."""
+    """Convolve channels-last if that is exact for these sizes, unknown when compiling."""
     key = layout(x), layout(weight), repr(settings), repr(conditions.settings(x.device))
     if (exact := _exact_shapes.get(key)) is None:
         contiguous = [y.as_strided(y.shape, dense_strides(tuple(y.shape))) for y in (x, weight)]

@@ -23,7 +23,7 @@ HOT_CALLS = 1000
 
 
 def state(calls: int) -> Hashable:
-    """What can change between calls and needs other code. ATen's threads cut rows, for example."""
+    """A key of what can change between calls and needs other code, such as the thread count."""
     return torch.get_num_threads(), _flushes_denormals(), calls >= HOT_CALLS
 
 
@@ -35,7 +35,7 @@ def wants_loops(plan: Plan, hints: Hints, device: torch.device, calls: int) -> b
 
 
 def lower_to_loops(plan: Plan, sizes: Sequence[int], device: torch.device) -> Lowered:
-    """Raises `Unsupported`, also if the loops would write about as much as PyTorch ops do."""
+    """Lower `plan` to C++. Raises `Unsupported`, also if that would save no pass over memory."""
     if any(value.dtype not in STORED for value in plan.results):
         raise Unsupported("C++ loops cannot store its results")
     lowered, hints = lower_exactly(plan, sizes, device), Hints(sizes)
@@ -48,7 +48,7 @@ def lower_to_loops(plan: Plan, sizes: Sequence[int], device: torch.device) -> Lo
 
 
 def _flushes_denormals() -> bool:
-    """`torch.set_flush_denormal` holds for one thread, so it matters which gets an element."""
+    """Whether `torch.set_flush_denormal` is on. It holds only for this thread."""
     return sys.float_info.min / 2 == 0
 
 

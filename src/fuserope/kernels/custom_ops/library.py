@@ -26,5 +26,5 @@ def define(name: str, schema: str, run: Callable, fake: Callable, *tags: torch.T
 
 
 def short_name(op: Any) -> str:
-    """Without the namespace."""
+    """The name of `op` without its namespace."""
     return str(op.name().partition("::")[2])

@@ -91,7 +91,7 @@ class Runner:
         return packed([args[0].new_empty_strided(n, s, dtype=t) for n, s, t in layouts])
 
     def bind(self, args: Sequence[Any]) -> Binding:
-        """Raises `ValueError` for a tensor of another shape, dtype or device than planned."""
+        """How to run on `args`. Raises `ValueError` for an unplanned shape, dtype or device."""
         count = len(self.plan.inputs)
         key = *map(conditions.layout, args[:count]), *args[count + self.plan.numbers :]
         if self.plan.device == "cpu":
@@ -174,7 +174,7 @@ class Runner:
         return Binding(Reference(self.plan))
 
     def _build_loops(self, plan: Plan, at: Operands) -> Variant | None:
-        """None if C++ loops cannot be had, or differ from the original nodes."""
+        """The variant with C++ loops. None if there are none, or they differ from the original."""
         try:
             lowered = cpu_loops.lower_to_loops(plan, at.sizes, at.device)
             bind = Executable(plan, lowered, at.device).bind

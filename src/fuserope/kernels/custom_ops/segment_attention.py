@@ -46,7 +46,7 @@ def _run(
 
 
 def _batches(sizes: list[int]) -> list[tuple[int, int]]:
-    """Each is a number of segments and their length. Powers of two keep the shapes few."""
+    """Group the segments as (count, length). Counts are powers of two, to keep the shapes few."""
     runs = ((len(list(run)), size) for size, run in itertools.groupby(sizes))
     return [
         (1 << bit, size)
@@ -74,7 +74,7 @@ def _as_batch(attend: partial[Tensor], operands: list[Tensor], count: int) -> Te
 
 
 def _batch_is_exact(attend: partial[Tensor], operands: list[Tensor], count: int) -> bool:
-    """Checked once for each layout, unless it is too small to show another order of summation."""
+    """Whether one batched call has eager's bits. False for a layout too small to tell."""
     q = operands[0]
     elements = ENOUGH_NARROWED if q.itemsize == 2 else ENOUGH
     if is_capturing() or q.numel() * MAX_DRAWS < elements:

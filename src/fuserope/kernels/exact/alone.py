@@ -52,7 +52,7 @@ def _has_tail(value: Value, device: torch.device) -> bool:
 def _shape(
     value: Value, arg: Value, rows: int, hints: Hints, device: torch.device
 ) -> tuple[Shape, Shape | None]:
-    """For one operand, with the order of its axes in memory."""
+    """The probe's shape for one operand, and the order of its axes in memory."""
     real, is_parameter = hints.of_all(arg.shape), len(arg.shape) < len(value.args[0].shape)
     if value.op in images.ENTRIES:
         shape = _image(value, rows, hints)

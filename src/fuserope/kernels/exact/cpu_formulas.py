@@ -27,7 +27,7 @@ COMPLEX_VECTOR = 8
 
 
 def cpu_candidates(value: Value, hints: Hints) -> list[Any]:
-    """For these sizes, and the current number of threads."""
+    """The formulas that might be ATen's at these sizes, with the current number of threads."""
     if value.op in (*formulas.SUMS, "mean"):
         return _orders(value, hints)
     if value.op == "complex_mul":
@@ -42,7 +42,7 @@ def reads_other_dtypes(value: Value) -> bool:
 
 
 def _orders(value: Value, hints: Hints) -> list[Cascade]:
-    """`SumKernel.cpp`. Threads never share a row, and take columns in runs of 128 bytes."""
+    """The orders of `SumKernel.cpp`. Threads never share a row, and take 128 bytes of columns."""
     (x,), (strides,) = value.args, value.attrs
     if x.dtype.itemsize == 2 or not isinstance(x.shape[-1], int) or x.shape[-1] > MAX_ROW:
         return []
@@ -55,7 +55,7 @@ def _orders(value: Value, hints: Hints) -> list[Cascade]:
 
 
 def _tails(value: Value, hints: Hints) -> list[Tail]:
-    """None if the runs that ATen's loop gets end anywhere but at whole vectors or at the rows."""
+    """The possible tails of a complex product, if ATen's runs end at whole vectors or at rows."""
     *rows, width, _ = value.shape
     outer = [hints.of_all(tuple(x)) for size, *x in zip(rows, *value.attrs) if size != 1]
     adjacent = all(strides[-2] == 2 for strides in value.attrs) and not any(2 in x for x in outer)

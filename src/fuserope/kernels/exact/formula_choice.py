@@ -46,7 +46,7 @@ def lower_unchecked(plan: Plan, sizes: Sequence[int], target: Target) -> Lowered
 
 
 def regime(plan: Plan, hints: Hints, device: torch.device) -> Hashable:
-    """Equal for two sets of sizes at which ATen picks the same kernels."""
+    """A key that is equal for two sets of sizes at which ATen picks the same kernels."""
     sized = (x for x in plan.values if x.op in (*formulas.REDUCTIONS, "depthwise", "complex_mul"))
     found = tuple(tuple(candidates(value, hints, device)) for value in sized)
     by_cudnn = any(x.op == "batch_norm" and x.args[3].dtype == torch.float32 for x in plan.values)
@@ -54,7 +54,7 @@ def regime(plan: Plan, hints: Hints, device: torch.device) -> Hashable:
 
 
 def _sums_misaligned_rows(value: Value, misaligned: Set[int]) -> bool:
-    """ATen then adds in another order."""
+    """Whether it reduces a misaligned input, which ATen adds in another order."""
     slots = {x.attrs.slot for x in map(viewed, value.args) if x.op == "input"}
     return value.op in formulas.REDUCTIONS and not slots.isdisjoint(misaligned)
 
@@ -62,7 +62,7 @@ def _sums_misaligned_rows(value: Value, misaligned: Set[int]) -> bool:
 def _lower(
     plan: Plan, sizes: Sequence[int], choose: Callable[[Value], Any], target: Target
 ) -> Lowered:
-    """Leaves the sums to ATen if the plan's pieces cut across its order."""
+    """Lower with the choices of `choose`, but leave sums to ATen if the pieces cut across them."""
     choices = {value: choose(value) for value in plan.values if formulas.is_library(value)}
     if target.backend == "cpp":
         choices |= dict.fromkeys(filter(reads_other_dtypes, plan.values), BY_ATEN)

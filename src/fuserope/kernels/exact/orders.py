@@ -21,7 +21,7 @@ FULL_GRID = 1024
 
 
 def aten_order(value: Value, rows: int, hints: Hints = _NO_SIZES) -> Order | None:
-    """For `rows` rows, or matrices. None where ATen takes a path not modelled here."""
+    """ATen's order for `rows` rows, or matrices. None where it takes a path not modelled here."""
     op, shape, dtype = value.op, hints.of_all(value.args[0].shape), value.args[0].dtype
     if op in NORMS:
         return _norm_order(shape[-1], dtype)
@@ -42,7 +42,7 @@ def aten_order(value: Value, rows: int, hints: Hints = _NO_SIZES) -> Order | Non
 
 
 def _general_order(value: Value, rows: int, hints: Hints) -> Order | None:
-    """Of the kernel behind `sum`, `mean` and their like."""
+    """The order of the kernel behind `sum`, `mean` and their like."""
     x, op, (strides,) = value.args[0], value.op, value.attrs
     width = hints.of(x.shape[-1])
     # A mean multiplies by float(rows) / float(rows * width), which is 1 / width only while exact.
@@ -64,7 +64,7 @@ def _general_order(value: Value, rows: int, hints: Hints) -> Order | None:
 
 
 def columns(value: Value, hints: Hints) -> int:
-    """If a statistic runs down the columns of dense matrices, how many one has. Otherwise 1."""
+    """The number of columns, if a statistic runs down those of dense matrices. Otherwise 1."""
     if value.op not in (*SUMS, "mean", "norm2", *MOMENTS):
         return 1
     x, (strides,) = value.args[0], value.attrs
@@ -74,7 +74,7 @@ def columns(value: Value, hints: Hints) -> int:
 
 
 def _column_order(height: int, matrices: int, width: int) -> Order | None:
-    """`Reduce.cuh`: a thread sums up to four columns, and few threads share one."""
+    """The order of `Reduce.cuh` down columns: a thread sums up to four, and few share one."""
     together = math.gcd(width, 4)
     across = min(_last_power_of_two(matrices * width // together), WARP)
     threads = min(_last_power_of_two(height), 512 // together // across)
@@ -84,7 +84,7 @@ def _column_order(height: int, matrices: int, width: int) -> Order | None:
 
 
 def _rows_are_aligned(value: Value, vector: int) -> bool:
-    """Given that the first one is. A launch checks that, but only to 16 bytes."""
+    """Whether every row starts at a vector if the first does. A launch checks only 16 bytes."""
     rows = value.args[0]
     if value.op == "logsumexp":  # it sums a new tensor
         return True
@@ -99,18 +99,18 @@ def _halving(threads: int) -> tuple[int, ...]:
 
 
 def _by_warps(threads: int) -> tuple[int, ...]:
-    """Each warp folds on its own, and then the warps do."""
+    """The distances at which each warp folds on its own, and then the warps do."""
     return _halving(min(threads, WARP)) + tuple(d for d in _halving(threads) if d >= WARP)
 
 
 def _in_a_warp(width: int) -> Order:
-    """`PersistentSoftmax.cuh`."""
+    """The order of `PersistentSoftmax.cuh`, in which one warp holds a row."""
     threads = min(next_power_of_two(width), WARP)
     return Order(threads, 1, True, _halving(threads))
 
 
 def _in_a_block(width: int, itemsize: int, threads: int) -> Order:
-    """`SoftMax.cu`: the loop is a simpler one for a row that fits into shared memory."""
+    """The order of `SoftMax.cu`, whose loop is simpler for a row that fits into shared memory."""
     vector = 16 // itemsize
     order = Order(threads, vector, True, _by_warps(threads))
     if width % vector == 0 and width < _SHARED_MEMORY // itemsize - threads // WARP * 4 // itemsize:
@@ -135,7 +135,7 @@ def _slope_order(width: int, itemsize: int) -> Order:
 
 
 def _norm_order(width: int, dtype: torch.dtype) -> Order | None:
-    """`layer_norm_kernel.cu`: four warps fold on their own, and then together."""
+    """The order of `layer_norm_kernel.cu`: four warps fold on their own, and then together."""
     if width % 4 or dtype == torch.float64:
         return None
     threads = min(next_power_of_two(width // 4), 4 * WARP)
@@ -143,7 +143,7 @@ def _norm_order(width: int, dtype: torch.dtype) -> Order | None:
 
 
 def _reduction_order(width: int, rows: int, vector: int) -> Order | None:
-    """`Reduce.cuh`: a block of 512 threads is shared between the row and its neighbours."""
+    """The order of `Reduce.cuh`: 512 threads are shared between the row and its neighbours."""
     if width < VECTORISED_WIDTH:
         vector = 1
     across = min(_last_power_of_two(width // vector), 512)

@@ -48,7 +48,7 @@ def row_count(value: Value, hints: Hints) -> int:
 
 
 def _orders(value: Value, rows: int, hints: Hints) -> list[Any]:
-    """With the number of a variant, for a reduction that has several."""
+    """ATen's order for a reduction, paired with each variant if it has several."""
     if value.op == "argmax":  # any order will do
         return [0]
     order, variants = aten_order(value, rows, hints), formulas.ENTRIES[value.op].variants
@@ -122,7 +122,7 @@ class Probe:
 
 
 def _is_atens_own(convolution: Value, hints: Hints, device: torch.device) -> bool:
-    """cuDNN picks its kernel by shape, so a probe at another shape would prove nothing."""
+    """Whether ATen runs it itself. cuDNN picks its kernel by shape, so no probe could tell."""
     x, weight = (
         torch.empty_strided(
             *map(hints.of_all, (arg.shape, strides)), dtype=arg.dtype, device=device
@@ -133,7 +133,7 @@ def _is_atens_own(convolution: Value, hints: Hints, device: torch.device) -> boo
 
 
 def _tie(rows: Tensor) -> None:
-    """Zeros of both signs become the largest numbers, and a few rows get a NaN."""
+    """Make zeros of both signs the largest numbers of `rows`, and give a few rows a NaN."""
     rows.copy_(torch.where(rows.abs() > 0.5, rows * 0, -1))
     rows[::8, -1] = torch.nan
 
@@ -147,7 +147,7 @@ def _spread_out(x: Tensor) -> None:
 
 
 def _near_ties(plan: Plan, rows: Tensor, rest: Sequence[Tensor]) -> Tensor:
-    """Raises a few elements of each row, as far as ATen's first result for the row stays equal."""
+    """Increase a few elements of each row, as far as ATen's first result for it stays equal."""
     rows = rows.clone()
     first = rows if rows.dim() == 2 else rows[:, 0]
     knobs = first.view(torch.int16)[:, 1 : 1 + _KNOBS].zero_()

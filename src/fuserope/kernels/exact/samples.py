@@ -30,7 +30,7 @@ def random_numbers(count: int, dtype: torch.dtype, generator: torch.Generator, s
 
 
 def noise_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
-    """With the strides and the alignment of each. Integers and masks are copied."""
+    """Random tensors with the strides and alignment of these. Integers and masks are copied."""
     generator = torch.Generator(tensors[0].device).manual_seed(seed)
 
     def noise(x: Tensor) -> Tensor:

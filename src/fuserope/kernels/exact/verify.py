@@ -70,7 +70,7 @@ def known_verdict(conditions: Conditions, persist: bool = True) -> str | None:
 
 
 def stable_text(subject: object) -> str:
-    """Its `repr` without addresses, which is equal in every process."""
+    """The `repr` of `subject` without addresses, which is equal in every process."""
     return re.sub(" at 0x[0-9a-f]+", "", repr(subject))
 
 

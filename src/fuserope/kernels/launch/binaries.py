@@ -44,7 +44,7 @@ class Kernel:
     """Arguments that are compiled in. A launch omits those that follow all of `signature`."""
 
     def compile(self, target: Target) -> Any:
-        """Needs no GPU."""
+        """Compile for `target`, which needs no GPU."""
         settings = self.signature, self.aligned, self.constants, self.warps
         return worker.build(self.function, *settings, target.backend, target.arch)
 
@@ -105,7 +105,7 @@ class Kernel:
 
 
 def _loaded(compiled: Any, device: int) -> Any:
-    """Triton unloads a binary when its object dies, though a captured graph may still launch it."""
+    """Load the binary for good. Triton would unload it while a CUDA graph may still launch it."""
     kept = _LOADED.setdefault((compiled.hash, device), compiled)
     kept[1, 1, 1]  # loads the binary
     return kept

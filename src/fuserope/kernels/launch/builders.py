@@ -26,12 +26,12 @@ MAX_SECONDS = 60
 
 
 def has_threads() -> bool:
-    """Python's pools take no work once the main thread has ended, though a server may go on."""
+    """Whether Python's pools still take work. They stop with the main thread; a server may not."""
     return threading.main_thread().is_alive()
 
 
 def _can_spawn() -> bool:
-    """In a frozen app, or a program that embeds Python, `sys.executable` is that program."""
+    """Whether `sys.executable` can run a worker. In a frozen or embedding app it cannot."""
     is_python = Path(sys.executable or "").name.lower().startswith("python")
     return is_python and not getattr(sys, "frozen", False) and Path(worker.__file__).is_file()
 
@@ -55,7 +55,7 @@ class Builders(ExitStack):
         self.callback(self._stop)
 
     def start(self, program: Program, target: Target) -> Future[None]:
-        """The future ends when the kernel is in the cache, or the pool has given up on it."""
+        """Start a build. Its future ends when the kernel is cached, or the pool has given up."""
         if program.source not in self._builds:
             signature, aligned = signature_of(program)
             settings = signature, sorted(aligned), dict[str, int](), program.warps

@@ -89,7 +89,7 @@ class Executable:
 
 
 def _as_buffer(tensor: Tensor) -> Tensor:
-    """Triton's interpreter takes tensors, not addresses."""
+    """`tensor` as Triton's interpreter takes it, in the place of an address."""
     return as_bits(torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach())
 
 
@@ -98,7 +98,7 @@ def _own_allocations(lowered: Lowered) -> list[int]:
 
 
 def _source(plan: Plan, lowered: Lowered) -> str:
-    """Inputs are `x`, ATen's results `a`, tables `t` and new buffers `y`."""
+    """The code of `bind`. Inputs are `x`, ATen's results `a`, tables `t` and new buffers `y`."""
 
     def names(stem: str, count: int) -> list[str]:
         return [f"{stem}{n}" for n in range(count)]
@@ -120,7 +120,7 @@ def _source(plan: Plan, lowered: Lowered) -> str:
 
 
 def _overlap(plan: Plan) -> str:
-    """Kernels assume that no other input overlaps one that they write. No guard ensures it."""
+    """Code that tests whether a written input overlaps another. Kernels assume that none does."""
     at = "x{}.data_ptr()" if interpreting() else "x{}"
     pairs = ((a, b) for a in plan.written for b in range(len(plan.inputs)) if a != b)
     tests = (f"-length{a} < {at.format(a)} - {at.format(b)} < length{b}" for a, b in pairs)

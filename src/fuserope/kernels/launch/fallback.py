@@ -18,7 +18,7 @@ class Fallback:
         self.broken = False
 
     def run(self, kernels: Callable[..., T], reference: Callable[..., T], *args: Any) -> T:
-        """Both take `args`. The kernels must have written to none of them when they raise."""
+        """Call `kernels` or else `reference`. Kernels that raise must not have written."""
         if self.broken:
             return reference(*args)
         try:

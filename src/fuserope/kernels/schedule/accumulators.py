@@ -60,7 +60,7 @@ class _Welford(Accumulator):
         return expr.add(mean, expr.div(delta, count))
 
     def merged(self, lower: State, upper: State) -> State:
-        """No lower partner has fewer elements than its upper one."""
+        """Merge two states, of which `lower` has at least as many elements as `upper`."""
         delta, count = expr.sub(upper[0], lower[0]), expr.add(lower[2], upper[2])
         share, spread = expr.div(upper[2], count), expr.mul(expr.mul(delta, delta), lower[2])
         squares = expr.fma(spread, share, expr.add(lower[1], upper[1]))

@@ -25,7 +25,7 @@ class Lanes:
 
     @staticmethod
     def of(variables: Sequence[Var], least: int = 1) -> Lanes:
-        """With at least `least` columns, unless there are no variables."""
+        """The lanes of `variables`, with at least `least` columns unless there are none."""
         extents = tuple(var.extent for var in variables)
         return Lanes(
             extents, max(math.prod(map(next_power_of_two, extents)), least if extents else 1)

@@ -80,7 +80,7 @@ class WalkEvaluator(Evaluator):
         self.tile_for = tile_for
 
     def walk(self, extents: Shape, least: int = 1, stop: Size = None) -> Walk:
-        """Along the columns, in tiles of at least `least` positions."""
+        """A walk along the columns, in tiles of at least `least` positions."""
         length = product(extents) if stop is None else stop
         tile = max(self.tile_for(length), least)
         tiles = 1 if self.hints.less(length, tile + 1) else ceil_divide(length, tile)

@@ -48,7 +48,7 @@ class Piece:
 def pieces_of(
     store: Write, layouts: Sequence[Layout], evaluator: Evaluator, walks: bool
 ) -> list[Piece]:
-    """Unless `walks`, every piece gets lanes."""
+    """Cut `store` into pieces. Each gets lanes, or with `walks` perhaps a tile on walks."""
     hints, layout = evaluator.hints, layouts[store.slot]
 
     def classify(box: Box) -> Piece | None:
@@ -117,7 +117,7 @@ def in_runs(piece: Piece, run: int = MAX_RUN) -> list[Piece]:
 
 
 def walking_order(piece: Piece, hints: Hints) -> list[Var]:
-    """The longest axis is outermost, whatever the layout.
+    """The order of the rows of `piece`: the longest axis is outermost, whatever the layout.
 
     The programs that run at one time then cover all heads of some tokens. They share the rows of
     a table, and touch long runs of memory on both sides of a transposition.
@@ -128,7 +128,7 @@ def walking_order(piece: Piece, hints: Hints) -> list[Var]:
 
 
 def run_of(group: list[Piece]) -> int:
-    """Where only statistics are stored, it is their rows that set the width of a load."""
+    """The width of a load. Where only statistics are stored, their rows set it."""
     run = max(Lanes.of(piece.lanes).width * piece.step for piece in group)
     values = toposort(piece.store.value for piece in group) if run == 1 else ()
     widths = [next_power_of_two(row_length(v)) for v in values if v.op == "reduce"]

@@ -90,7 +90,7 @@ def schedule(
     structure: Structure,
     tiled: bool,
 ) -> list[Section]:
-    """Unless `tiled`, the lanes become loops, and may be as many as they are."""
+    """Group the stores into sections. Unless `tiled`, lanes become loops of any length."""
     matrices = structure is Structure.MATRICES
     windows = WindowEvaluator(hints, device) if tiled and structure is Structure.WINDOWS else None
     evaluator = windows or Evaluator(hints, device)
@@ -137,7 +137,7 @@ def _row_section(
 
 
 def _wide_section(group: list[Piece], shape: RowShape, hints: Hints, device: str) -> Section:
-    """Runs of lanes waste no padding, but with too many loads Triton takes long to build them."""
+    """A section for wide rows: runs without padding, or walks if those need too many loads."""
     runs = [run for piece in group for run in in_runs(piece, shape.run)]
     section = _row_section(runs, shape.run, shape, TileEvaluator(hints, device, shape.run, True))
     alike = len({tuple(var.extent for var in piece.rows) for piece in group}) == 1
@@ -150,7 +150,7 @@ def _wide_section(group: list[Piece], shape: RowShape, hints: Hints, device: str
 
 
 def _walking_key(piece: Piece, axes: Axes) -> Hashable:
-    """With a statistic, each store along the rows has a walk of its own."""
+    """A key of the pieces that can share a tile. With a statistic, each has its own columns."""
     parts = axes.outer, axes.repeats, axes.down, () if piece.reduces else axes.along
     return piece.reduces, axes.square, *(tuple(var.extent for var in x) for x in parts)
 
@@ -211,7 +211,7 @@ def _shared_statistic(value: Value, statistics: list[Value]) -> Value | None:
 
 
 def _check_bounds(terms: Iterable[Expr], layouts: Sequence[Layout], hints: Hints) -> None:
-    """No access leaves its tensor. `hints` keeps that as a condition on any other sizes."""
+    """Check that no access leaves its tensor. `hints` keeps that as a condition on other sizes."""
     for load in (term for term in terms if term.op == "load"):
         slot, at = load.attrs
         variables = {var for coordinate in at for var, _ in coordinate.terms}

@@ -66,7 +66,7 @@ class TileEvaluator(Evaluator):
         return reduce_lanes(value, _padded_with_zeros(term, lanes), lanes.width)
 
     def by_threads(self, value: Value, at: Index, width: int, contiguous: bool) -> Expr:
-        """ATen's threads are held as groups of `width` lanes."""
+        """Spell out the reduction with ATen's threads as groups of `width` lanes."""
         (x,), (_, combiner, order) = value.args, value.attrs
         firsts, steps = range(0, order.threads, width), list(folds(order, width, self.wide))
         groups = [self._turns(x, at, order, first, width, contiguous) for first in firsts]
@@ -105,7 +105,7 @@ class TileEvaluator(Evaluator):
     def _turns(
         self, x: Value, at: Index, order: Order, first: int, width: int, contiguous: bool
     ) -> list[Turn]:
-        """For the `width` threads from `first` on. If `contiguous`, one term holds all vectors."""
+        """The loads of `width` threads from `first` on. If `contiguous`, one term for each turn."""
         vectors, turns = x.shape[-1] // order.vector, []
         lanes_each, step = (order.vector, 1) if contiguous else (1, order.vector)
         for start in range(first, vectors, order.threads):
@@ -167,7 +167,7 @@ def _running(combiner: Combiner, terms: Sequence[Expr]) -> Expr:
 
 
 def _from_zero(combiner: Combiner, total: Expr) -> Expr:
-    """ATen starts a sum from +0, which shows when every term is -0."""
+    """Add the +0 that ATen starts a sum from, which shows when every term is -0."""
     return expr.add(total, expr.number(0, total.dtype)) if combiner is Combiner.SUM else total
 
 

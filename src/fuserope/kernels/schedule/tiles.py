@@ -46,7 +46,7 @@ class Axes(NamedTuple):
 def axes_of(
     term: Expr, store: Affine, box: Box, layouts: Sequence[Layout], hints: Hints
 ) -> Axes | None:
-    """None if lanes serve the piece. `store` is the address that it writes to."""
+    """The axes of a piece's tile, or None if lanes serve it. `store` is the address it writes."""
     parts = with_indices([term])
     loads = [index.dot(x.attrs.at, layouts[x.attrs.slot].strides) for x in parts if x.op == "load"]
     statistics = [part for part in parts if part.op == "statistic"]

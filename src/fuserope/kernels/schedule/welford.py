@@ -96,7 +96,7 @@ class _Welford:
     def merged(
         self, lower: _Moments, upper: _Moments, total: Expr | None = None, delta: Expr | None = None
     ) -> _Moments:
-        """`total` and `delta` are the sum of the squares and the difference of the means."""
+        """Merge two states. `total` and `delta`: the squares' sum and the means' difference."""
         counts = [a + b for a, b in zip(lower.counts, upper.counts)]
         total = total or expr.add(lower.squares, upper.squares)
         weights = [by_lane(side, self.dtype) for side in self._weights(lower.counts, upper.counts)]
@@ -134,7 +134,7 @@ class _Welford:
 
 
 def _newer(new: _Moments, old: _Moments) -> _Moments:
-    """`old` in the lanes that have gained no element."""
+    """`new`, but `old` in the lanes that have gained no element."""
     gained = by_lane([a > b for a, b in zip(new.counts, old.counts)], torch.bool)
     mean, squares = (expr.select(gained, a, b) for a, b in zip(new[:2], old[:2]))
     return _Moments(mean, squares, new.counts)

@@ -32,7 +32,7 @@ class AliasRoots:
         return last
 
     def roots(self, node: fx.Node) -> set[fx.Node]:
-        """Of what `node` reads and writes."""
+        """The roots of what `node` reads and writes."""
         return set(map(self.root, filter(None, [*self.info.sources(node), self.target(node)])))
 
     def accessors(self, root: fx.Node) -> set[fx.Node]:

@@ -88,7 +88,7 @@ class _StepGrowth:
         return not self.alias_roots.roots(node).isdisjoint(map(self.alias_roots.root, self.results))
 
     def _follows(self, node: fx.Node) -> bool:
-        """Anything may follow a state or a window, and what keeps its size may follow an output."""
+        """Whether to take `node`: anything after a state, what keeps an output's size."""
         info, roots = self.info, self.alias_roots.roots(node)
         ours, about = roots & self.depths.keys(), info.of(node)
         if len(self.nodes) >= MAX_NODES or self._depth(node) > MAX_DEPTH:
@@ -107,7 +107,7 @@ class _StepGrowth:
         return alone and ready and not about.sums and numel(node) <= size
 
     def _needs_our_results(self, root: fx.Node) -> bool:
-        """For a tensor from outside, which could then not be an operand."""
+        """Whether an outside tensor depends on the step, and so cannot be an operand of it."""
         before = reached([root], lambda x: self.info.producers(x) if x > self.key_op else ())
         return not self.results.isdisjoint(before)
 
@@ -134,7 +134,7 @@ class _StepGrowth:
         return not self.alias_roots.accessors(root) <= self.nodes
 
     def upstream(self) -> None:
-        """Later nodes come first, so that all the users of a value are decided before it is."""
+        """Take in the operands' work, latest first: a value's users are decided before it."""
         pending = {root: 0 for node in self.nodes for root in self.alias_roots.roots(node)}
         while pending and len(self.nodes) < MAX_NODES:
             depth = pending.pop(node := max(pending))

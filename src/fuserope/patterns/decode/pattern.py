@@ -109,13 +109,13 @@ class DecodeStep(Pattern):
         return None
 
     def refused(self, seed: Seed, refusal: Refusal) -> Sequence[Seed]:
-        """Its further tokens would be refused for the same reason."""
+        """Report the miss, and drop the further tokens, which would be refused likewise."""
         same = {other.ends[0] for other in self._later(seed) if other.source is seed.source}
         self._key_ops = [node for node in self._key_ops if node not in same]
         return super().refused(seed, refusal)
 
     def pinned(self, region: Region, placement: Placement) -> set[sympy.Symbol]:
-        """All sizes but the batch."""
+        """Pin all sizes but the batch."""
         nodes = (x for n in self.info.working(region.nodes) for x in (n, *self.info.sources(n)))
         return free_symbols(*(size for x in tensors_of(*nodes) for size in x.shape[1:]))
 

@@ -57,7 +57,7 @@ def _upstream(alias_roots: AliasRoots, start: fx.Node) -> list[fx.Node]:
 
 
 def gated_delta(alias_roots: AliasRoots, product: fx.Node) -> Seed | None:
-    """`product` is an outer product. A factor comes from a sum over the matrix that it is added to.
+    """The seed of a delta step: an outer `product` with a factor that sums over the state.
 
     The seed's ends are that product and that sum, and its source is the old state.
     """
@@ -108,7 +108,7 @@ def _is_outer_product(alias_roots: AliasRoots, node: fx.Node) -> bool:
 
 
 def causal_conv(alias_roots: AliasRoots, window_sum: fx.Node) -> Seed | None:
-    """`window_sum` sums over a window, whose oldest and newest columns come from different tensors.
+    """The seed of a convolution step: a sum over a window whose two ends are different tensors.
 
     The seed's source is the tensor that holds the oldest.
     """
@@ -137,7 +137,7 @@ def causal_conv(alias_roots: AliasRoots, window_sum: fx.Node) -> Seed | None:
 
 
 def _window_dimension(alias_roots: AliasRoots, node: fx.Node) -> int | None:
-    """Counted from the end."""
+    """The dimension, counted from the end, along which `node` convolves or sums a window."""
     for op, given in _steps(alias_roots, node):
         if op == "convolution":
             return -1
@@ -148,7 +148,7 @@ def _window_dimension(alias_roots: AliasRoots, node: fx.Node) -> int | None:
 
 
 def _joins_many_tokens(alias_roots: AliasRoots, node: fx.Node) -> bool:
-    """A number of tokens that varies from call to call is a prefill."""
+    """Whether it appends a dynamic number of tokens, which makes it a prefill."""
     cats = (given for op, given in _steps(alias_roots, node) if op == "cat")
     later = ((x, cat["dim"]) for cat in cats for x in cat["tensors"][1:] if x.dim() > 1)
     return any(free_symbols(x.shape[dim]) for x, dim in later)

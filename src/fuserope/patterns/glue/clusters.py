@@ -51,7 +51,7 @@ def clusters(
     apart: Container[fx.Node],
     siblings: bool = False,
 ) -> list[list[fx.Node]]:
-    """Views belong to none. A node in `apart` does not join the clusters before it.
+    """Divide `nodes`, views aside, into clusters. One in `apart` joins no cluster before it.
 
     With `siblings`, even a large node joins a cluster that reads one of its full-sized operands.
     """

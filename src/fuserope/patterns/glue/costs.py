@@ -88,7 +88,7 @@ def reduces_rows(info: GraphInfo, node: fx.Node) -> bool:
 
 
 def is_slow_alone(info: GraphInfo, node: fx.Node) -> bool:
-    """ATen runs at the speed of the memory only if all operands are laid out alike."""
+    """Whether a kernel would beat ATen, which is fast only if all operands are laid out alike."""
     about = info.of(node)
     if about.ops & _NORMS or (
         about.ops & {*GROUPED, "_softmax", "_log_softmax", "logsumexp"}

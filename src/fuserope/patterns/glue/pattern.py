@@ -81,7 +81,7 @@ class Glue(Pattern):
         return [self._seed(cluster) for cluster in found if self._is_worthwhile(cluster)]
 
     def _seed(self, nodes: list[fx.Node]) -> Seed:
-        """It is named after its first statistic or activation, or else after its last node."""
+        """A cluster's seed. Remarks name its first statistic or activation, or its last node."""
         telling = (n for n in nodes if self.info.of(n).kind & (Kind.REDUCE | Kind.FUNCTION))
         tensors = [
             x for n in nodes for x in (*self.info.sources(n), n) if isinstance(example(x), Tensor)
@@ -101,7 +101,7 @@ class Glue(Pattern):
         return self._why_not(node) or self._parted.get(node, "")
 
     def _why_not(self, node: fx.Node) -> str:
-        """Empty if the node may be in a region."""
+        """Why `node` cannot be in a region. Empty if it can."""
         info, about = self.info, self.info.of(node)
         if is_unpacking(node):
             return self._why_not(node.all_input_nodes[0])
@@ -137,7 +137,7 @@ class Glue(Pattern):
         )
 
     def region(self, seeds: Sequence[Seed], barred: Container[fx.Node]) -> Region:
-        """With the views inside it, and those of a tensor that it writes or reads in parts."""
+        """The cluster with its inner views, and those of a tensor written or read in parts."""
         core = seeds[0].core
         sources = {x for node in core for x in self.info.sources(node)} - core
         uses = Counter(storage for source in sources for storage in storages(source))

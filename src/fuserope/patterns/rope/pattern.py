@@ -52,7 +52,7 @@ class Rope(Pattern):
         return super().again(seed) or examine_again(self.info, seed)
 
     def pinned(self, region: Region, placement: Placement) -> set[sympy.Symbol]:
-        """Also the head size."""
+        """Pin the head size too."""
         info, rotations = self.info, rotations_of(region)
         pinned = super().pinned(region, placement).union(*(r.channel_symbols for r in rotations))
         if all(r.proof.dim >= example(r.source).dim() - 2 for r in rotations):
@@ -64,7 +64,7 @@ class Rope(Pattern):
         return pinned
 
     def describe(self, found: Extraction) -> Words:
-        """Its layout reads like `halves: bf16[1, 32, s0, 128], bf16[1, 8, s0, 128]`."""
+        """Describe the region, with a layout such as `halves: bf16[1, 32, s0, 128]`."""
         rotations = rotations_of(found.region)
         ends = {end for rotation in rotations for end in rotation.ends}
 

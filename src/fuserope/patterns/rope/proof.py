@@ -41,7 +41,7 @@ class Refutation:
 
 @functools.lru_cache(maxsize=256)
 def prove(value: Value, x: Value) -> Proof | Refutation | None:
-    """Both have static shapes. None if the elements are not sums of two products with x."""
+    """Prove that `value` rotates `x`, at static shapes. None if it is no sum of two products."""
     expanded = formulas.expand_all(value)
     try:
         pieces = Evaluator(Hints(()), "cuda").pieces(expanded, Box.covering("at", value.shape))
@@ -84,14 +84,14 @@ def prove(value: Value, x: Value) -> Proof | Refutation | None:
 
 
 def _is_zero(term: Expr) -> bool:
-    """For finite inputs."""
+    """Whether `term` is zero for finite inputs."""
     if term.op in ("cast", "neg", "add", "sub", "mul"):
         return (any if term.op == "mul" else all)(map(_is_zero, term.args))
     return term.op == "number" and term.attrs.number == 0
 
 
 def _bare(term: Expr) -> Expr:
-    """Without signs, roundings and added zeros."""
+    """`term` without its signs, roundings and added zeros."""
     while term.op in ("cast", "neg", "add", "sub"):
         if len(parts := [arg for arg in term.args if not _is_zero(arg)]) != 1:
             break
@@ -114,7 +114,7 @@ def _products(term: Expr) -> list[list[Expr]]:
 
 
 def _is_short(element: Expr) -> bool:
-    """Also when it is written out: `x = x * x`, again and again, has few nodes and many paths."""
+    """Whether `element` is small even as a tree: repeated `x = x * x` has few nodes, many paths."""
     lengths: dict[Expr, int] = {}
     for term in toposort([element]):
         lengths[term] = 1 + sum(lengths[arg] for arg in term.args)
@@ -140,7 +140,7 @@ def _partners(element: Expr, slot: int) -> tuple[Index, Index] | None:
 
 
 def _written(element: Expr, slot: int, partners: tuple[Index, Index]) -> str:
-    """One result, with the dtype of each rounding. Letters from `a` on are the tables."""
+    """The formula of one result, with each rounding's dtype. Letters from `a` on are the tables."""
     names: dict[Expr, str] = {}
 
     def text(term: Expr) -> str:

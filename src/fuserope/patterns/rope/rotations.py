@@ -94,7 +94,7 @@ def _is_seed(info: GraphInfo, node: fx.Node) -> bool:
 
 
 def _returns_to_reals(info: GraphInfo, node: fx.Node) -> bool:
-    """A product that stays complex is a filter between two Fourier transforms, or the like."""
+    """Whether it is viewed as real again. Otherwise it is a Fourier filter, or the like."""
     holders = (holder for storage in storages(node) for holder in info.holders(storage))
     return any(x.is_floating_point() for holder in holders for x in tensors_of(holder))
 
@@ -115,7 +115,7 @@ def _upstream(info: GraphInfo, starts: Iterable[fx.Node]) -> dict[fx.Node, bool]
 
 
 def _adds_zeros(info: GraphInfo, node: fx.Node) -> bool:
-    """As `0 - x`, a sum of padded halves and `a + 1j * b` do. The proof has the last word."""
+    """Whether it may only add zeros, as `0 - x`, padded halves and `a + 1j * b` do."""
     about, sources, trace = info.of(node), info.sources(node), info.flow.facts[node].trace
     if not (trace and about.ops and about.ops <= {"add", "sub", "rsub"}):
         return False
@@ -158,7 +158,7 @@ def _is_window(info: GraphInfo, node: fx.Node) -> bool:
 
 
 def _after_windows(info: GraphInfo, core: frozenset[fx.Node]) -> frozenset[fx.Node]:
-    """What `as_strided` shows depends on offsets that no guard fixes, so it becomes an input."""
+    """`core` after its `as_strided`s. Their offsets are unguarded, so they become inputs."""
     windows = [node for node in core if _is_window(info, node)]
     return core - set(reached(windows, lambda n: (x for x in info.sources(n) if x in core)))
 
@@ -166,7 +166,7 @@ def _after_windows(info: GraphInfo, core: frozenset[fx.Node]) -> frozenset[fx.No
 def _is_own_factor(
     info: GraphInfo, source: fx.Node, core: frozenset[fx.Node], proof: Proof
 ) -> bool:
-    """As in a triangular solve, where a row of two meets a 2×2 block of the same matrix."""
+    """Whether a factor comes from `source` too, as a 2×2 block does in a triangular solve."""
 
     def origin(node: fx.Node) -> fx.Node:
         while info.supported(node) and not info.of(node).kind & ~(Kind.VIEW | Kind.COPY):
