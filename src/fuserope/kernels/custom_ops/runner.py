@@ -32,7 +32,7 @@ from fuserope.kernels.exact.probes import Probe
 from fuserope.kernels.exact.samples import random_inputs
 from fuserope.kernels.exact.verify import ENOUGH, ENOUGH_NARROWED, Run, verify
 from fuserope.kernels.launch.executable import Binding, Executable
-from fuserope.kernels.launch.fallback import Fallback
+from fuserope.kernels.launch.fallback import Fallback, warn_of_failure
 from fuserope.kernels.lower import Lowered
 from fuserope.kernels.reference import Reference
 from fuserope.kernels.target import Target, runs_kernels
@@ -103,6 +103,8 @@ class Runner:
             return self._bindings.put(key, self.checked(operands).bind(operands.sizes))
         except (KernelFailure, Unsupported) as error:
             log.info("%s runs its original ops for %s: %s", self.name, operands, error)
+            if isinstance(error, KernelFailure) and error.reason == Reason.KERNEL_FAILED:
+                warn_of_failure(error)
             unfused = Binding(self.original)
             return unfused if is_capturing() else self._bindings.put(key, unfused)
 

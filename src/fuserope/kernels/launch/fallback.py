@@ -28,6 +28,10 @@ class Fallback:
         except Exception as error:
             results = reference(*args)  # raises if the input is at fault
             self.broken = True
-            message = f"fuserope: a kernel failed, so PyTorch ops replace it: {error!r}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn_of_failure(error)
             return results
+
+
+def warn_of_failure(error: Exception) -> None:
+    message = f"fuserope: a kernel failed, so PyTorch ops replace it: {error!r}"
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
