@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.dispatch import real_execution
-from fuserope.compat.lengths import unbacked_symbols
-from fuserope.compat.symbols import real_input
+from fuserope.compat.symbols import real_input, unbacked_symbols
 from fuserope.compat.value_guards import GuardedValue, host_copies, overlap
 from fuserope.graph.examples import example, reads_metadata, tensors_in
 from fuserope.graph.flow import storages

@@ -39,7 +39,7 @@ from fuserope.capture.read_backs.items import (
 from fuserope.capture.read_backs.segment_source import treats_segments_alike
 from fuserope.compat.dynamo_patch import incompatibility, last_read_back
 from fuserope.compat.frames import Frame
-from fuserope.compat.lengths import unbacked_symbols
+from fuserope.compat.symbols import unbacked_symbols
 from fuserope.compat.tracing import FakeTensor, HigherOrderOperator, graph_modules
 from fuserope.compat.value_guards import GuardedValue
 from fuserope.graph.examples import example, tensors_in

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Iterator
 from traceback import FrameSummary
 from typing import Any
 
@@ -42,32 +42,19 @@ def trace_artifact(name: str, text: str) -> None:
     trace_structured("artifact", metadata_fn=lambda: metadata, payload_fn=lambda: text)
 
 
-@dataclass(frozen=True)
-class LoopBreak:
-    """A graph break under a loop. Dynamo runs the function that has the loop uncompiled."""
-
-    file: str
-    line: int
-    """With `file`, the place of the break, which may be in something that the loop calls."""
-    cause: str
-
-
 class LoopBreaks:
     """Follows Dynamo's metrics from now on. Dynamo keeps only the last 64, so ask often."""
 
     def __init__(self) -> None:
         self._last = next(reversed(get_compilation_metrics()), None)
 
-    def new(self) -> list[LoopBreak]:
+    def new(self) -> Iterator[tuple[str, int, str]]:
+        """The file, line and cause of each new graph break under a loop, or in what it calls."""
         newest_first = reversed(get_compilation_metrics())
         frames = list(itertools.takewhile(lambda frame: frame is not self._last, newest_first))
         self._last = frames[0] if frames else self._last
-        return [
-            LoopBreak(
-                frame.fail_user_frame_filename or frame.co_filename or "<unknown>",
-                frame.fail_user_frame_lineno or frame.co_firstlineno or 0,
-                frame.fail_reason.splitlines()[0],
-            )
-            for frame in reversed(frames)
-            if frame.fail_reason and "graph break in loop" in frame.fail_reason
-        ]
+        for frame in reversed(frames):
+            if frame.fail_reason and "graph break in loop" in frame.fail_reason:
+                file = frame.fail_user_frame_filename or frame.co_filename or "<unknown>"
+                line = frame.fail_user_frame_lineno or frame.co_firstlineno or 0
+                yield file, line, frame.fail_reason.splitlines()[0]

@@ -10,7 +10,11 @@ from unittest.mock import patch
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    constrain_range,
+    free_symbols,
+    free_unbacked_symbols,
+)
 
 from fuserope.compat.versions import private
 
@@ -115,3 +119,26 @@ def sizes_start_dynamic() -> bool:
 def real_input(node: fx.Node) -> torch.Tensor | None:
     """The tensor that an input of Dynamo's graph has in the call being compiled."""
     return node.meta["grapharg"].example if "grapharg" in node.meta else None
+
+
+def unbacked_symbols(value: Any) -> set[sympy.Symbol]:
+    """The data-dependent symbols in a number, or in the layout of some tensors."""
+    if isinstance(value, list | tuple):
+        return {symbol for item in value for symbol in unbacked_symbols(item)}
+    symbolic = isinstance(value, (torch.Tensor, *SYMBOLIC))
+    return set(free_unbacked_symbols(value)) if symbolic else set()
+
+
+def unbacked_lengths(fake: Any) -> tuple[torch.SymInt, torch.SymInt]:
+    """Two unknown sizes that cover all lengths between them: 0 or 1, and 2 or more.
+
+    Code may ask either whether it is above 1. Any other question about them fails to trace.
+    """
+    mode = fake.fake_mode
+    if not hasattr(mode, "fuserope_lengths"):
+        with mode.shape_env.ignore_fresh_unbacked_symbols():
+            short, long = (mode.shape_env.create_unbacked_symint() for _ in range(2))
+        constrain_range(short, min=0, max=1)
+        constrain_range(long, min=2)
+        mode.fuserope_lengths = short, long
+    return mode.fuserope_lengths  # type: ignore[no-any-return]

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.lengths import unbacked_symbols
-from fuserope.compat.symbols import expression
+from fuserope.compat.symbols import expression, unbacked_symbols
 from fuserope.compat.tracing import (
     FakeTensor,
     FakeTensorMode,

@@ -99,11 +99,7 @@ class Symbols:
         strides = tuple(map(self.size, tensor.stride()))
         if tensor.is_complex():
             strides = (*(sizes.normal(2 * stride) for stride in strides), 1)
-        return Layout(self.shape(tensor), strides, real_dtype(tensor), tensor.is_complex())
-
-
-def real_dtype(tensor: Tensor) -> torch.dtype:
-    return tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
+        return Layout(self.shape(tensor), strides, tensor.dtype.to_real(), tensor.is_complex())
 
 
 @dataclass
@@ -151,4 +147,4 @@ class Site:
 
     @property
     def dtype(self) -> torch.dtype:
-        return real_dtype(self.fake)
+        return self.fake.dtype.to_real()

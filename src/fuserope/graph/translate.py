@@ -23,7 +23,7 @@ from fuserope.compat.tracing import FakeTensor
 from fuserope.graph.constants import constant
 from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow, storages
-from fuserope.graph.operands import Operand, Site, Symbols, concrete, free_symbols, real_dtype
+from fuserope.graph.operands import Operand, Site, Symbols, concrete, free_symbols
 from fuserope.graph.rules import Kind, op_name, rule_for
 from fuserope.graph.trace import Slot, Step, is_unpacking, tensor_arguments
 from fuserope.ir import values
@@ -137,7 +137,7 @@ class Translator:
             self.inputs.append(node)
         fake = example(node)
         return values.tensor_input(
-            self.inputs.index(node), self.symbols.shape(fake), real_dtype(fake)
+            self.inputs.index(node), self.symbols.shape(fake), fake.dtype.to_real()
         )
 
     def _read(self, tensor: _Tensor, base: Value | None = None) -> Value:
@@ -198,7 +198,7 @@ class Translator:
             raise Unsupported("its result is empty")
         if {"dim", "dims"} & step.arguments.keys() and _has_no_dimension(step, fakes):
             raise Unsupported("it names a dimension of a tensor that has none")
-        if real_dtype(results[0]) not in _DTYPES or results[0].dtype == torch.complex32:
+        if results[0].dtype.to_real() not in _DTYPES or results[0].dtype == torch.complex32:
             raise Unsupported(f"its result is {results[0].dtype}")
         if op_name(step.op) == "detach" and self.flow.is_tracked(node):
             # Factories such as `empty_like` detach their own result, which has no history.
@@ -210,7 +210,7 @@ class Translator:
             tensor = _computed(slots, slot)
             if fakes[slot.index].device != results[0].device and tensor.buffer.literal is None:
                 raise Unsupported("its tensors are on different devices")
-            dtype = real_dtype(fakes[slot.index])
+            dtype = fakes[slot.index].dtype.to_real()
             if dtype not in _READABLE and dtype != results[0].dtype:
                 raise Unsupported(f"it computes with {dtype}")
             read = (lambda: base) if base else partial(self._read, tensor)

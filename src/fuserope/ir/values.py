@@ -69,9 +69,6 @@ class Value:
     def __repr__(self) -> str:
         return f"{self.op}{list(self.attrs) or ''}: {self.dtype}{list(self.shape)}"
 
-    def with_args(self, args: Sequence[Value]) -> Value:
-        return make(self.op, args, self.attrs, self.shape, self.dtype)
-
 
 class Unsupported(Exception):
     """The plan cannot be expressed or lowered. `value` is where it fails, if that is known."""
@@ -113,7 +110,8 @@ def rewrite(roots: Iterable[Value], rule: Callable[[Value, Value], Value]) -> di
     """Rebuild bottom-up. `rule` gets each value, and that value on its rebuilt arguments."""
     new: dict[Value, Value] = {}
     for value in toposort(roots):
-        new[value] = rule(value, value.with_args([new[arg] for arg in value.args]))
+        args = [new[arg] for arg in value.args]
+        new[value] = rule(value, make(value.op, args, value.attrs, value.shape, value.dtype))
     return new
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from fuserope.compat.dispatch import real_execution
-from fuserope.compat.lengths import unbacked_symbols
+from fuserope.compat.symbols import unbacked_symbols
 from fuserope.compat.tracing import set_strides, storage_key
 from fuserope.compat.value_guards import is_capturing
 from fuserope.graph.examples import (

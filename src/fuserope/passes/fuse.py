@@ -94,10 +94,8 @@ class _Fuser:
                 self._check_mode(group[0])
                 self.grouping.retry_without_node(group, partial(self._fuse, group))
             except Refusal as refusal:
-                if len(group) > 1:
-                    self.grouping.separate(group)
-                else:
-                    self.grouping.separate(self.pattern.refused(group[0], refusal))
+                again = group if len(group) > 1 else self.pattern.refused(group[0], refusal)
+                self.grouping.separate(again)
             except KernelFailure as failure:
                 refused = Refusal(failure.reason, str(failure), group[0].ends[0])
                 self.grouping.separate(self.pattern.refused(group[0], refused))

@@ -22,7 +22,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fuserope.compat.lengths import unbacked_symbols
+from fuserope.compat.symbols import unbacked_symbols
 from fuserope.graph.equal_values import EqualValues
 from fuserope.graph.examples import example, is_fractional, is_item, tensors_of
 from fuserope.graph.flow import Flow, can_reorder, storages

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import sympy
 import torch
@@ -32,9 +32,9 @@ class Extraction:
     flow: Flow
     inputs: Sequence[fx.Node]
     symbols: Symbols
-    numbers: Sequence[fx.Node] = ()
+    numbers: Sequence[fx.Node]
     """With `inputs` and the free `symbols`, the arguments of the call."""
-    origins: Mapping[Value, fx.Node] = field(default_factory=dict)
+    origins: Mapping[Value, fx.Node]
     """The node behind each value of the plan."""
 
     @property

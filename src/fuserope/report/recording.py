@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import logging
 import threading
@@ -12,7 +13,6 @@ from contextlib import contextmanager
 from torch import fx
 
 from fuserope.compat.logs import (
-    LoopBreak,
     LoopBreaks,
     compiling,
     ending_break,
@@ -33,7 +33,7 @@ class _Recorder:
         self.report, self.thread, self.breaks = Report(), thread, LoopBreaks()
 
     def take_breaks(self) -> None:
-        for miss in map(_graph_break, self.breaks.new()):
+        for miss in itertools.starmap(_graph_break, self.breaks.new()):
             if miss not in self.report.missed:
                 self.report.missed.append(miss)
 
@@ -65,15 +65,13 @@ def reported(module: fx.GraphModule, remarks: Sequence[Remark], strict: bool) ->
     """Publish what the block does to `module`, with the `remarks` that it leaves."""
     before = listing(module) if wants_graphs() else {}
     yield
-    publish(module, remarks, before, listing(module) if before else {})
+    _publish(module, remarks, before)
     if strict:
         enforce(remarks)
 
 
-def publish(
-    module: fx.GraphModule, remarks: Sequence[Remark], before: Listing, after: Listing
-) -> None:
-    """Log the remarks. With listings, add the graph to the open reports and the trace too."""
+def _publish(module: fx.GraphModule, remarks: Sequence[Remark], before: Listing) -> None:
+    """Log the remarks. With a listing, add the graph to the open reports and the trace too."""
     name = compiling()
     if log.isEnabledFor(logging.INFO):
         misses = text.grouped(remark for remark in remarks if isinstance(remark, Missed))
@@ -83,7 +81,7 @@ def publish(
         return
     end = ending_break(module)
     broken_at = Location(end.filename, end.lineno or 0, end.line or "") if end else None
-    graph = Graph(name, broken_at, tuple(remarks), before, after)
+    graph = Graph(name, broken_at, tuple(remarks), before, listing(module))
     with _LOCK:
         for recorder in _recorders:
             if recorder.thread in (None, threading.get_ident()):
@@ -114,13 +112,11 @@ def publish_miss(miss: Missed) -> None:
                 recorder.report.missed.append(miss)
 
 
-def _graph_break(found: LoopBreak) -> Missed:
-    code = linecache.getline(found.file, found.line).strip()
+def _graph_break(file: str, line: int, cause: str) -> Missed:
+    place = Location(file, line, linecache.getline(file, line).strip())
     detail = (
-        f"Dynamo breaks the graph here ({found.cause}), inside a loop. The function with the loop "
+        f"Dynamo breaks the graph here ({cause}), inside a loop. The function with the loop "
         "runs uncompiled; what it calls is compiled in pieces, with nothing hoisted out of them."
     )
     advice = "Move this out of the loop, or express it in tensor operations."
-    return Missed(
-        Location(found.file, found.line, code), "", Reason.GRAPH_BREAK, "", detail, advice
-    )
+    return Missed(place, "", Reason.GRAPH_BREAK, "", detail, advice)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fuserope.compat.cuda_graphs import is_static_input
-from fuserope.compat.lengths import unbacked_symbols
+from fuserope.compat.symbols import unbacked_symbols
 from fuserope.compat.tracing import FakeTensor, has_address, inner_tensors, storage_key
 from fuserope.graph.examples import example, is_item, tensors_in
 from fuserope.graph.flow import RUN_ONCE, Flow, can_reorder, has_unknown_effect, storages

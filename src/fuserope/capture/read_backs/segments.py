@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fuserope.capture.read_backs.items import CaptureDeclined
-from fuserope.compat.lengths import unbacked_lengths, unbacked_symbols
+from fuserope.compat.symbols import unbacked_lengths, unbacked_symbols
 from fuserope.graph.examples import call, example
 from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import fingerprint, is_unpacking, tensor_arguments

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from fuserope.graph.operands import Operand, Site, concrete, real_dtype
+from fuserope.graph.operands import Operand, Site, concrete
 from fuserope.graph.rules.table import Kind, rule
 from fuserope.ir import values
 from fuserope.ir.primitives.functions import CONVERSIONS
@@ -23,7 +23,7 @@ def converted(x: Operand, like: torch.Tensor) -> Value:
     if like.dtype in CONVERSIONS and like.dtype != x.fake.dtype:
         source = values.cast(x.value, torch.float32)
         return values.library(CONVERSIONS[like.dtype], [source], (), source.shape, like.dtype)
-    value = values.cast(x.value, real_dtype(like))
+    value = values.cast(x.value, like.dtype.to_real())
     if like.is_complex() and not x.fake.is_complex():
         return _paired(value, values.full(0.0, value.shape, value.dtype))
     return value
@@ -55,7 +55,7 @@ def _position(out: Site, index: Any, size: Size) -> Size:
 @rule(Kind.VIEW, "view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias")
 @rule(Kind.VIEW, "view_as_real", "view_as_complex", "lift_fresh", "detach")
 def _reshape(out: Site, self: Operand, **_: Any) -> Value:
-    if real_dtype(self.fake) != out.dtype:
+    if self.fake.dtype.to_real() != out.dtype:
         raise Unsupported("it reinterprets bits")
     return values.reshape(self.value, out.shape)
 

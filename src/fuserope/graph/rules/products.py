@@ -15,9 +15,10 @@ def _is_plain(out: Site, x: Operand) -> bool:
     return out.fake.is_floating_point() and x.fake.dtype == out.dtype
 
 
-def _by_library(out: Site, op: str, tensors: list[Operand], *numbers: int) -> Value:
-    args = [*(x.value for x in tensors), *map(values.number, numbers)]
-    strides = [x.strides_in(x.value.shape) for x in tensors]
+def _by_library(out: Site, op: str, *operands: Operand | int) -> Value:
+    """The library op `op`, on tensors and then numbers."""
+    args = [x.value if isinstance(x, Operand) else values.number(x) for x in operands]
+    strides = [x.strides_in(x.value.shape) for x in operands if isinstance(x, Operand)]
     return values.library(op, args, strides, out.shape, out.dtype)
 
 
@@ -27,7 +28,7 @@ def _bmm(out: Site, self: Operand, mat2: Operand) -> Value:
     thin = inner <= 2 or (1 in (rows, columns) and inner <= MAX_KEYS)
     if not (thin and inner and _is_plain(out, self)):
         raise Unsupported("it is a matrix product")
-    return _by_library(out, "matmul_by_two" if inner == 2 else "matmul", [self, mat2])
+    return _by_library(out, "matmul_by_two" if inner == 2 else "matmul", self, mat2)
 
 
 @rule(Kind.COMBINE, "convolution")
@@ -43,6 +44,4 @@ def _convolution(
     steps = [out.symbols.size(settings[name][0]) for name in ("stride", "dilation")]
     if not all(isinstance(n, int) for n in (*steps, input.value.shape[2], weight.value.shape[2])):
         raise Unsupported("its window is dynamic")
-    if bias is None:
-        return _by_library(out, "depthwise", [input, weight], 0, *steps)
-    return _by_library(out, "depthwise", [input, weight, bias], *steps)
+    return _by_library(out, "depthwise", input, weight, bias or 0, *steps)
