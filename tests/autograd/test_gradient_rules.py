@@ -171,6 +171,26 @@ def test_an_input_that_only_an_unused_result_needs_may_be_overwritten():
     assert torch.equal(gradient(torch.compile(both, backend="fuserope")), gradient(both))
 
 
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_write_to_an_input_stops_only_the_results_whose_gradient_needs_it(start):
+    def function(x, w):
+        shifted = (w * 2 + 1).flip(0)
+        gated = shifted * x.sin()
+        first = shifted.cumsum(0)
+        return first, gated.cumsum(0) + first.exp()
+
+    def scenario(run):
+        x, w = tensors("cpu", (5, 8), (5, 8), grad=True)
+        results = run(x, w)
+        x.detach().mul_(2)
+        if not start:
+            return torch.autograd.grad(results[0].sum(), w)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            results[1].sum().backward()
+
+    assert assert_as_eager(scenario, function).glue
+
+
 def test_a_write_through_data_reaches_the_gradient_as_in_eager(device):
     def function(x, cos, sin):
         turn = torch.complex(cos, sin).conj()

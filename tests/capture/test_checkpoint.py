@@ -112,6 +112,17 @@ def test_a_reentrant_checkpoint_adds_the_gradients_of_an_input_that_it_returns(i
     assert_as_eager(step("cpu"), model)
 
 
+def test_a_reentrant_checkpoint_may_write_to_a_parameter_in_its_first_run():
+    def model(x, weight):
+        return checkpoint(lambda x: x @ weight.mul_(2), x, use_reentrant=True)
+
+    def scenario(run):
+        x, weight = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+        return run(x, weight), weight
+
+    assert_as_eager(scenario, model)
+
+
 def test_a_context_may_change_the_computation():
     def contexts():
         return torch.autocast("cpu"), torch.autocast("cpu")

@@ -10,6 +10,8 @@ from unittest.mock import patch
 
 import torch
 
+from fuserope.autograd import backward
+from fuserope.kernels.custom_ops import runner
 from fuserope.kernels.schedule import tiles
 from fuserope.passes import overwrite, split_convolutions
 from fuserope.patterns.glue import costs
@@ -50,6 +52,7 @@ def trial(program, exact=True):
     with (
         _thresholds_of(program),
         watching() as (report, failures),
+        _logged() as log,
         patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays,
     ):
         found = _compare(program, wanted, exact, backend="fuserope", **settings)
@@ -68,9 +71,17 @@ def trial(program, exact=True):
     }
     if found and any(_first_difference(wanted, observations(program), exact) for _ in range(3)):
         tags["eager does not repeat itself"], found = True, None
-    if found and _compare(program, wanted, exact, backend="eager" if exact else "inductor"):
+    theirs = found and _compare(program, wanted, exact, backend="eager" if exact else "inductor")
+    if found and found == theirs and ", meta " in found and ".stride(" in program.source:
+        tags["reads a fake stride"], found = True, None  # a limit that docs/tracing.md lists
+    elif theirs:
         tags["torch differs too"] = True
         found = f"{found} (so does Dynamo's trace)" if exact else None
+    tags["unfused backward"] = unfused = [x for x in log if "a backward pass runs unfused" in x]
+    failures += [line for line in unfused if "has strides" not in line]  # fake ones can be wrong
+    if len(valid) == len(wanted):
+        whys = [*log, *(x.why for x in report.outside), *(x.detail for x in report.missed)]
+        failures += [why for why in whys if "PyTorch itself refuses" in why]
     found = found or next((text[:400] for text in failures), None)
     return Outcome([tag for tag, holds in tags.items() if holds], found)
 
@@ -86,6 +97,18 @@ def quiet_trial(options, seed):
         return trial(program, not options.inductor)
     except Exception as error:  # as after an assertion on the device
         return Outcome([], f"the trial raises {error!r}"[:400])
+
+
+@contextmanager
+def _logged():
+    """Yields a list that gets what fuserope gives up on at run time, where there is no report."""
+    lines = []
+
+    def info(text, *args):
+        lines.append(text % args)
+
+    with patch.object(backward.log, "info", info), patch.object(runner.log, "info", info):
+        yield lines
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from fuserope.compat.retracing import Retracer
 from fuserope.compat.symbols import expression
 from fuserope.compat.tracing import size_node, storage_key
 from fuserope.graph.examples import example, substitute
+from fuserope.graph.walk import next_nodes, reached
 
 aten = torch.ops.aten
 _SIZES = (
@@ -63,6 +64,8 @@ class Survey(NamedTuple):
 
     Only those with an axis of size 1: on any other, autograd lets no other stride through.
     """
+    ways: dict[int, set[tuple[int, int]]]
+    """For each saved slot, the ways that read it: from a position in `outputs` to an input."""
 
 
 @dataclass(frozen=True)
@@ -163,10 +166,14 @@ class Derivative:
         ]
         read = [forward.saved[number] for number in readers]
         memory, paths = set(map(storage_key, read)), defaultdict(set)
+        behind = [set(reached([forward.results[n].grad_fn], next_nodes)) for n in self.outputs]
+        ways = defaultdict[int, set[tuple[int, int]]](set)
         for number, node in readers.items():
             for *_, slot in edges_into([node], forward.leaves):
                 paths[slot].add(number)
-        slots = enumerate((*forward.leaves, *forward.results))
+                starts = (n for n, nodes in enumerate(behind) if node in nodes)
+                ways[storage_key(forward.saved[number])] |= {(n, slot) for n in starts}
+        slots = list(enumerate((*forward.leaves, *forward.results)))
         return Survey(
             targets,
             {slot for slot, x in slots if storage_key(x) in memory},
@@ -174,6 +181,7 @@ class Derivative:
             any(version(forward.saved[n]) != forward.versions[n] for n in readers),
             {slot: frozenset(paths[slot]) for slot in sorted(paths, key=lambda n: -len(paths[n]))},
             copied,
+            {slot: ways[storage_key(x)] for slot, x in slots if storage_key(x) in memory},
         )
 
     def graph(self, retracer: Retracer, args: Sequence[Any], incoming: Gradients) -> fx.GraphModule:

@@ -19,6 +19,7 @@ from fuserope.compat.autograd import (
     keeps_graph,
     pin_graphs_in_checkpoint,
     wants_gradient,
+    write_detector,
 )
 from fuserope.ir.plan import Plan
 from fuserope.kernels.custom_ops.runner import packed, unpacked
@@ -32,7 +33,7 @@ class History:
     def __init__(self, plan: Plan, nodes: Sequence[Backward], overwritable: Collection[int]):
         """`overwritable` are the inputs that may be written before the backward pass."""
         scope: dict[str, Any] = {f"node{n}": node for n, node in enumerate(nodes)}
-        scope |= {"apply": bare_apply(FusedRegion), "__name__": __name__}
+        scope |= {"apply": bare_apply(FusedRegion), "watch": _watch, "__name__": __name__}
         exec(_source(plan, nodes, overwritable), scope)
         self.nodes, self._track = nodes, scope["track"]
 
@@ -61,23 +62,29 @@ def _source(plan: Plan, nodes: Sequence[Backward], overwritable: Collection[int]
     lines += (f"{y} = {y}.data" for y in results)  # a view could not be written in place
     for number, node in enumerate(nodes):
         outputs = [results[n] for n in node.derivative.outputs]
-        saved = [
-            slots[n] + ".clone()" * (n in node.extra and n in overwritable) for n in node.saved
-        ]
+        copied = [n for n in node.saved if n in node.extra and n in overwritable]
+        saved = [slots[n] + ".clone()" * (n in copied) for n in node.saved]
+        watched = "".join(f"watch({n}, {slots[n]}), " for n in copied if n in node.survey.saved)
         if node.survey.saves_intermediates:
             lines.append(f"handle = {outputs[0]}.new_empty(0)")
             outputs, saved = [*outputs, "handle"], [*saved, "handle"]
         # Inside a tuple, autograd does not take a tensor for an input of the node.
-        call = f"node{number}, scalars, donor, ({', '.join(outputs)},), [{', '.join(saved)}]"
+        call = f"node{number}, scalars, donor, ({watched}), "
+        call += f"({', '.join(outputs)},), [{', '.join(saved)}]"
         targets = ", ".join(slots[n] for n in node.survey.targets)
         lines.append(f"{', '.join(outputs)}, = apply(({call}), {targets})")
     return "\n    ".join([*lines, f"return {made}"])
 
 
+def _watch(slot: int, x: Tensor) -> tuple[int, Callable[[], bool]]:
+    """Autograd notices no write to a tensor that went through hooks."""
+    return slot, (lambda: False) if has_hooks() else write_detector(x)
+
+
 class FusedRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *_: Tensor) -> Any:
-        ctx.node, ctx.scalars, ctx.donor, results, saved = call
+        ctx.node, ctx.scalars, ctx.donor, ctx.watched, results, saved = call
         ctx.higher_order = ctx.freed = None
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
@@ -94,6 +101,12 @@ def _backward(ctx: Any, incoming: Gradients) -> Gradients:
     idle = incoming[0] is None and all(x is None for x in incoming)
     if idle and not (ctx.higher_order and ctx.higher_order.of_saved):
         return [None] * len(node.survey.targets)
+    for slot, is_written in ctx.watched:
+        if is_written() and _eager_reads(ctx, slot, incoming):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: it is an input of a fused region"
+            )
     tensors: Sequence[Tensor] = ()
     count = len(node.saved)
     if count or node.survey.saves_intermediates:
@@ -107,6 +120,15 @@ def _backward(ctx: Any, incoming: Gradients) -> Gradients:
     ctx.higher_order = ctx.higher_order or HigherOrder(node)
     handle = tensors[-1] if len(tensors) > count else None
     return ctx.higher_order(node.restored(tensors, ctx.scalars), incoming, handle)  # type: ignore[no-any-return]
+
+
+def _eager_reads(ctx: Any, slot: int, incoming: Gradients) -> bool:
+    """Whether this pass would unpack the input `slot`, of which the node has only a copy."""
+    survey, following = ctx.node.survey, ctx.next_functions
+    return any(
+        incoming[start] is not None and wants_gradient(following[survey.targets.index(end)][0])
+        for start, end in survey.ways[slot]
+    )
 
 
 def _saved_tensors(ctx: Any) -> Sequence[Tensor]:

@@ -104,6 +104,13 @@ def version(x: Tensor) -> int:
     return x._version
 
 
+def write_detector(x: Tensor) -> Callable[[], bool]:
+    """Tells whether `x` has been written since, without keeping its memory alive."""
+    alias, before = x.detach(), version(x)
+    alias.data = x.new_empty(0)
+    return lambda: version(alias) != before
+
+
 def saves_tensors(node: Any) -> bool:
     """Whether an autograd node is of a kind that saves tensors."""
     return any(name.startswith("_raw_saved_") for name in dir(node))

@@ -18,6 +18,7 @@ from fuserope.compat.hooks import (
     SIDE_EFFECT,
     PathObserver,
     break_graph,
+    exc,
     higher_order_op,
     last_call,
     setting,
@@ -55,8 +56,13 @@ def _call_checkpoint(
         break_graph(paths, "no input of this reentrant checkpoint needs a gradient")
     if "context_fn" in kwargs and not _only_selects(kwargs["context_fn"]):
         break_graph(paths, "the `context_fn` of this checkpoint may change what its body computes")
-    with setting(_in_reentrant, reentrant or _in_reentrant.get()):
-        result = original(self, tx, args, kwargs)
+    try:
+        with setting(_in_reentrant, reentrant or _in_reentrant.get()):
+            result = original(self, tx, args, kwargs)
+    except (exc.TorchRuntimeError, exc.ObservedException):
+        if reentrant:  # without gradients, it may write to a parameter
+            break_graph(paths, _GRAD_MODE)
+        raise
     node: Any = last_call(tracer, self.value)
     if is_function and any(x.realize() is y for x in _parts(result) for y in tensors):
         break_graph(paths, "this reentrant checkpoint returns its input, which gets a new history")

@@ -15,7 +15,7 @@ from fuserope.kernels.exact import probes
 from fuserope.kernels.exact.orders import aten_order
 from fuserope.kernels.exact.probes import Probe
 from fuserope.kernels.exact.samples import noise_like
-from fuserope.testing import assert_fuses, assert_refuses
+from fuserope.testing import assert_exact, assert_fuses, assert_refuses
 
 from support import spellings
 from support.programs import rope
@@ -47,6 +47,15 @@ def test_a_contracted_product_is_seen_at_two_tokens(kernel_device, monkeypatch):
     monkeypatch.setattr(TritonArithmetic, "_from_entry", contracting)
     with pytest.warns(RuntimeWarning, match="mismatch"):
         assert_refuses(narrowed_rope, *two_tokens(kernel_device), reason="mismatch")
+
+
+def test_a_wrong_sum_is_seen_where_negative_inputs_give_only_nans(monkeypatch):
+    def function(x, variance):
+        return F.layer_norm(x / variance.sqrt(), (64,)) + x
+
+    monkeypatch.setitem(PRIMITIVES, "add", replace(PRIMITIVES["add"], reference=torch.sub))
+    with pytest.warns(RuntimeWarning, match="mismatch"):
+        assert_exact(function, torch.randn(4, 64), torch.rand(4, 64))
 
 
 def test_a_wrong_last_rounding_is_seen_at_two_tokens(monkeypatch):

@@ -14,6 +14,7 @@ from fuserope.patterns.glue.pattern import Glue
 from fuserope.testing import assert_exact, assert_glue
 
 from support import jobs
+from support.fallbacks import watching
 from support.plans import cuda_plan
 from support.variants import variants, with_formulas
 
@@ -69,6 +70,16 @@ def test_the_kernel_of_an_image_is_right(number, name, kernel_device):
     one_call(
         jobs.IMAGES[name], *jobs.image_inputs(shape, torch.float32, kernel_device, number % 3 == 2)
     )
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_the_statistics_of_a_batch_of_one_are_eagers(last, device):
+    def function(x, y, w, b):
+        return nn.functional.batch_norm(x + y, None, None, w, b, training=True).relu()
+
+    with watching() as (_, failures):
+        assert_exact(function, *jobs.image_inputs((1, 8, 16, 12), torch.float32, device, last))
+    assert not failures
 
 
 @pytest.mark.parametrize("last", [False, True])

@@ -7,7 +7,7 @@ from typing import Any
 from fuserope.graph.operands import Operand, Site, concrete
 from fuserope.graph.rules.table import Kind, rule
 from fuserope.ir import values
-from fuserope.ir.sizes import product
+from fuserope.ir.sizes import dense_strides, product
 from fuserope.ir.values import Unsupported, Value
 
 MAX_WINDOW = 3
@@ -42,6 +42,11 @@ def _batch_norm(out: Site, input: Operand, weight: Any, bias: Any, **given: Any)
         return _on_image(out, "batch_norm", input, *running, *affine, eps)
     if running or concrete(input.fake.shape[0]) > 1 or "epsilon" in given:
         raise Unsupported("it takes the statistics of a batch, or cuDNN does")
+    shape = input.value.shape
+    if any(
+        n != 1 and a != b for n, a, b in zip(shape, input.strides_in(shape), dense_strides(shape))
+    ):
+        raise Unsupported("it takes the statistics of an image that is not contiguous")
     return _on_image(out, "instance_norm", input, *affine, eps)
 
 

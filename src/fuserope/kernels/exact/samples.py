@@ -16,12 +16,15 @@ _MAGNITUDE = 0.7853982  # one that needs all its bits
 
 CANCELLING = -1
 """The seed for numbers of nearly one magnitude. Sums of them cancel, and leave their roundings."""
+POSITIVE = -2
+"""This seed and all below it give numbers between 0 and 1, which have roots and logarithms."""
 
 
 def random_numbers(count: int, dtype: torch.dtype, generator: torch.Generator, seed: int) -> Tensor:
     if dtype in FLOAT8:
         return random_numbers(count, torch.float32, generator, seed).to(dtype)
-    data = torch.randn(count, dtype=dtype, device=generator.device, generator=generator)
+    draw = torch.rand if seed <= POSITIVE else torch.randn
+    data = draw(count, dtype=dtype, device=generator.device, generator=generator)
     if seed != CANCELLING:
         return data
     real = torch.view_as_real(data) if data.is_complex() else data

@@ -20,7 +20,7 @@ from fuserope.compat.dispatch import autocast_off, real_execution
 from fuserope.conditions import Conditions, versions
 from fuserope.ir.values import FLOAT8
 from fuserope.kernels.cache import LruCache
-from fuserope.kernels.exact.samples import CANCELLING
+from fuserope.kernels.exact.samples import CANCELLING, POSITIVE
 from fuserope.kernels.target import interpreting
 
 ENOUGH = 2**12
@@ -84,7 +84,8 @@ def _file(conditions: Conditions) -> Path | None:
 def _compare(candidate: Run, reference: Run, draw: Draw, elements: int) -> str:
     taken = sum(x.numel() for x in draw(0)) if elements else 0
     got, want = candidate(draw(0)), reference(draw(0))
-    if (problem := difference(got, want)) or not elements:
+    problem, blind = difference(got, want), any(map(_is_mostly_nan, want))
+    if problem or not (elements or blind):
         return problem
     sizes = [max(x.numel(), 1) for x in want] or [1]
     draws = min(
@@ -92,9 +93,16 @@ def _compare(candidate: Run, reference: Run, draw: Draw, elements: int) -> str:
     )
     # The interpreter is slow, and has no compiler that could change a rounding.
     seeds = [CANCELLING, *range(1, 1 if interpreting() else draws)]
+    if blind:
+        seeds = [POSITIVE - n for n in range(len(seeds))]
     del got, want
     results = [[run(draw(seed)) for seed in seeds] for run in (candidate, reference)]
     return difference(*([torch.stack(x) for x in zip(*side)] for side in results))
+
+
+def _is_mostly_nan(x: Tensor) -> bool:
+    """Then it proves nothing. One root of a negative number is enough for a whole norm."""
+    return 4 * int(x.isnan().count_nonzero()) > 3 * x.numel()
 
 
 def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> str:
