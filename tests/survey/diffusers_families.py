@@ -215,7 +215,7 @@ add("OmniGenTransformer2DModel", LATENT,
     lambda d: dict(input_ids=d.tokens(BATCH, TEXT), input_img_latents=[], input_image_sizes={},
                    attention_mask=d.exact(torch.ones(BATCH, *[TEXT + PATCHES + 1] * 2)),
                    position_ids=d.tokens(BATCH, TEXT + PATCHES + 1)),
-    pad_token_id=0, vocab_size=zoo.VOCAB, pos_embed_max_size=8,
+    pad_token_id=0, vocab_size=zoo.VOCAB, num_key_value_heads=HEADS, pos_embed_max_size=8,
     rope_scaling=dict(short_factor=[1.0] * 16, long_factor=[2.0] * 16))
 add("OvisImageTransformer2DModel", SEQUENCE, zoo._ids(1))
 add("PAN2Transformer3DModel", CLIP)
@@ -255,7 +255,12 @@ add("TransformerTemporalModel", LATENT,
     lambda d: dict(num_frames=BATCH, encoder_hidden_states=None), norm_num_groups=4)
 add("HunyuanVideoFramepackTransformer3DModel", CLIP,
     lambda d: dict(image_embeds=d.normal(BATCH, 2, CONTEXT), guidance=d.normal(BATCH),
-                   indices_latents=d.exact(range(FRAMES))),
+                   indices_latents=d.exact(range(FRAMES)), latents_clean=d.normal(BATCH, *CLIP),
+                   indices_latents_clean=d.exact(range(FRAMES)),
+                   latents_history_2x=d.normal(BATCH, *CLIP),
+                   indices_latents_history_2x=d.exact(range(FRAMES)),
+                   latents_history_4x=d.normal(BATCH, *CLIP),
+                   indices_latents_history_4x=d.exact(range(FRAMES))),
     guidance_embeds=True, has_clean_x_embedder=True, has_image_proj=True, image_proj_dim=CONTEXT)
 add("JoyImageEditPlusTransformer3DModel", (PATCHES, CHANNELS, 1, 2, 2),
     lambda d: dict(shape_list=[[(1, ROWS, COLS)]] * BATCH))
@@ -307,7 +312,7 @@ add("AutoencoderTiny", None, encoder_block_out_channels=(32, 32),
     decoder_block_out_channels=(32, 32))
 add("AutoencoderOobleck", (2, 64), channel_multiples=[1, 2], decoder_input_channels=32,
     encoder_hidden_size=64, downsampling_ratios=[2, 4])
-add("AutoencoderKLQwenImage21", None, base_dim=16, decoder_base_dim=16, z_dim=4, dim_mult=[1, 2],
+add("AutoencoderKLQwenImage21", None, base_dim=16, decoder_base_dim=16, z_dim=4, dim_mult=[1, 1],
     temperal_downsample=[True], latents_mean=[0.0] * 4, latents_std=[1.0] * 4)
 add("AutoencoderRAE", None, encoder_hidden_size=64, encoder_patch_size=4, patch_size=4,
     encoder_input_size=16, decoder_num_attention_heads=4, decoder_intermediate_size=96)
@@ -316,6 +321,10 @@ add("AutoencoderKLMiniMaxH3Audio", (1, 64), decoder_rates=(4, 2), decoder_kernel
 add("LTX2Vocoder", (2, 6, 64), upsample_kernel_sizes=[4], upsample_factors=[2],
     resnet_kernel_sizes=[3], resnet_dilations=[[1, 3]])
 add("Kandinsky3UNet", (4, 8, 8), groups=4, time_embedding_dim=16, cross_attention_dim=32)
+add("LongCatAudioDiTVae", (1, 64), c_mults=[1, 2], strides=[2, 4], encoder_latent_dim=64)
+add("MMAudioVAE", (8192,))
+add("AutoencoderKLMiniMaxH3", (3, 22, 8, 8), decoder_num_attention_heads=2,
+    temporal_downsample_factors=(2, 2))
 add("ReduxImageEncoder", (TEXT, CONTEXT), redux_dim=CONTEXT, txt_in_features=32)
 add("Ideogram46Transformer2DModel", *TABLE["Ideogram4Transformer2DModel"][:2],
     **TABLE["Ideogram4Transformer2DModel"][2])

@@ -19,7 +19,10 @@ TIMM = [
     "vit_pe_core_base_patch16_224",
     "vit_small_patch16_dinov3",
 ]
-TIMM_OPTIONS = {"naflexvit": {"rope_type": "axial"}, "samvit": {"use_rope": True, "window_size": 3}}
+TIMM_OPTIONS = {
+    "naflexvit": {"rope_type": "axial"},
+    "samvit": {"use_rope": True, "use_rel_pos": False, "window_size": 3},
+}
 LITGPT = {
     "llama": {"norm_class_name": "RMSNorm", "rotary_percentage": 1.0},
     "pythia": {"rotary_percentage": 0.25},
@@ -55,6 +58,7 @@ class RotaryAttention(torch.nn.Module):
 
         super().__init__()
         self.rotary = RotaryEmbedding(**{"dim": HEAD_DIM} | options)
+        vars(self.rotary).pop("apply_rotary_emb", None)  # an unused alias, which cannot be copied
         self.qkv = torch.nn.Linear(WIDTH, 3 * WIDTH)
 
     def forward(self, x):
