@@ -65,7 +65,7 @@ def trial(program, exact=True):
         "hoisted": report.hoisted,
         "glue": report.glue,
         "gradients": any(isinstance(seen.gradients, list) and seen.gradients for seen in valid),
-        "split convolutions": re.search(r"\.convolution\b", after),
+        "split convolutions": re.search(r"\bconvolution[.(]", after),
         "overwritten": re.search(r"aten\.(gelu|silu|relu|sigmoid|tanh|mish)_\b", after),
         "replayed": replays.called,
     }

@@ -56,6 +56,14 @@ def test_a_convolution_whose_bits_would_change_stays(cpu_has_kernels):
     assert any("conv2d" in line for line in convolutions(report))
 
 
+def test_an_infinity_spreads_as_in_eager(cpu_has_kernels, device):
+    model = nn.Conv2d(3, 3, 3, padding=1, bias=False).to(device, torch.bfloat16)
+    x = torch.randn(3, 3, 8, 8).to(device, torch.bfloat16)
+    x.diagonal(0, 0, 1)[4, 4] = torch.inf
+    with torch.no_grad():
+        assert_exact(lambda x: model(x * 2) + x, x)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("convolution", "dtype", "last"),

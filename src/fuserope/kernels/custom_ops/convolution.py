@@ -7,7 +7,6 @@ that by shape, so each shape is checked.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from fuserope.conditions import Conditions, layout
 from fuserope.ir.sizes import dense_strides
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops.library import define
-from fuserope.kernels.exact.samples import noise_like
+from fuserope.kernels.exact.samples import CANCELLING, noise_like
 from fuserope.kernels.exact.verify import known_verdict, verify
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -44,11 +43,17 @@ def keeps_its_bits(operands: Sequence[Tensor], settings: Sequence[Any], relaid: 
         y = torch.convolution(x, weight, None, *settings)
         return [(y + given[2].view(-1, *(1 for _ in y.shape[2:])) if given[2:] else y).flatten()]
 
+    def draw(seed: int) -> list[Tensor]:
+        x, *others = noise_like(operands, seed)
+        if seed == CANCELLING:  # a kernel that pads with zeros turns an infinity into NaNs
+            x[:1, -1].movedim(0, -1)[tuple(size // 2 for size in x.shape[2:])] = torch.inf
+        return [x, *others]
+
     assumed = Conditions.now(("convolution", repr(settings), relaid), operands[0].device, *operands)
     timed = torch.backends.cudnn.benchmark  # each process then picks its kernels anew
     if is_capturing():
         return known_verdict(assumed, not timed) == ""
-    return not verify(assumed, in_parts, as_eager, partial(noise_like, operands), persist=not timed)
+    return not verify(assumed, in_parts, as_eager, draw, persist=not timed)
 
 
 _exact_shapes: LruCache[bool] = LruCache(1024)
