@@ -113,7 +113,7 @@ class EagerPath:
         return bool((trace := Tracer().trace(node, Mode.current())) and trace.random)
 
     def created(self, node: fx.Node, stack: Sequence[Frame]) -> None:
-        """A graph has no `except`, so an op whose error the program expects stays out of it."""
+        """Break the graph at an op whose error the program handles: a graph has no `except`."""
         doubtful = _is_float_arithmetic(node) or any(self.has_asked(x.code) for x in stack)
         self.doubtful = _location(stack[0]) if doubtful else None
         if _CHECKS_VALUES.fullmatch(target_name(node)) and any(map(recovers, stack)):

@@ -232,7 +232,7 @@ class Capture:
         module.meta[_REMARKS] = remarks
 
     def _check_scalars(self, module: fx.GraphModule, items: list[fx.Node]) -> None:
-        """Each scalar must reach an op, and no shape or assertion may depend on it."""
+        """Check that each scalar reaches an op, and that no shape or assertion depends on it."""
         for item in items:
             # An assertion can pin the symbol to one value, after which no shape shows it.
             if not unbacked_symbols(example(item)) or is_asserted(item):

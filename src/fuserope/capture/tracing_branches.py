@@ -59,7 +59,7 @@ def _branch(source: str, line: int) -> Branch:
 
 @functools.lru_cache(maxsize=16)
 def _functions(source: str) -> list[ast.FunctionDef]:
-    """Outer functions come first."""
+    """The functions in `source`, outer ones first."""
     try:
         return [x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef)]
     except (SyntaxError, ValueError):

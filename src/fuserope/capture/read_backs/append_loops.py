@@ -22,7 +22,7 @@ from collections.abc import Iterable
 
 
 def as_comprehensions(function: ast.FunctionDef, second_is_dropped: bool) -> ast.FunctionDef:
-    """With `second_is_dropped`, a final `return a, b` counts as `return a`."""
+    """Rewrite a copy of `function`. With `second_is_dropped`, `return a, b` becomes `return a`."""
     function = copy.deepcopy(function)
     match function.body[-1]:
         case ast.Return(ast.Tuple([first, ast.Name()])) as last if second_is_dropped:

@@ -16,7 +16,7 @@ MAX_ELEMENTS = 48
 
 
 def is_grid(node: fx.Node) -> bool:
-    """Only while a tensor with heads waits to be used. Elsewhere, a break costs less."""
+    """Whether it is a small grid, read while a tensor with heads waits. Else a break is cheaper."""
     grid = example(node)
     if not (grid.is_cpu and grid.dim() == 2 and 0 < (hint(grid.numel()) or 0) <= MAX_ELEMENTS):
         return False

@@ -39,7 +39,7 @@ def recovers(frame: Frame) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _try_blocks(code: CodeType) -> list[ast.Try] | None:
-    """None for a function that may have some, and has no source."""
+    """The `try` statements of `code`. None if it may have some, and has no source."""
     if not any(x.opname in ("PUSH_EXC_INFO", "SETUP_FINALLY") for x in dis.get_instructions(code)):
         return []
     try:

@@ -38,12 +38,12 @@ class CaptureDeclined(Exception):
 
 
 def is_operator(node: fx.Node) -> bool:
-    """Ops of `torch.ops` take an integer as it comes. Python-level calls may branch on it."""
+    """Whether it is an op of `torch.ops`, which unlike Python code cannot branch on an integer."""
     return isinstance(node.target, OpOverload | OpOverloadPacket)
 
 
 def passes_scalars_on(node: fx.Node) -> bool:
-    """Arithmetic among integers, or a call that only moves its arguments."""
+    """Whether it is arithmetic among integers, or a call that only moves its arguments."""
     if node.target in _ARITHMETIC:
         values = [example(source) for source in node.all_input_nodes]
         return all(isinstance(value, torch.SymInt | int) for value in values)

@@ -50,7 +50,7 @@ def cat_stand_in(pieces: list[Tensor], dim: int, packed: Tensor, packed_dim: int
 
 
 def redirect_split(node: fx.Node) -> None:
-    """`node` is the first to use the list of lengths."""
+    """Point `node`, the first user of the list of lengths, at `split_stand_in`."""
     if target_name(node) not in ("split", "split_with_sizes") or len(node.args) < 2:
         raise CaptureDeclined("the list of lengths goes to something other than `split`", node)
     tensor: Any = node.args[0]
@@ -61,7 +61,7 @@ def redirect_split(node: fx.Node) -> None:
 
 
 def redirect_use(node: fx.Node, split: fx.Node) -> None:
-    """`node` uses something that comes from the pieces of `split`."""
+    """Point a user of the pieces of `split` at its stand-in, or check that it is harmless."""
     if node.target is F.scaled_dot_product_attention:
         names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
         given = dict(zip(names, node.args)) | node.kwargs
