@@ -27,7 +27,7 @@ class _Unknowable(Exception):
 
 
 def evaluate_early(node: fx.Node) -> GuardedValue | None:
-    """None if that takes weights, randomness, unknown ops, or an input that has been changed."""
+    """Compute `node` now. None if it needs weights, randomness, unknown ops or a changed input."""
     needs = _Needs(node.graph)
     try:
         nodes = sorted(reached([node], needs))

@@ -35,7 +35,7 @@ _STAND_INS = (segments.split_stand_in, segments.attention_stand_in, segments.cat
 
 
 def hoist_segments(flow: Flow, lists: list[fx.Node]) -> list[Hoisted]:
-    """`lists` stand for `tolist` calls. Raises `CaptureDeclined` if one of them must stay."""
+    """Replace the loops over the `tolist` results `lists`. Raises `CaptureDeclined` otherwise."""
     graph = flow.graph
     if picks_attention_kernel(flow):
         raise CaptureDeclined("the model picks its attention kernel with `sdpa_kernel`", lists[0])
