@@ -191,6 +191,38 @@ def test_a_write_to_an_input_stops_only_the_results_whose_gradient_needs_it(star
     assert assert_as_eager(scenario, function).glue
 
 
+def test_a_write_to_a_result_that_another_result_has_saved_raises_as_in_eager():
+    def function(x, w):
+        inner = x * 2 + 1
+        result = inner * w
+        return result, inner.neg_()
+
+    def scenario(run):
+        x, w = tensors("cpu", (5, 8), (8,), grad=True)
+        result, inner = run(x, w)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(result.sum(), w, retain_graph=True)
+        return torch.autograd.grad(inner.sum(), x)
+
+    assert assert_as_eager(scenario, function).glue
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_a_result_that_is_written_unseen_by_autograd_keeps_its_whole_gradient(detached):
+    def function(x):
+        inner = x * 2 + 1
+        result = inner * 3 + x
+        with torch.set_grad_enabled(detached):
+            (inner.detach() if detached else inner).mul_(0.5)
+        return result, inner
+
+    def scenario(run):
+        result, inner = run(*tensors("cpu", (5, 8), grad=True))
+        return torch.autograd.grad(result.sum() + inner.sum(), inner)
+
+    assert_as_eager(scenario, function)
+
+
 def test_a_write_through_data_reaches_the_gradient_as_in_eager(device):
     def function(x, cos, sin):
         turn = torch.complex(cos, sin).conj()

@@ -64,7 +64,8 @@ def _source(plan: Plan, nodes: Sequence[Backward], overwritable: Collection[int]
         outputs = [results[n] for n in node.derivative.outputs]
         copied = [n for n in node.saved if n in node.extra and n in overwritable]
         saved = [slots[n] + ".clone()" * (n in copied) for n in node.saved]
-        watched = "".join(f"watch({n}, {slots[n]}), " for n in copied if n in node.survey.saved)
+        unseen = sorted(n for n in node.survey.saved if n in copied or n not in node.saved)
+        watched = "".join(f"watch({n}, {slots[n]}), " for n in unseen)
         if node.survey.saves_intermediates:
             lines.append(f"handle = {outputs[0]}.new_empty(0)")
             outputs, saved = [*outputs, "handle"], [*saved, "handle"]
@@ -105,7 +106,7 @@ def _backward(ctx: Any, incoming: Gradients) -> Gradients:
         if is_written() and _eager_reads(ctx, slot, incoming):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation: it is an input of a fused region"
+                "inplace operation: it is an input or a result of a fused region"
             )
     tensors: Sequence[Tensor] = ()
     count = len(node.saved)
@@ -123,7 +124,7 @@ def _backward(ctx: Any, incoming: Gradients) -> Gradients:
 
 
 def _eager_reads(ctx: Any, slot: int, incoming: Gradients) -> bool:
-    """Whether this pass would unpack the input `slot`, of which the node has only a copy."""
+    """Whether this pass would unpack `slot` in eager. The node has a copy, or computes it again."""
     survey, following = ctx.node.survey, ctx.next_functions
     return any(
         incoming[start] is not None and wants_gradient(following[survey.targets.index(end)][0])

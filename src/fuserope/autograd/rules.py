@@ -132,11 +132,18 @@ class GradientRules:
     def _consumer(self, found: Extraction, node: fx.Node) -> fx.Node | None:
         """A node of the region that computes from the final value of `node`."""
         inside, memory = set(found.region.nodes), storages(node)
-        done = max([node, *(w for s in memory for w in self.flow.writers.get(s, ()))])
+        writers = (w for s in memory for w in self.flow.writers.get(s, ()))
+        done = max([node, *(w for w in writers if self._gives_new_history(w, memory))])
         views = reached([node], lambda n: (u for u in n.users if storages(u) & memory))
         readers = (u for view in views for u in view.users if self.info.uses_data(u, view))
         working = (u for u in readers if u in inside and u > done and not self.info.is_view(u))
         return min(working, default=None)
+
+    def _gives_new_history(self, writer: fx.Node, memory: frozenset[Storage]) -> bool:
+        """A write under `no_grad` or through `detach` leaves the tensor its autograd node."""
+        way = reached([writer], lambda n: (x for x in n.all_input_nodes if storages(x) & memory))
+        detached = any(target_name(x) == "detach" or x in self._data_takers for x in way)
+        return self.flow.is_tracked(writer) and not detached
 
     @cached_property
     def _ends(self) -> dict[fx.Node, int]:
