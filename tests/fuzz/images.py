@@ -35,6 +35,8 @@ def images(p):
     p.draw_conditions(["last"] * 5)
     C = p.D = r.choice([32, 64, 96, 128, 320] if p.large else [1, 3, 4, 6, 8, 8, 12, 16, 32, 64])
     groups, kernel = r.choice([1, 1, 1, 1, C]), r.choice([1, 2, 3, 3, 3])
+    if p.large and p.device == "cpu":  # a dense one in float16 takes minutes there
+        groups = C
     side = (2**18 / C if p.large else r.choice([16, 60, 200, 2**14 / C])) ** (1 / rank)
     sides = [[math.ceil(side * r.uniform(0.5, 1.3)) for _ in range(rank)] for _ in range(6)]
     if r.random() < 0.4:
@@ -45,7 +47,7 @@ def images(p):
         full, weight = (B, C, *sides[S]), (C, C // groups, *[kernel] * rank)
         return dict(q=full, k=full, cos=weight, sin=(C,), w=(C,), z=(), cache=(B, C))
 
-    p.shapes, p.spacing = shapes, 2**18
+    p.shapes, p.spacing, p.has_indices = shapes, 2**18, False
     if r.random() < 0.8:
         p.static = dict(q=1, k=1, cos=None, sin=0, w=0, inv=0, cache=1)
     if rank > 1 and r.random() < 0.2:

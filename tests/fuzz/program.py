@@ -80,7 +80,7 @@ class Program:
         self.spacing = 40
         """One in so many elements is special."""
         self.has_classes = self.large = self.low_thresholds = False
-        self.autocast = None
+        self.autocast, self.has_indices = None, True
         body(self)
         self.source = "\n    ".join([f"def f({PARAMETERS}):", *self.lines]) + "\n" + self._callers()
 

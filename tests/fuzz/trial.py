@@ -44,7 +44,7 @@ def program_of(seed, kinds, device):
 
 def trial(program, exact=True):
     """Unless `exact`, Inductor compiles, and what Inductor alone gets wrong too is no fault."""
-    if program.device != "cpu":
+    if program.device != "cpu" and program.has_indices:
         program = _as_far_as_it_runs_on_the_cpu(program)
     wanted = list(observations(program))
     settings = dict(mode=program.mode) if exact else dict(options={"fuserope.exact": False})
