@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 import warnings
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -74,7 +75,7 @@ def _look_inside(model, inputs):
     hook = torch.nn.modules.module.register_module_forward_pre_hook(
         lambda module, _: parts.add(type(module).__name__)
     )
-    with hook, torch.no_grad(), RotationSpy() as spy:
+    with hook, RotationSpy() as spy, suppress(NotImplementedError):  # as for `flex_attention`
         model(**inputs)
     return bool(spy.multiplies), parts
 
