@@ -77,6 +77,12 @@ def test_what_only_real_tensors_refuse_is_no_internal_error(function):
     assert str(got.value) == str(wanted.value) and report.graphs and not report.missed
 
 
+def test_a_batch_norm_in_training_at_any_size_leaves_the_rest_fused():
+    norm = torch.nn.BatchNorm2d(4)
+    report = assert_exact(lambda x: norm(x).relu() * 2 + x, torch.randn(3, 4, 5, 6), dynamic=True)
+    assert report.glue and not report.missed
+
+
 @torch.no_grad()
 def test_a_tower_keeps_its_norms_at_a_second_image_size():
     from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen

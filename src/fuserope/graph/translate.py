@@ -228,7 +228,9 @@ class Translator:
             return made
 
         if step.op._schema.is_mutable:
-            target = _computed(slots, step.arguments["out" if "out" in step.arguments else "self"])
+            if (written := step.arguments.get("out", step.arguments.get("self"))) is None:
+                raise Unsupported("it updates statistics or other state beside its result")
+            target = _computed(slots, written)
             self._write(target, apply()[0], node)
             slots[step.results[0].index] = target
         elif rule.kind == Kind.VIEW:
