@@ -56,6 +56,19 @@ def test_strides_pass_through_a_checkpoint(place, device):
     assert report.glue and not failures
 
 
+def test_a_backward_pass_knows_the_strides_of_a_saved_result(device):
+    def block(x, weight):
+        image = x * 2
+        normed = F.silu(F.normalize(image.float(), dim=1).bfloat16())
+        return F.conv3d(image, weight) + F.conv3d(normed, weight)
+
+    x = torch.randn(1, 1, 16, 4, 8, device=device).bfloat16().transpose(1, 2).requires_grad_()
+    weight = torch.randn(4, 16, 1, 1, 1, device=device).bfloat16()
+    with watching() as (_, failures):
+        report = assert_exact(block, x, weight, backward=True)
+    assert report.glue and not failures
+
+
 @torch.no_grad()
 def test_a_vae_at_batch_1_keeps_its_bits(device):
     from diffusers.models.autoencoders.vae import Decoder

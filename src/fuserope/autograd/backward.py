@@ -23,6 +23,7 @@ from fuserope.compat.autograd import is_plain, is_transformed, same_kind_as
 from fuserope.compat.dispatch import autocast_off, is_autocasting, mark_written
 from fuserope.compat.retracing import Retracer, isolated
 from fuserope.conditions import Conditions
+from fuserope.graph.examples import set_example
 from fuserope.graph.flow import Flow
 from fuserope.graph.trace import Mode
 from fuserope.ir.plan import Layout, Plan
@@ -202,8 +203,11 @@ class Backward:
             fakes = [
                 p if p is None else _with_strides(x, p, symbols) for x, p in zip(blanks, patterns)
             ]
+            results = [self.blank(self.count + n, scalars) for n in self.derivative.saveable]
         try:
             traced = self.derivative.graph(retracer, [*inputs, *scalars], fakes)
+            for node, result in zip(traced.graph.find_nodes(op="placeholder")[::-1], results[::-1]):
+                set_example(node, result)  # the plan has eager's strides, and the trace may not
             with autocast_off():
                 simplify(traced.graph)
                 found = programs(self.fuse(traced))
