@@ -18,6 +18,7 @@ from survey.trial import EXACT, LIBRARIES, NOT_TRIED, STEPS, WRONG, families, qu
 
 ROOT = Path(__file__).parents[2]
 PAGE, MARK = ROOT / "docs/survey.md", "## Results"
+NOT_RUN = "not run"
 
 
 def parse_arguments():
@@ -45,18 +46,19 @@ def describe(job, result):
     return " ".join([*job, verdict(result), *wrong[:3] * (verdict(result) != EXACT)])
 
 
-def page(results, device):
+def page(jobs, results, device):
     names = defaultdict(list)
-    for (library, name, step), result in sorted(results.items()):
-        names[library, step, verdict(result)].append(name)
+    for library, name, step in sorted({*jobs, *results}):
+        result = results.get((library, name, step))
+        names[library, step, verdict(result) if result else NOT_RUN].append(name)
+    columns = [EXACT, WRONG, NOT_TRIED] + [NOT_RUN] * bool(jobs - results.keys())
     lines = [MARK, "", f"With torch {metadata.version('torch')}, on `{device}`.", ""]
-    lines += ["| Library | Step | Exact | Wrong | Not tried |", "|---|---|---|---|---|"]
+    lines += [f"| Library | Step | {' | '.join(map(str.capitalize, columns))} |"]
+    lines += ["|---" * (2 + len(columns)) + "|"]
     libraries = [library for library in LIBRARIES if any(key[0] == library for key in results)]
     for library in libraries:
         for step in STEPS:
-            counts = " | ".join(
-                str(len(names[library, step, v])) for v in (EXACT, WRONG, NOT_TRIED)
-            )
+            counts = " | ".join(str(len(names[library, step, v])) for v in columns)
             lines.append(f"| {library} {metadata.version(library)} | {step} | {counts} |")
     rotary = {
         job[:2]: all(model.get("fused") for model in models)
@@ -67,7 +69,8 @@ def page(results, device):
     fused = f"Rotary code ran in {len(rotary)} of the exact families, and {sum(rotary.values())}"
     lines += ["", f"{fused} of those have a fused rotation or decode step."]
     for library in libraries:
-        untried = names[library, STEPS[0], NOT_TRIED]
+        tried = {name for step in STEPS for v in (EXACT, WRONG) for name in names[library, step, v]}
+        untried = sorted({n for step in STEPS for n in names[library, step, NOT_TRIED]} - tried)
         lists = {f"Wrong in {step}": names[library, step, WRONG] for step in STEPS}
         lists["Rotary, but not fused"] = [
             n for (of, n), ok in rotary.items() if of == library and not ok
@@ -85,8 +88,8 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     results = load(path := options.out / f"{options.device}.jsonl")
     installed = [library for library in LIBRARIES if any(metadata.distributions(name=library))]
-    jobs = [(lib, name, step) for lib in installed for name in families(lib) for step in STEPS]
-    jobs = [job for job in jobs if re.search(options.only, " ".join(job))]
+    every = [(lib, name, step) for lib in installed for name in families(lib) for step in STEPS]
+    jobs = [job for job in every if re.search(options.only, " ".join(job))]
     left = [job for job in jobs if job not in results or verdict(results[job]) in options.again]
     trial = partial(quiet_trial, options.device)
     for job, result, death in run_all(
@@ -99,10 +102,11 @@ def main():
         with path.open("a") as file:
             print("\n" + json.dumps(result | dict(job=job)), end="", file=file)
         print(describe(job, result), flush=True)
-    tally = Counter(verdict(results[job]) if job in results else "to do" for job in jobs)
+    tally = Counter(verdict(results[job]) if job in results else NOT_RUN for job in jobs)
     print(dict(tally))
     if options.page:
-        PAGE.write_text(PAGE.read_text().partition(MARK)[0] + page(results, options.device))
+        text = page(set(every), results, options.device)
+        PAGE.write_text(PAGE.read_text().partition(MARK)[0] + text)
     sys.exit(bool(tally[WRONG]))
 
 
