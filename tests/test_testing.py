@@ -323,3 +323,18 @@ def test_exact_with_cuda_graphs(backward):
     model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Dropout(), nn.SiLU()).cuda()
     with torch.set_grad_enabled(backward):
         assert_exact(model, torch.randn(8, 64).cuda(), backward=backward, mode="reduce-overhead")
+
+
+def test_an_attribute_that_refuses_to_be_read_does_not_stop_the_comparison():
+    """As those of Gemma 4's config that vary by layer."""
+
+    class Config:
+        @property
+        def width(self):
+            raise RuntimeError("it varies by layer")
+
+    def scale(x, config):
+        return x * 2
+
+    vars(config := Config())["width"] = 8
+    assert assert_exact(scale, torch.ones(2), config).graphs

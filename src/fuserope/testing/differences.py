@@ -55,8 +55,9 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         return [(f".{name}", x) for name, x in (*named, *public, *value.named_children())]
     if isinstance(value, (type, ModuleType)) or hasattr(value, "__code__"):
         return []
-    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-    return [(f".{name}", getattr(value, name, None)) for name in names if name[:2] != "__"]
+    slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    stored = {**getattr(value, "__dict__", {}), **slots}  # reading some by name would raise
+    return [(f".{name}", item) for name, item in stored.items() if name[:2] != "__"]
 
 
 def first_difference(
