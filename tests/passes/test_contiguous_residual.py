@@ -44,12 +44,13 @@ def written(*args):
 def test_only_norms_and_cat_may_see_the_stream(model, kernel_device):
     args = torch.randn(1, 72, 70, device=kernel_device), torch.randn(72, 72, device=kernel_device)
     report = assert_glue(model, *args)
-    norms_left = [record for record in report.outside if record.op == "layer_norm"]
-    assert bool(norms_left) == (model not in (blocks, joined))
+    calls = [name for region in report.glue for name in region.formula.split(", ")]
+    # Where the stream stays transposed, each norm gets eager's copy of it.
+    assert ("contiguous" in calls) == (model not in (blocks, joined))
 
 
-@pytest.mark.parametrize("shape", [(2, 64, 128), (1, 200, 70), (3, 65, 129)])
+@pytest.mark.parametrize("shape", [(2, 64, 128), (1, 250, 70), (3, 65, 129)])
 def test_a_transposition_goes_by_square_tiles(shape, kernel_device):
     x = torch.randn(shape, device=kernel_device)
     (call,) = assert_glue(lambda x, y: y + x.mT * 2, x, x.mT.contiguous(), count=1).glue
-    assert "(64, 64)" in call.kernel_source
+    assert all(f"tl.arange(0, 64){x}" in call.kernel_source for x in ("[:, None]", "[None, :]"))
