@@ -13,7 +13,7 @@ from fuserope.artifact import Artifact
 from fuserope.capture.eager_path import EagerPath
 from fuserope.capture.observer import Capture, capture_remarks, forget
 from fuserope.compat import accelerate_patch, dynamo_patch
-from fuserope.compat.artifacts import is_packaging, offer_to_precompile
+from fuserope.compat.artifacts import is_packaging, offer_to_precompile, serialisable
 from fuserope.compat.backends import Inductor, register_backend, reset_cuda_graphs
 from fuserope.compat.exporting import warn_on_export
 from fuserope.compat.versions import warn_if_untested
@@ -54,7 +54,8 @@ class Backend:
         ours, theirs = split_options(options or {})
         context, captured = Context(ours, self._cut_off), capture_remarks(module, ours)
         if not ours.exact:
-            return compile_with_inductor(module, inputs, Inductor(mode, theirs), context, captured)
+            inductor = Inductor(mode, theirs)
+            return serialisable(compile_with_inductor(module, inputs, inductor, context, captured))
         _skip_unless_faithful(module)
         cuda_graphs = _wants_cuda_graphs(mode, theirs)
         original, spec = Snapshot(module), RuntimeSpec()

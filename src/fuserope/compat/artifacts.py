@@ -69,3 +69,9 @@ def offer_to_precompile(module: fx.GraphModule, compiled: SerializableCallable) 
 
         content = type(compiled), compiled.serialize_compile_artifacts(compiled)
         PrecompileContext.record_artifact(_Precompiled(name, content))
+
+
+def serialisable(compiled: Any) -> Any:
+    """Inductor's result as `aot_compile` needs it. torch wraps it only for its own backend."""
+    wrap = private("torch._dynamo.aot_compile_types.BundledAOTAutogradSerializableCallable")
+    return compiled if saving_for.get() is None else wrap(compiled)
