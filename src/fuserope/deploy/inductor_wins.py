@@ -56,7 +56,8 @@ def why_inductor_wins(info: GraphInfo, found: Extraction) -> tuple[fx.Node, str]
     neighbours = _neighbours(info, found)
     if 2 * sum(neighbours.values()) >= size:
         first = min(neighbours)
-        return first, f"Inductor computes `{target_name(first)}` in the same pass over memory"
+        name = op_name(op) if (op := first.meta.get("original_aten")) else target_name(first)
+        return first, f"Inductor computes `{name}` in the same pass over memory"
     return None
 
 
