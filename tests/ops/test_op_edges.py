@@ -9,9 +9,10 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from fuserope import ops
+from fuserope.kernels.launch import specialise
 from fuserope.kernels.launch.binaries import Kernel
 from fuserope.kernels.launch.fallback import Fallback
-from fuserope.ops import conv, delta, specialise
+from fuserope.ops import conv, delta
 from fuserope.testing import assert_fuses
 
 from support.compare import assert_as_eager

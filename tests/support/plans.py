@@ -1,5 +1,6 @@
 """The plans and kernels that a function would get on a GPU, made without one."""
 
+import re
 import subprocess
 
 import torch
@@ -87,3 +88,8 @@ def machine_code(compiled, folder):
 
     (path := folder / "kernel.cubin").write_bytes(compiled.kernel)
     return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)
+
+
+def keeps_the_order_of_its_dots(compiled):
+    """Whether a thread holds two neighbours of each factor. With more, Triton permutes the sum."""
+    return set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) == {"2"}

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuserope.ir.sizes import next_power_of_two
+from fuserope.kernels.launch.specialise import LaunchRequest
 from fuserope.ops.rows import FLOATS, Rows, define_op, expect, unalias_from_state
-from fuserope.ops.specialise import LaunchRequest
 
 WIDTHS = range(2, 9)
 ACTIVATIONS = (None, "silu", "swish")

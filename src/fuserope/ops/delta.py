@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fuserope.ir.plan import MAX_KEYS
 from fuserope.ir.sizes import Hints, next_power_of_two
+from fuserope.kernels.launch.specialise import LaunchRequest
 from fuserope.kernels.schedule.steps import state_tile
 from fuserope.ops.rows import FLOATS, Rows, define_op, expect, unalias_from_state
-from fuserope.ops.specialise import LaunchRequest
 
 _EPSILON = 1e-6
 

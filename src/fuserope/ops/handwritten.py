@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from fuserope.ops import intrinsics as aten
+from fuserope.kernels.codegen import intrinsics as aten
 
 
 @triton.jit

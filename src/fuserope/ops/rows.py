@@ -13,8 +13,8 @@ from fuserope.compat.dispatch import mark_written
 from fuserope.ir.sizes import byte_length
 from fuserope.kernels.custom_ops.library import define
 from fuserope.kernels.launch.fallback import Fallback
+from fuserope.kernels.launch.specialise import LaunchRequest, launch
 from fuserope.kernels.target import runs_kernels
-from fuserope.ops.specialise import LaunchRequest, launch
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)

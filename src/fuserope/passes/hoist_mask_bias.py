@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 
+from fuserope.graph.attention import (
+    PARAMETERS,
+    arguments_of,
+    attention_calls,
+    kernel_of,
+    masked_score,
+)
 from fuserope.graph.examples import example
 from fuserope.graph.flow import Flow, can_reorder, picks_attention_kernel, storages
 from fuserope.graph.operands import free_symbols
-from fuserope.graph.rules import op_name
 from fuserope.graph.source_lines import hoisted
-from fuserope.graph.trace import Trace
 from fuserope.passes.context import Context
 from fuserope.passes.editor import Editor
 
 aten = torch.ops.aten
-_TARGETS = F.scaled_dot_product_attention, aten.scaled_dot_product_attention.default
-_PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale"
 
 
 def hoist_mask_bias(flow: Flow, context: Context) -> None:
@@ -33,13 +34,13 @@ def hoist_mask_bias(flow: Flow, context: Context) -> None:
     if not can_reorder(flow) or picks_attention_kernel(flow):
         return
     users: dict[tuple[fx.Node, torch.dtype, float], list[fx.Node]] = defaultdict(list)
-    for call in (node for node in flow.graph.nodes if node.target in _TARGETS):
-        mask, trace = _arguments(call).get("attn_mask"), flow.facts[call].trace
+    for call in attention_calls(flow):
+        mask, trace = arguments_of(call).get("attn_mask"), flow.facts[call].trace
         if not (mask and trace and example(mask).dtype == torch.bool):
             continue
         # Another size may get another kernel, and only infinity is common to them.
         fixed = not free_symbols(*(size for x in trace.tensors for size in x.shape))
-        if (score := _masked_score(trace)) and (fixed or math.isinf(score)):
+        if (score := masked_score(trace)) and (fixed or math.isinf(score)):
             users[mask, example(call).dtype, score].append(call)
     for (mask, dtype, score), (first, *later) in users.items():
         if not later or any(flow.writes_between(s, first, later[-1]) for s in storages(mask)):
@@ -57,27 +58,11 @@ def hoist_mask_bias(flow: Flow, context: Context) -> None:
 
 def _replace_mask(flow: Flow, call: fx.Node, bias: fx.Node) -> None:
     """Pass `bias` as the mask of `call`, unless ATen would then pick another kernel."""
-    old, kernel = (call.args, call.kwargs), _kernel(flow.facts[call].trace)
-    given = _arguments(call) | {"attn_mask": bias}
-    call.args, call.kwargs = tuple(given.pop(name) for name in _PARAMETERS[:3]), given
+    old, kernel = (call.args, call.kwargs), kernel_of(flow.facts[call].trace)
+    given = arguments_of(call) | {"attn_mask": bias}
+    call.args, call.kwargs = tuple(given.pop(name) for name in PARAMETERS[:3]), given
     trace = flow.tracer.trace(call, flow.facts[call].mode)
-    if trace and _kernel(trace) == kernel:
+    if trace and kernel_of(trace) == kernel:
         flow.refresh(call)
     else:
         call.args, call.kwargs = old
-
-
-def _arguments(call: fx.Node) -> dict[str, Any]:
-    return {**dict(zip(_PARAMETERS, call.args)), **call.kwargs}
-
-
-def _kernel(trace: Trace | None) -> str | None:
-    """The fused kernel that ATen picks. None if it would use plain matrix products."""
-    names = (op_name(step.op) for step in (trace.steps if trace else ()))
-    return next((name for name in names if "_scaled_dot" in name and "math" not in name), None)
-
-
-def _masked_score(trace: Trace) -> float | None:
-    """What ATen adds to the scores that a boolean mask hides."""
-    scalars = [step.arguments["s"] for step in trace.steps if op_name(step.op) == "scalar_tensor"]
-    return next((float(x) for x in scalars if isinstance(x, (int, float)) and x < 0), None)

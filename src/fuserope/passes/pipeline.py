@@ -33,6 +33,7 @@ from fuserope.passes.hoist_read_backs import hoist_read_backs
 from fuserope.passes.hoist_tables import hoist_tables
 from fuserope.passes.localise import localise
 from fuserope.passes.overwrite import overwrite_inputs
+from fuserope.passes.replace_attention import replace_attention
 from fuserope.passes.snapshot import Snapshot
 from fuserope.passes.split_convolutions import split_convolutions
 from fuserope.passes.trim import trim
@@ -48,9 +49,9 @@ BEFORE_GLUE: list[Pass] = [hoist_counters, fold_split_cat, make_residual_contigu
 
 def compile_passes(options: Options, saved: bool) -> list[Pass]:
     """The backend's passes. A graph that is `saved` may run on a GPU where padding changes bits."""
-    passes = [*FIRST, *HOISTS, hoist_mask_bias]
     if not options.glue:
-        return [*passes, fuse]
+        return [*FIRST, *HOISTS, hoist_mask_bias, fuse]
+    passes = [*FIRST, *HOISTS, replace_attention, hoist_mask_bias]
     products: list[Pass] = [
         partial(split_convolutions, saved=saved),
         *([] if saved else [align_products]),

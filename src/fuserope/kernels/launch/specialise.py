@@ -43,14 +43,21 @@ class LaunchRequest(NamedTuple):
         return Kernel(self.function, signature, aligned, self.warps, fixed | dict(self.constants))
 
 
-def launch(request: LaunchRequest) -> None:
+def load(request: LaunchRequest) -> Launch:
+    """The kernel for `request`, and for any other with the same types and alignment."""
     function, programs, arguments, constants, warps = request
     if programs > MAX_PROGRAMS:
         raise ValueError(f"the batch needs {programs} programs, and one launch has {MAX_PROGRAMS}")
     device: torch.device = arguments[0].device
     traits = map(_traits, arguments, function.arg_names)
     key = function.__name__, device, warps, *constants.values(), *traits
-    run = _LOADED.get(key) or _LOADED.get_or_make(key, lambda: request.kernel().load(device))
+    return _LOADED.get(key) or _LOADED.get_or_make(key, lambda: request.kernel().load(device))
+
+
+def launch(request: LaunchRequest, loaded: Launch | None = None) -> None:
+    """With the kernel that `load` has given, it takes less host time."""
+    run, (_, programs, arguments, *_) = loaded or load(request), request
+    device: torch.device = arguments[0].device
     if not interpreting():
         arguments = [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments]
     with torch.cuda.device(device.index if device.type == "cuda" else -1):

@@ -59,3 +59,65 @@ def rsqrt(x):
 @triton.jit
 def silu(x):
     return tl.div_rn(x, 1.0 + exp(x * -1.0))
+
+
+@triton.jit
+def exp2(x):
+    """The hardware's approximation, which flushes denormals."""
+    if INTERPRETED:
+        result = tl.exp2(x)
+    else:
+        result = tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1
+        )
+    return result
+
+
+@triton.jit
+def reciprocal(x):
+    """Likewise."""
+    if INTERPRETED:
+        result = 1.0 / x
+    else:
+        result = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1
+        )
+    return result
+
+
+@triton.jit
+def dot(a, b, total):
+    """On tensor cores, with `a` rounded to the 16 bits of `b`."""
+    if INTERPRETED:
+        result = tl.dot(rounded(widened(a), b.dtype), widened(b), total)
+    else:
+        result = tl.dot(a.to(b.dtype), b, total)
+    return result
+
+
+@triton.jit
+def _itself(x):
+    return x
+
+
+loop_bound = (lambda x: x.handle.data.item()) if interpreting() else _itself
+"""The interpreter of Triton 3.6 cannot count to a tensor."""
+
+
+@triton.jit
+def opaque(x):
+    """Hides where `x` comes from, since Triton reorders the sum of a dot that depends on bytes."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1)
+    return x
+
+
+@triton.jit
+def flushing_product(a, b):
+    """`a * b`, with zeros for denormal operands and results."""
+    if INTERPRETED:
+        result = a * b
+    else:
+        text: tl.constexpr = "mul.rn.ftz.f32 $0, $1, $2;"
+        result = tl.inline_asm_elementwise(text, "=r,r,r", [a, b], a.dtype, True, 1)
+    return result
