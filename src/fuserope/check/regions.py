@@ -109,6 +109,18 @@ def _residual_block(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor]:
     return (F.silu(x + F.conv2d(F.silu(x), weight, bias, padding=1)),)
 
 
+def _projections(
+    x: Tensor, weight: Tensor, gate: Tensor, up: Tensor, bias: Tensor
+) -> tuple[Tensor]:
+    normed = _rms(x, weight)
+    return (F.silu(F.linear(normed, gate)) * F.linear(normed, up, bias),)
+
+
+def _decode_attention(q: Tensor, k: Tensor, v: Tensor, padding: Tensor) -> tuple[Tensor]:
+    filled = torch.arange(k.shape[2], device=k.device) < k.shape[2] - 7
+    return (F.scaled_dot_product_attention(q, k, v, filled & (padding < 2)),)
+
+
 def _logits(tokens: int) -> Any:
     return [(tokens // 4, 8 * tokens)]
 
@@ -140,6 +152,13 @@ SAMPLES = {
     ),
     "convolution step": Sample(
         _convolution, lambda n: [(n // 16, WIDTH, 1), (WIDTH, 1, 4), (n // 16, WIDTH, 3)], 1
+    ),
+    "products of one row": Sample(
+        _projections, lambda n: [(1, n), (n,), (WIDTH, n), (WIDTH, n), (WIDTH,)]
+    ),
+    "decode attention": Sample(
+        _decode_attention,
+        lambda n: [(4, HEADS, 2, CHANNELS), *[(4, HEADS, n // 4, CHANNELS)] * 2, (4, 1, 1, n // 4)],
     ),
     "masked softmax": Sample(_attention_weights, lambda n: [(HEADS, n // 4, n // 4), (n // 4,)]),
     "softmax backward": Sample(_softmax_backward, lambda n: [(n, WIDTH)] * 2),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from torch import fx
 
 from fuserope.graph.node_info import GraphInfo
+from fuserope.graph.rules import Kind
 from fuserope.graph.source_lines import location, module_path, target_name
 from fuserope.ir.remarks import Location, Outside
 from fuserope.patterns.glue import costs
@@ -16,15 +17,18 @@ _PRODUCTS = ("convolution", "attention", "_scaled_dot")
 _ALONE = "it has no neighbour to share a launch with"
 
 
-def outside(info: GraphInfo, why_not: Callable[[fx.Node], str]) -> list[Outside]:
-    """One record for each op on each line."""
+def outside(
+    info: GraphInfo, why_not: Callable[[fx.Node], str], takes_products: bool
+) -> list[Outside]:
+    """One record for each op on each line. Products count only where a kernel could take them."""
     groups: dict[tuple[Location, str], list[fx.Node]] = defaultdict(list)
     for node in info.flow.graph.nodes:
         ours = getattr(node.target, "namespace", "") == "fuserope"
         product = any(
             op.endswith("mm") or name in op for op in info.of(node).ops for name in _PRODUCTS
         )
-        if costs.launches(info, node) and not (ours or product):
+        tried = takes_products and info.of(node).kind & Kind.PRODUCT
+        if costs.launches(info, node) and not (ours or (product and not tried)):
             groups[location(node), target_name(node)].append(node)
     return [
         Outside(

@@ -55,6 +55,8 @@ def numel(node: fx.Node) -> int:
 
 
 def _why_excluded(about: NodeInfo, trace: Trace) -> str:
+    if about.kind & Kind.PRODUCT:
+        return "it is a matrix product"
     if about.kind & Kind.GLUE and not about.kind & (Kind.CONTRACTION | Kind.FUNCTION):
         return "it is a softmax, a loss, pooling, or a statistic of other rows than a head's"
     if about.kind & Kind.INTEGER:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+import torch
+
 from fuserope.ir.sizes import Shape, Size
 
 WARP = 32
@@ -109,9 +111,25 @@ class Tail:
     length: int
 
 
+@dataclass(frozen=True)
+class Slices:
+    """The order of a matrix product on tensor cores, as cuBLAS has it for few rows.
+
+    A row is cut into `count` slices of whole 64s. Each is summed upwards in float32, from products
+    of factors in `dtype`, and the slices are then added first to last.
+    """
+
+    count: int
+    dtype: torch.dtype
+
+    def bounds(self, length: int) -> list[tuple[int, int]]:
+        step = -(-length // (64 * self.count)) * 64
+        return [(start, min(start + step, length)) for start in range(0, length, step)]
+
+
 class Reduction(NamedTuple):
     axes: tuple[int, ...]
     """They count as one row, with the last of them innermost, and have size 1 in the result."""
     combiner: Combiner
-    order: Order | Cascade | None
+    order: Order | Cascade | Slices | None
     """None only while recognising, where all that matters is what the result depends on."""

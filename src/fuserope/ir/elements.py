@@ -20,6 +20,7 @@ class Statistic(NamedTuple):
     """The attributes of a `statistic`."""
 
     reduction: Value
+    at: Index
 
 
 def row_of(reduction: Value, at: Index) -> Box:
@@ -63,7 +64,7 @@ class Evaluator:
         found = self.pieces(value.args[0], row_of(value, at))
         channels = [var for box, _ in found for var in box.vars]
         terms = [term for _, term in found]
-        return expr.node("statistic", terms, value.dtype, Statistic(value), channels)
+        return expr.node("statistic", terms, value.dtype, Statistic(value, at), channels)
 
     def _logic(self, value: Value, at: Index) -> Expr:
         args = [self.element(arg, at) for arg in value.args]

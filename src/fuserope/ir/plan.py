@@ -20,6 +20,8 @@ MAX_WIDTH = 16384
 """The longest row that a program holds at once. Longer ones are loops."""
 MAX_KEYS = 1024
 """A program holds all of a head's keys at once."""
+MAX_ROWS = 32
+"""Of a matrix product in a plan. One program holds them all."""
 MAX_COLUMNS = 24
 """The longest window of a convolution. Its columns are written out one by one."""
 

@@ -90,7 +90,7 @@ class Glued(Replacement):
 
 @dataclass(frozen=True)
 class Outside:
-    """The calls of one op on one line that are no matrix product, and are in no region."""
+    """The calls of one op on one line that are in no region, and are no large product."""
 
     location: Location
     module: str

@@ -30,11 +30,11 @@ from fuserope.ir.attributes import (
     Gather,
     NoAttributes,
     OperandStrides,
-    Order,
     Parameter,
     Permutation,
     Reduction,
     Slice,
+    Slices,
 )
 from fuserope.ir.sizes import Shape, Size, normal, product
 
@@ -323,7 +323,7 @@ def times(x: Value, *factors: Value | float) -> Value:
     return functools.reduce(functools.partial(pointwise, "mul"), factors, x)
 
 
-def reduce(x: Value, combiner: Combiner, order: Order | None, axes: Sequence[int] = (-1,)) -> Value:
+def reduce(x: Value, combiner: Combiner, order: Any, axes: Sequence[int] = (-1,)) -> Value:
     axes = tuple(axis % len(x.shape) for axis in axes)
     shape = [1 if dim in axes else size for dim, size in enumerate(x.shape)]
     return make("reduce", (x,), Reduction(axes, combiner, order), shape, x.dtype)
@@ -332,3 +332,8 @@ def reduce(x: Value, combiner: Combiner, order: Order | None, axes: Sequence[int
 def row_length(reduction: Value) -> Size:
     """How many elements each result of a `reduce` combines."""
     return product(reduction.args[0].shape[axis] for axis in reduction.attrs.axes)
+
+
+def is_product(value: Value) -> bool:
+    """Whether it is the `reduce` of a matrix product. Its operand is the `mul` of two factors."""
+    return value.op == "reduce" and isinstance(value.attrs.order, Slices)

@@ -64,7 +64,7 @@ def fuse(flow: Flow, context: Context, checks: Sequence[Check] = ()) -> None:
     remarks += leftovers.remarks()
     if context.options.glue:
         _Fuser(glue := Glue(info, remarks), leftovers, context, checks).run()
-        remarks += outside(glue.info, glue.why_outside)
+        remarks += outside(glue.info, glue.why_outside, glue.takes_products)
 
 
 def fused_flow(module: fx.GraphModule) -> Flow:

@@ -15,7 +15,7 @@ import torch
 
 from fuserope.compat.dispatch import allocator, current_index, mark_written
 from fuserope.compat.tracing import storage_key
-from fuserope.kernels.custom_ops.runner import Runner
+from fuserope.kernels.custom_ops.runner import Runner, alignments
 
 MAX_LAYOUTS = 256
 _SOURCE = """
@@ -23,11 +23,16 @@ def site({given}):
     if (known := layouts.get(key := ({key}))) and current_index() == index:
         launch, {offsets}{shapes} = known
         {addresses}
-        if not ({alignment}) & 15:
+        if not ({misaligned}):
             {versions}
             {allocations}
-            if launch({arguments}):
-                return {results}
+            try:
+                if launch({arguments}):
+                    return {results}
+            except OutOfMemoryError:
+                raise
+            except Exception:  # the full call tries once more, and then falls back
+                layouts.clear()
     return first(key, {given})
 """
 
@@ -45,7 +50,7 @@ def site(
     For each argument of `views`, `given` says what tells its layout: "tensor", "number", or
     "fixed" for a tensor whose layout is guarded. The result may take the memory of the `donor`.
     """
-    plan, layouts = runner.plan, dict[Any, Any]()
+    plan, layouts, sizes = runner.plan, dict[Any, Any](), alignments(runner.plan)
     names, outputs = [f"x{n}" for n in range(len(given))], range(len(plan.outputs))
     inputs, results = range(len(plan.inputs)), [f"y{n}" for n in outputs]
     keys = {"tensor": "{0}.shape, {0}.stride(), ", "number": "{0}, ", "fixed": ""}
@@ -54,7 +59,8 @@ def site(
         args = views(*tensors)
         result, launch = runner(*args), runner.bind(args).launch
         pairs = [(args[n], tensors[owners[n]]) for n in inputs]
-        inside = all(storage_key(x) == storage_key(o) and not o.data_ptr() % 16 for x, o in pairs)
+        inside = all(storage_key(x) == storage_key(owner) for x, owner in pairs)
+        inside &= not any(owner.data_ptr() % size for (_, owner), size in zip(pairs, sizes))
         if donor is not None:  # its real layout must be the planned one
             inside &= (
                 args[donor].stride() == result.stride()
@@ -79,7 +85,7 @@ def site(
         offsets="".join(f"offset{n}, " for n in inputs),
         shapes="".join(f"layout{n}, " for n in outputs),
         addresses="; ".join(f"p{n} = {names[owners[n]]}.data_ptr()" for n in inputs),
-        alignment=" | ".join(f"p{n}" for n in inputs),
+        misaligned=" | ".join(f"p{n} & {size - 1}" for n, size in enumerate(sizes)),
         versions=f"mark_written([{written}])" * bool(written),
         allocations="; ".join(allocations),
         arguments=", ".join(arguments),
@@ -87,6 +93,6 @@ def site(
     )
     scope = {"layouts": layouts, "first": first, "index": device.index, "__name__": __name__}
     scope |= {"allocate": allocator(device), "current_index": current_index(device)}
-    scope["mark_written"] = mark_written
+    scope |= {"mark_written": mark_written, "OutOfMemoryError": torch.OutOfMemoryError}
     exec(source, scope)
     return scope["site"]  # type: ignore[return-value]

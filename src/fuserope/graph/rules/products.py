@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from fuserope.graph.operands import Operand, Site, concrete
+import torch
+
+from fuserope.compat.symbols import hint
+from fuserope.conditions import MAX_ALIGNMENT
+from fuserope.graph.operands import Operand, Site, concrete, free_symbols
 from fuserope.graph.rules.table import Kind, rule
 from fuserope.ir import values
-from fuserope.ir.plan import MAX_COLUMNS, MAX_KEYS
+from fuserope.ir.plan import MAX_COLUMNS, MAX_KEYS, MAX_ROWS
 from fuserope.ir.values import Unsupported, Value
 
 
@@ -29,6 +33,28 @@ def _bmm(out: Site, self: Operand, mat2: Operand) -> Value:
     if not (thin and inner and _is_plain(out, self)):
         raise Unsupported("it is a matrix product")
     return _by_library(out, "matmul_by_two" if inner == 2 else "matmul", self, mat2)
+
+
+@rule(Kind.PRODUCT | Kind.GLUE, "mm")
+def _mm(out: Site, self: Operand, mat2: Operand, bias: Operand | None = None, **_: Any) -> Value:
+    rows, inner = self.fake.shape
+    if not (0 < (hint(rows) or 0) <= MAX_ROWS and concrete(inner) and _is_plain(out, self)):
+        raise Unsupported("it is a matrix product")
+    if out.dtype.itemsize != 2 or not all(isinstance(n, int) for n in mat2.value.shape):
+        raise Unsupported("its weight has more than 16 bits, or a dynamic size")
+    operands = [self, mat2, *filter(None, [bias])]
+    if any(hint(x.offset) % MAX_ALIGNMENT or free_symbols(x.offset) for x in operands):
+        raise Unsupported("an operand begins inside a tensor, which can change cuBLAS's kernel")
+    if isinstance(few := rows <= MAX_ROWS, torch.SymBool):
+        out.symbols.conditions.append(few)
+    return _by_library(out, "product", *operands, *[0] * (bias is None))
+
+
+@rule(Kind.PRODUCT | Kind.GLUE, "addmm")
+def _addmm(out: Site, self: Operand, mat1: Operand, mat2: Operand, **scales: Any) -> Value:
+    if self.value.shape != mat2.value.shape[1:] or {scales["alpha"], scales["beta"]} != {1}:
+        raise Unsupported("it is a matrix product")
+    return _mm(out, mat1, mat2, self)
 
 
 @rule(Kind.COMBINE, "convolution")

@@ -46,6 +46,8 @@ class Kind(Flag):
     """Sums along another dimension than the last. Only the use of a rule has this kind."""
     GLUE = auto()
     """No pattern but glue holds it: a softmax, a loss, pooling, or a long row."""
+    PRODUCT = auto()
+    """A matrix product of few rows."""
     IMAGE = auto()
     """A statistic that does not follow the last dimension. Only the use of a rule has this kind."""
 

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuserope.ir import values
-from fuserope.ir.attributes import Cascade, Combiner, Tail
+from fuserope.ir.attributes import Cascade, Combiner, Slices, Tail
 from fuserope.ir.primitives import functions, images, softmax
 from fuserope.ir.primitives.entry import Library
 from fuserope.ir.values import Value, cast, opmath_dtype, pointwise, reduce, times
@@ -103,6 +103,18 @@ def _matmul(_: None, x: Value, y: Value) -> Value:
         return times(x, y)
     terms = times(values.reshape(x, (*x.shape, 1)), values.reshape(y, (batch, 1, inner, columns)))
     return values.reshape(reduce(terms, Combiner.SUM, None, axes=[2]), (batch, rows, columns))
+
+
+def _product(order: Slices | None, x: Value, weight: Value, bias: Value) -> Value:
+    """Of `x[m, k]` and `weight[k, n]`. The bias is added before the one rounding."""
+    (rows, inner), columns = x.shape, weight.shape[1]
+    terms = times(values.reshape(x, (rows, 1, inner)), values.permute(weight, (1, 0)))
+    total = values.reshape(reduce(terms, Combiner.SUM, order), (rows, columns))
+    return total if bias.op == "number" else pointwise("add", total, bias)
+
+
+def _multiplied(_: torch.dtype, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    return torch.addmm(bias, x, weight) if isinstance(bias, Tensor) else torch.mm(x, weight)
 
 
 def _depthwise(
@@ -212,6 +224,7 @@ ENTRIES = {
     # cuBLAS picks its kernel by shape, so a probe at another shape would prove no variant.
     "matmul_by_two": Library(_matmul_by_two, lambda _, a, b: torch.bmm(a, b), variants=0),
     "matmul": Library(_matmul, lambda _, a, b: torch.bmm(a, b), variants=0),
+    "product": Library(_product, _multiplied),
     "depthwise": Library(_depthwise, _convolved),
     "cpu_sqrt": Library(lambda _, x: pointwise("sqrt", x), lambda _, x: x.sqrt()),
     "narrow_rsqrt": Library(lambda _, x: pointwise("rsqrt", x), lambda _, x: x.rsqrt()),

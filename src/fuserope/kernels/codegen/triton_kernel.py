@@ -10,6 +10,7 @@ from fuserope.ir.plan import Layout
 from fuserope.ir.sizes import Hints, Size, span
 from fuserope.kernels.codegen.code import Code, Program
 from fuserope.kernels.codegen.triton_matrices import MatrixPrinter
+from fuserope.kernels.codegen.triton_products import ProductPrinter
 from fuserope.kernels.codegen.triton_section import SectionPrinter
 from fuserope.kernels.codegen.triton_walks import WalkPrinter
 from fuserope.kernels.schedule import tiling
@@ -32,8 +33,8 @@ def emit(
     printer = kind(layouts, hints, target, int64_offsets)
     code = printer.code
     code.line("program = tl.program_id(0)" + (".to(tl.int64)" if int64_offsets else ""))
-    if target.launches_early:
-        code.line("tl.extra.cuda.gdc_wait()  # for the kernel before; see `early_launches`")
+    if not any(section.dots for section in sections):
+        printer.wait()
     if shares := tiling.round_shares(sections, heights):
         grid = _in_rounds(printer, sections, heights, shares)
     else:
@@ -62,7 +63,10 @@ def _one_after_another(
         total = " + ".join([str(static), *(count for count in counts if isinstance(count, str))])
         end = total if total.isdigit() or number == len(sections) - 1 else code.host_value(total)
         with _branch(code, f"program < {end}", number, len(sections)):
-            own = WalkPrinter(printer) if section.tile else printer
+            if not section.dots and any(other.dots for other in sections):
+                printer.wait(early=True)
+            walker = ProductPrinter if section.dots else WalkPrinter
+            own = walker(printer) if section.tile else printer
             own.section(section, height, "program" if start == "0" else f"(program - {start})")
         start = end
     return start

@@ -61,6 +61,15 @@ class SectionPrinter:
         self._body(section)
         self.memory.assert_indices()
 
+    def wait(self, early: bool = False) -> None:
+        """For the kernel before; see `early_launches`. With `early`, the next may then start."""
+        if self.arithmetic.target.launches_early:
+            self.code.line(
+                "tl.extra.cuda.gdc_wait()  # for the kernel before; see `early_launches`"
+            )
+            if early:
+                self.code.line("tl.extra.cuda.gdc_launch_dependents()")
+
     def _body(self, section: Section) -> None:
         # All loads come first: the compiler cannot move one above a store that might alias it.
         loads = [term for term in section.terms if term.op == "load"]

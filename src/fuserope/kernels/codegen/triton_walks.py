@@ -13,6 +13,7 @@ from fuserope.ir.values import toposort
 from fuserope.kernels.codegen.triton_accesses import Access, AccessPrinter, times
 from fuserope.kernels.codegen.triton_lanes import LanePrinter
 from fuserope.kernels.codegen.triton_section import SectionPrinter
+from fuserope.kernels.schedule.lanes import Lanes
 from fuserope.kernels.schedule.sections import Section
 from fuserope.kernels.schedule.walks import ALONG, Walk, index_terms, walks_of
 
@@ -26,6 +27,7 @@ class _WalkAccesses(AccessPrinter):
         super().__init__(*settings)
         self.firsts: dict[Walk, str] = {}
         """How far the current tile lies from the start of each walk that has several."""
+        self.pads_with_zeros = False
 
     def size(self, size: Size) -> str:
         """The code of `size`, assumed to stay a multiple of 8 if it is, so that loads vectorise."""
@@ -63,9 +65,13 @@ class _WalkAccesses(AccessPrinter):
         offset, checks = self._offset(access)
         masks = self._padding(access.address) + checks
         mask = [self.code.let("mask", " & ".join(masks))] if masks else []
+        mask += ["0"] * bool(mask and self.pads_with_zeros and not value)
         return ", ".join(
             [f"{self.code.buffer(access.slot)} + {offset}", *filter(None, [value]), *mask]
         )
+
+    def offset(self, address: Affine) -> str:
+        return self._offset(Access(0, address, Lanes((), 1)))[0]
 
     def _offset(self, access: Access) -> tuple[str, list[str]]:
         steps, parts, checks = dict(access.address.terms), [], []
@@ -113,12 +119,13 @@ class WalkPrinter(SectionPrinter):
             digit = program if walk is shared[0] else f"{program} % {code.size(walk.tiles)}"
             memory.firsts[walk] = code.let("first", times(digit, str(walk.tile)))
             program = f"{program} // {code.size(walk.tiles)}"
+        self.begin(section)
         once = []
         for store in section.assignments:
             if walks := [
                 x for x in walks_of(store.place.vars) if x not in section.grid and x.tiles != 1
             ]:
-                with self._loop(walks[0], [store.value, store.place]):
+                with self._loop(walks[:1], [store.value, store.place]):
                     self._store([store], barrier=False)
             else:
                 once.append(store)
@@ -130,6 +137,9 @@ class WalkPrinter(SectionPrinter):
         self._store(once, barrier=any(risks))
         memory.assert_indices()
 
+    def begin(self, section: Section) -> None:
+        """Prints what comes before the section's first load."""
+
     def _store(self, stores: list[Any], barrier: bool) -> None:
         for load in (x for x in toposort((x.value for x in stores), self._needs) if x.op == "load"):
             self.term(load)
@@ -139,19 +149,19 @@ class WalkPrinter(SectionPrinter):
         self.memory.store(tiles)
 
     @contextmanager
-    def _loop(self, walk: Walk, terms: list[Expr]) -> Iterator[None]:
-        """Open a loop over `walk`, after printing the loop-invariant parts of `terms`."""
-        code, memory = self.code, self.memory
+    def _loop(self, walks: list[Walk], terms: list[Expr]) -> Iterator[None]:
+        """Open one loop over all `walks`, after printing the loop-invariant parts of `terms`."""
+        code, memory, walk = self.code, self.memory, walks[0]
 
         def varies(term: Expr) -> bool:
-            return not term.vars.isdisjoint(walk.vars)
+            return any(not term.vars.isdisjoint(x.vars) for x in walks)
 
         needed = toposort(terms, lambda x: self._needs(x) if varies(x) else ())
         for term in (*needed, *(x for x in (walk.start, walk.end) if isinstance(x, Expr))):
             if not varies(term):
                 self.term(term)
         memory.assert_indices()
-        memory.firsts[walk] = first = code.name("first")
+        memory.firsts |= dict.fromkeys(walks, first := code.name("first"))
         end, stages = (
             code.size(normal(walk.tiles * walk.tile)),
             f", num_stages={self.stages}" * (self.stages > 1),
@@ -194,7 +204,7 @@ class WalkPrinter(SectionPrinter):
             code.line(f"{names} = {', '.join(tiles)}")
 
         assign(loop.args[: len(carried)])
-        with self._loop(walk, list(following := loop.args[len(carried) :])):
+        with self._loop([walk], list(following := loop.args[len(carried) :])):
             code.known.update(zip(carried, names.split(", ")))
             assign(following)
         return names

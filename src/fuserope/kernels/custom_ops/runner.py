@@ -23,6 +23,7 @@ from fuserope.conditions import Conditions
 from fuserope.ir.plan import Layout, Plan
 from fuserope.ir.remarks import Reason
 from fuserope.ir.sizes import Hints, match_strides, normal, symbol
+from fuserope.ir.structure import operands_of_products
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops import cpu_loops
@@ -203,6 +204,12 @@ class Runner:
         return verify(self.conditions_of(at, lowered), *runs, draw, elements)
 
 
+def alignments(plan: Plan) -> list[int]:
+    """For each input, the bytes that its address is taken to be a multiple of."""
+    strict = operands_of_products(plan)
+    return [conditions.MAX_ALIGNMENT if slot in strict else 16 for slot in range(len(plan.inputs))]
+
+
 def packed(results: Sequence[Tensor]) -> Any:
     """What an op with these results returns."""
     return results[0] if len(results) == 1 else tuple(results) or None
@@ -222,7 +229,9 @@ def _operands(plan: Plan, args: Sequence[Any]) -> Operands:
                 f"argument {slot} must be {dtype}{list(shape)} on {device}, and is {found}"
             )
         layouts.append(_actual(layout, x, sizes))
-    misaligned = frozenset(slot for slot in range(len(layouts)) if args[slot].data_ptr() % 16)
+    misaligned = frozenset(
+        n for n, size in enumerate(alignments(plan)) if args[n].data_ptr() % size
+    )
     numbers = tuple(args[len(layouts) :][: plan.numbers])
     return Operands(device, tuple(layouts), tuple(sizes), numbers, misaligned)
 

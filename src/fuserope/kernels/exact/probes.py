@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fuserope.compat.dispatch import uses_own_depthwise_kernel
 from fuserope.conditions import Conditions
-from fuserope.ir.attributes import Order
+from fuserope.ir.attributes import Order, Slices
 from fuserope.ir.plan import Plan
 from fuserope.ir.plan_text import digest
 from fuserope.ir.primitives import formulas, images
@@ -29,6 +29,7 @@ from fuserope.kernels.exact import samples
 from fuserope.kernels.exact.alone import alone
 from fuserope.kernels.exact.cpu_formulas import cpu_candidates
 from fuserope.kernels.exact.orders import FULL_GRID, aten_order, columns
+from fuserope.kernels.exact.products import cublas_order
 from fuserope.kernels.exact.verify import known_verdict, verify
 from fuserope.kernels.launch.executable import Executable
 from fuserope.kernels.launch.tables import every_pattern, fits_a_table
@@ -61,6 +62,9 @@ def candidates(value: Value, hints: Hints, device: torch.device | None = None) -
         return cpu_candidates(value, hints)
     if value.op in formulas.REDUCTIONS:
         return _orders(value, row_count(value, hints), hints)
+    if value.op == "product":
+        order = cublas_order(value, hints, device) if device else Slices(1, value.dtype)
+        return [order] * bool(order)
     if device and value.op == "depthwise" and not _is_atens_own(value, hints, device):
         return []
     return [*range(formulas.ENTRIES[value.op].variants), *[BY_TABLE] * fits_a_table(value)]

@@ -29,7 +29,7 @@ from fuserope.ir.sizes import (
     normal,
     product,
 )
-from fuserope.ir.values import Unsupported, Value, row_length
+from fuserope.ir.values import Unsupported, Value, is_product, row_length
 from fuserope.kernels.schedule.accumulators import Accumulator, State, accumulator, selected
 from fuserope.kernels.schedule.statistics import blocks, joined
 from fuserope.kernels.schedule.threads import Fold, Shuffle, lane_op
@@ -66,7 +66,7 @@ def needs_loops(value: Value) -> bool:
     length = row_length(value)
     if not isinstance(length, int) or length > MAX_WIDTH or len(axes) > 1:
         return True
-    if combiner in (Combiner.MAX, Combiner.MAX_OR_NAN):
+    if combiner in (Combiner.MAX, Combiner.MAX_OR_NAN) or is_product(value):
         return True
     of_softmax = combiner is Combiner.SUM and isinstance(order, Order) and order.chained
     return of_softmax or (isinstance(order, Order) and bool(order.across or order.head))
@@ -89,10 +89,7 @@ class WalkEvaluator(Evaluator):
     def reduction(self, value: Value, at: Index) -> Expr:
         if any(walk.role == ALONG for x in at for walk in walks_of(x.vars)):
             raise Unsupported("one statistic is taken across the rows of another")
-        (row, _), *others = self.pieces(value.args[0], row_of(value, at))
-        if others:
-            raise Unsupported("a row that needs a loop is not one piece")
-        _, combiner, order = value.attrs
+        row, (_, combiner, order) = self.row(value, at), value.attrs
         if combiner is Combiner.MAX:
             return self._largest(value, row)
         run = accumulator(combiner, order, value.dtype)
@@ -105,13 +102,20 @@ class WalkEvaluator(Evaluator):
         state, lanes = _folded(run, order, reduce(run.merged, states))
         return _for_the_row("single", state[WELFORD.index(combiner) if run.size > 1 else 0], lanes)
 
+    def row(self, value: Value, at: Index) -> Box:
+        """The elements that one result combines, with variables in which they are affine."""
+        (row, _), *others = self.pieces(value.args[0], row_of(value, at))
+        if others:
+            raise Unsupported("a row that needs a loop is not one piece")
+        return row
+
     def _element(self, value: Value, row: Box, walk: Walk) -> Expr:
         return self.element(value.args[0], row.renamed(dict(zip(row.vars, walk.vars))).index)
 
     def _largest(self, value: Value, row: Box) -> Expr:
         walk = self.walk(tuple(var.extent for var in row.vars))
         least = expr.number(float("-inf"), value.dtype)
-        term = _padded(walk, self._element(value, row, walk), least)
+        term = padded(walk, self._element(value, row, walk), least)
 
         def step(states: list[State]) -> list[State]:
             return [(expr.node("larger_number", (*states[0], term), value.dtype),)]
@@ -126,9 +130,9 @@ class WalkEvaluator(Evaluator):
         rest = max(order.tail, order.threads)
         if order.head:
             first = index.dot(at, dense_strides(value.args[0].shape))
-            shift = _integer("remainder", _position(first), order.vector)
+            shift = _integer("remainder", position(first), order.vector)
             start = _integer("remainder", _integer("sub", order.head, shift), order.head)
-            size = _position(Affine(length))
+            size = position(Affine(length))
             stop = _integer("sub", size, _integer("remainder", expr.sub(size, start), order.tail))
             body = self.walk(extents, least)
             yield Walk(ALONG, extents, order.threads, 1, expr.neg(shift), start), False
@@ -157,7 +161,7 @@ class _Turn:
     def __call__(self, states: list[State]) -> list[State]:
         run, walk, threads, states = self.run, self.walk, self.order.threads, list(states)
         vector = self.order.vector if self.in_body else 1
-        term = self.term if run.size > 1 else _padded(walk, self.term, run.empty[0])
+        term = self.term if run.size > 1 else padded(walk, self.term, run.empty[0])
         turn, bounds = threads * vector, (walk.start, walk.end)
         fixed = all(isinstance(x, int) for x in bounds)
         length = walk.end - walk.start if fixed else walk.tile
@@ -216,7 +220,7 @@ def _for_the_row(op: str, term: Expr, lanes: int) -> Expr:
     return expr.node(op, (term,), term.dtype, Shuffle(lanes, 1), along)
 
 
-def _padded(walk: Walk, term: Expr, padding: Expr) -> Expr:
+def padded(walk: Walk, term: Expr, padding: Expr) -> Expr:
     return (
         expr.select(_inside(Inside(walk, 0, 1, walk.tile)), term, padding)
         if walk.is_ragged
@@ -230,10 +234,10 @@ def _inside(attributes: Inside) -> Expr:
 
 def _turn_of(walk: Walk) -> Expr:
     """An argument that makes a term depend on the walk. It is not printed."""
-    return _position(Affine.of(walk.vars[0]))
+    return position(Affine.of(walk.vars[0]))
 
 
-def _position(at: Affine) -> Expr:
+def position(at: Affine) -> Expr:
     return expr.node("position", (), torch.int64, Position(at))
 
 

@@ -20,7 +20,7 @@ from fuserope.ir.index import Affine, Index, Split, Var
 from fuserope.ir.plan import Layout, Write
 from fuserope.ir.sizes import Hints, Shape, Size, ceil_divide, product
 from fuserope.ir.structure import Structure
-from fuserope.ir.values import Unsupported, Value, toposort
+from fuserope.ir.values import Unsupported, Value, is_product, toposort
 from fuserope.kernels.schedule.cascades import LoopEvaluator
 from fuserope.kernels.schedule.lanes import MAX_RUN, Lanes, on_lanes
 from fuserope.kernels.schedule.loops import WalkEvaluator
@@ -33,6 +33,7 @@ from fuserope.kernels.schedule.pieces import (
     run_of,
     walking_order,
 )
+from fuserope.kernels.schedule.products import ProductEvaluator, product_tile
 from fuserope.kernels.schedule.statistics import TileEvaluator
 from fuserope.kernels.schedule.steps import (
     MatrixEvaluator,
@@ -78,6 +79,10 @@ class Section:
         return product(var.extent for var in self.rows)
 
     @property
+    def dots(self) -> list[Expr]:
+        return [term for term in self.terms if term.op == "dot"] if self.tile else []
+
+    @property
     def terms(self) -> list[Expr]:
         return (with_indices if self.tile else toposort)(x.value for x in self.assignments)
 
@@ -108,7 +113,8 @@ def schedule(
             width = math.prod(var.extent for var in piece.lanes)
             alone = not (statistic or piece.reduces) and width > MAX_RUN
             groups[extents, statistic, width if alone else 0].append(piece)
-    sections = [_walking_section(group, hints, device) for group in walking.values()]
+    products = list(filter(is_product, toposort(store.value for store in stores)))
+    sections = [_walking_section(group, hints, device, products) for group in walking.values()]
     for (extents, statistic, _), group in groups.items():
         sums = [piece for piece in group if piece.reduces]
         if matrices and sums and sums[0].rows and isinstance(sums[0].rows[-1].extent, int):
@@ -151,16 +157,23 @@ def _wide_section(group: list[Piece], shape: RowShape, hints: Hints, device: str
 
 def _walking_key(piece: Piece, axes: Axes) -> Hashable:
     """A key of the pieces that can share a tile. With a statistic, each has its own columns."""
-    parts = axes.outer, axes.repeats, axes.down, () if piece.reduces else axes.along
-    return piece.reduces, axes.square, *(tuple(var.extent for var in x) for x in parts)
+    along = () if piece.reduces and not axes.products else axes.along
+    extents = (tuple(v.extent for v in x) for x in (axes.outer, axes.repeats, axes.down, along))
+    return piece.reduces, axes.square, axes.products, *extents
 
 
-def _walking_section(group: list[Piece], hints: Hints, device: str) -> Section:
-    first, reduces = group[0].axes, any(piece.reduces for piece in group)
+def _walking_section(
+    group: list[Piece], hints: Hints, device: str, products: Sequence[Value] = ()
+) -> Section:
+    """`products` are those of the whole launch."""
+    first = group[0].axes
     assert first
+    reduces = any(piece.reduces for piece in group) and not first.products
     values = toposort(piece.store.value for piece in group) if reduces else ()
-    tile = tile_shape(first, [x for x in values if x.op == "reduce"], hints)
-    evaluator = WalkEvaluator(hints, device, partial(tile.width_for, hints))
+    if first.products:
+        tile = product_tile([x for x in products if x in first.products], products, hints)
+    else:
+        tile = tile_shape(first, [x for x in values if x.op == "reduce"], hints)
 
     def walk(role: str, variables: Sequence[Var], size: int) -> Walk:
         extents = tuple(var.extent for var in variables)
@@ -168,6 +181,9 @@ def _walking_section(group: list[Piece], hints: Hints, device: str) -> Section:
 
     outer, repeats = walk(OUTER, first.outer, 1), walk(REPEATS, first.repeats, 1)
     down, spread = walk(DOWN, first.down, tile.height), walk(ALONG, first.along, tile.width)
+    evaluator = WalkEvaluator(hints, device, partial(tile.width_for, hints))
+    if first.products:
+        evaluator = ProductEvaluator(hints, device, tile, spread, products)
     # Neighbouring programs finish the short side, so both sides move through memory in order.
     inner = (
         [down]

@@ -12,7 +12,7 @@ from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Box, Var
 from fuserope.ir.plan import MAX_WIDTH, Layout
 from fuserope.ir.sizes import Hints, Size, next_power_of_two, product
-from fuserope.ir.values import Value, row_length
+from fuserope.ir.values import Value, is_product, row_length
 from fuserope.kernels.schedule.loops import needs_loops
 from fuserope.kernels.schedule.walks import nested, with_indices
 from fuserope.kernels.schedule.wide_rows import FEW_ROWS
@@ -37,6 +37,8 @@ class Axes(NamedTuple):
     """Whether the tile needs many rows: to transpose, or to share what belongs to a channel."""
     repeats: tuple[Var, ...] = ()
     """Like `outer`, but the transposed load does not depend on them, so they change fastest."""
+    products: frozenset[Value] = frozenset()
+    """The matrix products whose rows go `down`, and whose columns go `along`."""
 
     @property
     def rows(self) -> tuple[Var, ...]:
@@ -50,6 +52,10 @@ def axes_of(
     parts = with_indices([term])
     loads = [index.dot(x.attrs.at, layouts[x.attrs.slot].strides) for x in parts if x.op == "load"]
     statistics = [part for part in parts if part.op == "statistic"]
+    if products := [x.attrs for x in statistics if is_product(x.attrs.reduction)]:
+        tied = frozenset[Var]().union(*(x.at[0].vars for x in products))
+        down, along = (tuple(v for v in box.vars if (v in tied) == side) for side in (True, False))
+        return Axes((), down, along, products=frozenset(x.reduction for x in products))
     if any(needs_loops(x.attrs.reduction) for x in statistics):
         tied = frozenset[Var]().union(*(x.vars for x in statistics))
         rows = tuple(var for var in box.vars if var in tied)

@@ -24,7 +24,7 @@ def choose(
     sections: Sequence[Section], layouts: Sequence[Layout], hints: Hints
 ) -> tuple[int, list[int]]:
     """The number of warps, and the rows of each section's tile."""
-    work = [hints.of(s.row_count) * _row_work(s) for s in sections]
+    work = [(bool(s.dots), hints.of(s.row_count) * _row_work(s)) for s in sections]
     blocks = [_block(section, hints) if section.column else None for section in sections]
     warps, vector = _shape(sections[work.index(max(work))], layouts, hints)
     warps = max((block[1] for block in blocks if block), default=warps)

@@ -22,7 +22,7 @@ from fuserope.graph.flow import Storage, has_unknown_effect, storages
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.rules import Kind
 from fuserope.graph.trace import is_unpacking
-from fuserope.patterns.glue import costs
+from fuserope.patterns.glue import costs, products
 from fuserope.patterns.tables import is_integral
 
 MAX_DEPTH = 40
@@ -42,6 +42,8 @@ class _Cluster:
     small: bool = True
     transposed: bool = False
     reduces: bool = False
+    factors: set[Storage] = field(default_factory=set)
+    """The memory that its matrix products read."""
 
 
 def clusters(
@@ -74,6 +76,8 @@ class _Sweep:
         self.closed: list[_Cluster] = []
         self.depth: dict[Storage, int] = {}
         self.free_repeats: dict[Storage, float] = {}
+        self.after_product: set[Storage] = set()
+        """What follows from a matrix product within its own cluster."""
 
     def pass_by(self, node: fx.Node) -> None:
         used = (x for x in node.all_input_nodes if self.info.uses_data(node, x))
@@ -92,7 +96,10 @@ class _Sweep:
         info, writes = self.info, self.flow.facts[node].writes
         reads = info.reads(node) | writes
         joined = [c for c in self.open if not alone and c.holds & reads and self._may_join(c, node)]
-        if not (joined or alone) and costs.is_counter(node):  # it rides along with any small work
+        if not (joined or alone) and info.of(node).kind & Kind.PRODUCT:  # as Q, K and V
+            siblings = (c for c in self.open if reads & c.factors and not reads & c.holds)
+            joined = [c for c in siblings if self._may_join(c, node)][-1:]
+        elif not (joined or alone) and costs.is_counter(node):  # it rides along with any small work
             joined = [c for c in self.open if c.small and self._may_join(c, node)][-1:]
         elif not (joined or alone or writes) and costs.is_small(node):  # as the parts of a `chunk`
             siblings = (c for c in self.open if c.small and reads & c.reads.keys())
@@ -140,11 +147,16 @@ class _Sweep:
             return True
         if not self.flow.same_grad_mode(node, last) or device_of(node) != device_of(last):
             return False
+        sources = [x for x in info.sources(node) if storages(x) & cluster.holds]
+        if results := [x for x in sources if storages(x) & self.after_product]:
+            if not products.fits_epilogue(info, node, results):
+                return False
+        elif about.kind & Kind.PRODUCT:
+            return products.fits_prologue(sources) and (cluster.small or bool(cluster.factors))
         if (cluster.transposed and costs.reduces_rows(info, node)) or (
             cluster.reduces and costs.touches_transposed(info, node)
         ):
             return False
-        sources = [x for x in info.sources(node) if storages(x) & cluster.holds]
         if (info.scatters(node) or about.ops & INDEXED) and (
             cluster.holds & self.flow.facts[node].writes or any(map(is_integral, sources))
         ):
@@ -182,6 +194,7 @@ class _Sweep:
             merged.small &= part.small
             merged.transposed |= part.transposed
             merged.reduces |= part.reduces
+            merged.factors |= part.factors
         self.open.append(merged)
         return merged
 
@@ -195,11 +208,15 @@ class _Sweep:
             cluster.reads |= dict.fromkeys(storages(source), costs.byte_count(source))
         depth = 1 + max((self.depth[s] for x in inner for s in storages(x)), default=0)
         spare = costs.free_repeats(info, node, self._spare(node, inner))
+        if multiplies := info.of(node).kind & Kind.PRODUCT:
+            cluster.factors |= info.reads(node)
+        follows = multiplies or any(storages(x) & self.after_product for x in inner)
         for storage in storages(node) | self.flow.facts[node].writes:
             cluster.holds.add(storage)
+            (self.after_product.add if follows else self.after_product.discard)(storage)
             self.depth[storage], self.free_repeats[storage] = depth, spare
         cluster.small &= all(map(costs.is_small, (node, *info.sources(node))))
-        cluster.transposed |= costs.touches_transposed(info, node)
+        cluster.transposed |= not multiplies and costs.touches_transposed(info, node)
         cluster.reduces |= costs.reduces_rows(info, node)
 
     def _writes_a_part(self, node: fx.Node, storage: Storage, cluster: _Cluster) -> bool:

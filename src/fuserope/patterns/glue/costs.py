@@ -90,6 +90,8 @@ def reduces_rows(info: GraphInfo, node: fx.Node) -> bool:
 def is_slow_alone(info: GraphInfo, node: fx.Node) -> bool:
     """Whether a kernel would beat ATen, which is fast only if all operands are laid out alike."""
     about = info.of(node)
+    if about.kind & Kind.PRODUCT:  # cuBLAS cannot start before the kernel ahead has ended
+        return True
     if about.ops & _NORMS or (
         about.ops & {*GROUPED, "_softmax", "_log_softmax", "logsumexp"}
         and numel(info.sources(node)[0]) >= LARGE

@@ -36,7 +36,7 @@ from fuserope.ir.primitives import formulas
 from fuserope.ir.remarks import Glued, Reason, Remark
 from fuserope.ir.sizes import Hints
 from fuserope.kernels.target import why_no_kernels
-from fuserope.patterns.glue import costs
+from fuserope.patterns.glue import costs, products
 from fuserope.patterns.glue.clusters import INDEXED, clusters, device_of
 from fuserope.patterns.tables import is_integral
 from fuserope.regions import words
@@ -64,6 +64,7 @@ class Glue(Pattern):
         self._apart: set[fx.Node] = set()
         self._barred: dict[fx.Node, str] = {}
         self._parted: dict[fx.Node, str] = {}
+        self.takes_products = products.is_bound_by_weights(self.info)
         self._channels = _channel_symbols(self.flow.graph)
 
     def seeds(self) -> Iterable[Seed]:
@@ -81,8 +82,9 @@ class Glue(Pattern):
         return [self._seed(cluster) for cluster in found if self._is_worthwhile(cluster)]
 
     def _seed(self, nodes: list[fx.Node]) -> Seed:
-        """A cluster's seed. Remarks name its first statistic or activation, or its last node."""
-        telling = (n for n in nodes if self.info.of(n).kind & (Kind.REDUCE | Kind.FUNCTION))
+        """Remarks name a cluster's first statistic, activation or product, or its last node."""
+        kinds = Kind.REDUCE | Kind.FUNCTION | Kind.PRODUCT
+        telling = (n for n in nodes if self.info.of(n).kind & kinds)
         tensors = [
             x for n in nodes for x in (*self.info.sources(n), n) if isinstance(example(x), Tensor)
         ]
@@ -118,8 +120,10 @@ class Glue(Pattern):
             return "it gathers whole rows, which ATen does at the speed of the memory"
         if tracked and about.ops & _NO_BACKWARD:
             return "its backward pass needs what only ATen's kernel saves"
-        if "bmm" in about.ops:
+        if "bmm" in about.ops or (about.kind & Kind.PRODUCT and not self.takes_products):
             return "it is a matrix product"
+        if about.kind & Kind.PRODUCT:
+            return products.why_by_library(info, node)
         if about.kind & Kind.REDUCE and not about.kind & Kind.IMAGE:
             widths = free_symbols(*example(info.sources(node)[0]).shape[-1:])
             if not (about.kind & Kind.GLUE or widths <= self._channels):
