@@ -32,7 +32,7 @@ CALLERS = """class Model(torch.nn.Module):
 
 @torch.library.custom_op("fuzz::use", mutates_args=())
 def use(x: torch.Tensor, n: int) -> torch.Tensor:
-    return (x + n).contiguous()
+    return x.new_empty(x.shape).copy_(x + n)
 
 
 @torch.library.custom_op("fuzz::bump", mutates_args=("x",))
