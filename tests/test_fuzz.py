@@ -32,6 +32,11 @@ def test_random_programs_through_kernels(first, kernel_device):
     assert not faults(range(first, first + 10), kernel_device)
 
 
+def test_a_loss_whose_kernel_stores_only_statistics_of_dynamic_rows():
+    program = program_of(11411, ["rows"], "cpu")
+    assert "amax" in program.source and program.dynamic and not trial(program).fault
+
+
 @pytest.fixture
 def wrong_sums(monkeypatch, fresh_verdicts):
     monkeypatch.setitem(PRIMITIVES, "add", replace(PRIMITIVES["add"], reference=operator.sub))

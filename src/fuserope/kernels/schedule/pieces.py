@@ -131,5 +131,6 @@ def run_of(group: list[Piece]) -> int:
     """The width of a load. Where only statistics are stored, their rows set it."""
     run = max(Lanes.of(piece.lanes).width * piece.step for piece in group)
     values = toposort(piece.store.value for piece in group) if run == 1 else ()
-    widths = [next_power_of_two(row_length(v)) for v in values if v.op == "reduce"]
+    lengths = [row_length(v) for v in values if v.op == "reduce"]
+    widths = [next_power_of_two(n) if isinstance(n, int) else MAX_RUN for n in lengths]
     return min(max(widths), MAX_RUN) if widths else run
