@@ -77,19 +77,20 @@ class ProductPrinter(WalkPrinter):
             self._sum_up(self.loops[term.attrs.walk.tiles])
         # Without a loop, Triton would start the sum from whatever is added to it next.
         looped = term.attrs.walk.tiles != 1 or self.arithmetic.interpreted
-        return self.sums[term] if looped else _opaque(self.sums[term], term.dtype)
+        return f"tl.trans({self.sums[term] if looped else _opaque(self.sums[term], term.dtype)})"
 
     def _sum_up(self, dots: list[Expr]) -> None:
+        """The weight is the left operand: Triton would not pipeline a single row there."""
         code, height, (walk, columns, _) = self.code, self.memory.height, dots[0].attrs
         for dot in dots:
             self.sums[dot] = code.name("sum")
-            code.line(f"{self.sums[dot]} = tl.zeros(({height}, {columns.tile}), tl.float32)")
+            code.line(f"{self.sums[dot]} = tl.zeros(({columns.tile}, {height}), tl.float32)")
         walks = list(dict.fromkeys(dot.attrs.walk for dot in dots))
         with self._loop(walks, [factor for dot in dots for factor in dot.args[1:]]):
             for dot in dots:
                 x = self._factor(dot.args[1], height, walk.tile)
                 weight, total = self._factor(dot.args[2], columns.tile, walk.tile), self.sums[dot]
-                code.line(f"{total} = tl.dot({x}, tl.trans({weight}), {total})")
+                code.line(f"{total} = tl.dot({weight}, tl.trans({x}), {total})")
 
     def _factor(self, term: Expr, rows: int, columns: int) -> str:
         tile = self.term(term)

@@ -26,6 +26,8 @@ WEIGHT = "weight"
 """The role of the result's columns within a weight, where they are the rows of a tile."""
 PREFETCHED = 2**23
 """Up to so many weights of one launch are bound by latency, and gain from being in the L2 cache."""
+_MANY_COLUMNS = 6144
+"""From here on, wide tiles still give every multiprocessor a program or more."""
 _SHARED_BYTES = 96 * 1024
 _RESIDENT = 4096
 """The elements of the tile for a statistic of the left factor."""
@@ -44,12 +46,15 @@ def product_tile(products: Sequence[Value], launch: Sequence[Value], hints: Hint
     rows, height = products[0].shape[0], 1
     while hints.less(height, rows):
         height *= 2
-    streams = _weights(launch, hints) > PREFETCHED
-    width = 32 if streams and hints.of(sum(x.shape[1] for x in launch)) >= 4096 else 16
-    looped, stages = (128, 4) if streams else (256, 5 if height < 8 else 3)
-    chains = sum(x.attrs.order.count for x in products)
+    chains, streams = (
+        sum(x.attrs.order.count for x in products),
+        _weights(launch, hints) > PREFETCHED,
+    )
+    width, looped, stages = 16, 256, 3 if streams or height >= 8 else 5
+    if streams and chains <= 2 and hints.of(sum(x.shape[1] for x in launch)) >= _MANY_COLUMNS:
+        width, looped, stages = 32, 128, 4
     while looped > 32 and 2 * chains * (stages - 1) * (width + height) * looped > _SHARED_BYTES:
-        looped, stages = (looped, stages - 1) if stages > 4 else (looped // 2, stages)
+        looped, stages = (looped, stages - 1) if stages > 3 else (looped // 2, stages)
     return TileShape(height, width, 2, looped, stages)
 
 
