@@ -277,3 +277,18 @@ def test_what_fits_in_eager_runs(replays, one_more_gigabyte):
     for rows in sizes:
         assert (compiled(torch.ones(rows, device="cuda"), calls) == 256).all()
     assert calls[0] == len(sizes) and len(replays) == 4
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_replay_counts_only_the_writes_that_eager_counts():
+    def model(x, y, cache):
+        (scale := y * 2).unsqueeze_(0).squeeze_(0)
+        return cache.add_(x * scale + 1) * 2
+
+    args = [torch.randn(8, device="cuda") for _ in range(3)]
+    compiled = torch.compile(model, backend="fuserope", mode="reduce-overhead")
+    for _ in range(3):
+        before = [x._version for x in args]
+        compiled(*args)
+        assert [x._version > old for x, old in zip(args, before)] == [False, False, True]

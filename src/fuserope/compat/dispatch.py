@@ -43,6 +43,11 @@ def mark_written(tensors: Sequence[torch.Tensor]) -> None:
     torch.autograd.graph.increment_version(tensors)
 
 
+def version_of(x: torch.Tensor) -> int | None:
+    """How many writes autograd has counted. An inference tensor has no count."""
+    return None if x.is_inference() else x._version
+
+
 def autocast_off() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast()  # type: ignore[return-value]
 

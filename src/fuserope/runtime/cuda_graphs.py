@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fuserope.compat.cuda_graphs import allocate_workspaces, private_stream, recording, unowned
-from fuserope.compat.dispatch import is_watched, mark_written, same_addresses
+from fuserope.compat.dispatch import is_watched, mark_written, same_addresses, version_of
 from fuserope.conditions import MAX_ALIGNMENT, alignment
 from fuserope.ir.remarks import Missed, Reason
 from fuserope.ir.sizes import byte_length
@@ -47,6 +47,7 @@ class _Recording:
         if not (others := pool.recordings()):
             pool.renew()
         self.graph, given, before = torch.cuda.CUDAGraph(), list(args), torch.cuda.memory_reserved()
+        versions = {place: version_of(args[place]) for place in spec.capturing.written}
         with _RECORDING, recording(self.graph, pool.handle, streams[0]):
             for place in spec.capturing.copied:
                 given[place] = _blank_like(args[place])
@@ -55,6 +56,8 @@ class _Recording:
         pool.bytes += torch.cuda.memory_reserved() - before
         self.buffers = [(place, unowned(given[place])) for place in spec.capturing.copied]
         self.results = Results(given, returned)
+        self.written = [place for place, old in versions.items() if version_of(args[place]) != old]
+        """The analysis names all that may be written. Autograd must hear only of those that are."""
 
     def replay(self, args: Sequence[Any], copies: list[Tensor]) -> Any:
         for place, buffer in self.buffers:
@@ -99,7 +102,7 @@ class Replays:
                 if found := self.recordings.get(key) or self._record(key, args, pool):
                     self.recordings.move_to_end(key)
                     pool.take_turn()
-                    mark_written([args[n] for n in spec.written])
+                    mark_written([args[n] for n in found.written])
                     try:
                         copies = found.results.allocate()
                     except torch.OutOfMemoryError:
