@@ -156,3 +156,8 @@ def test_other_backends_keep_their_guards():
         model.up.register_forward_hook(triple)
         compiled(TOKENS)
     assert counter.frame_count == 1
+
+
+def test_the_sign_of_a_zero_is_guarded():
+    compiled = torch.compile(lambda x, s: x / s + 1, backend="fuserope", dynamic=False)
+    assert [compiled(torch.ones(1), s).item() for s in (0.0, -0.0)] == [torch.inf, -torch.inf]

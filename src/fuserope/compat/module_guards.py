@@ -7,6 +7,7 @@ skips a tensor while the dict that holds it is unchanged, and so misses `.half()
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,13 +24,14 @@ NEEDED = (
     "torch._dynamo.guards:GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT",
     "torch._dynamo.source:LocalSource",
 )
+_ARGUMENT = re.compile(r"L\['\w+'\](\[('\w+'|\d+)\])*")
 Sizes = Sequence[Sequence[int | None]]
 
 
 def guard_modules(output: Any) -> None:
     """Add the guard to the `OutputGraph` of a frame that has been traced."""
     hooks: dict[str, None] = {}
-    tensors, kinds = {}, set()
+    tensors, kinds, zeros = {}, set(), []
     for guard in output.guards:
         source, kind = guard.originating_source, guard.create_fn_name()
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.member.endswith("_hooks"):
@@ -39,7 +41,10 @@ def guard_modules(output: Any) -> None:
             tensor = value_of(output, source)
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
                 tensors[id(tensor)] = source, tensor
-    conditions = [f"not {table}" for table in hooks]
+        elif kind in ("CONSTANT_MATCH", "EQUALS_MATCH") and _ARGUMENT.fullmatch(source.name):
+            number = value_of(output, source)  # Dynamo takes -0.0 for 0.0
+            zeros += [f"repr({source.name}) == '{number}'"] * (type(number) is float and not number)
+    conditions = [*(f"not {table}" for table in hooks), *zeros]
     scope: dict[str, Any] = {"___count_global_hooks": _count_global_hooks}
     if hooks:
         conditions.append(f"___count_global_hooks() == {_count_global_hooks()}")
@@ -53,7 +58,7 @@ def guard_modules(output: Any) -> None:
         scope["___same_metadata"] = _SameMetadata(sizes, strides)
         conditions.append(f"___same_metadata({', '.join(x.name for x, _ in tensors.values())})")
     if conditions:
-        text = "fuserope expects the same hooks and `forward`s, and weights of the same kind"
+        text = "fuserope expects the same hooks, `forward`s, kinds of weights and signs of zeros"
         output.guards.add(make_guard(conditions, text, scope))
 
 
