@@ -115,17 +115,20 @@ def _new_arguments(p, number):
     given["inv"] = torch.rand(D, generator=generator).to(p.device)
     given["cu"] = torch.randint(1, 9, (4,), generator=generator).cumsum(0).int().to(p.device)
     if call.overlap and call.outer != "train":
-        _overlay(given, call.overlap, D)
+        _overlay(given, call.overlap, D, p.special)
     numbers = steady.choice([0.25, 0.1, 1e-6, 0.0, -0.0, 3.3]), steady.choice(INTEGERS)
     return given | dict(zip("sn", numbers))
 
 
-def _overlay(given, overlap, shift):
-    """Lays one tensor into the storage of another, whatever their dtypes, if it fits."""
+def _overlay(given, overlap, shift, has_nans):
+    """Lays one tensor into the storage of another, if it fits.
+
+    A NaN's bits are not promised, so with NaNs no tensor may show them as another dtype's numbers.
+    """
     name, other = re.split("[=~]", overlap)
     view, base = given[name], given[other]
     room = (base.untyped_storage().nbytes() - byte_length(view)) // view.itemsize
-    if view.numel() and room >= 0:
+    if view.numel() and room >= 0 and not (has_nans and view.dtype != base.dtype):
         start = base.storage_offset() * base.itemsize // view.itemsize if "=" in overlap else shift
         storage, offset = base.untyped_storage(), min(start, room)
         given[name] = view.new_empty(0).set_(storage, offset, view.shape, view.stride())
