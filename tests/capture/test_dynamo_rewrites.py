@@ -291,3 +291,14 @@ def test_flex_attention_has_eagers_gradients(checkpointed, deterministic):
         return y, torch.autograd.grad(y.float().square().sum(), list(model.parameters()))
 
     assert assert_as_eager(scenario, model, fullgraph=True).fused
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic", "area"])
+def test_interpolate_has_the_dtype_that_autocast_gives_it(mode, device):
+    def model(x):
+        with torch.autocast(device, torch.bfloat16):
+            y = torch.nn.functional.interpolate(x, scale_factor=2.0, mode=mode)
+        return y * 3 + 1, torch.ones(1, dtype=y.dtype)
+
+    x = torch.randn(1, 2, 4, 4, device=device).bfloat16()
+    assert assert_as_eager(lambda run: run(x), model, fullgraph=True).glue

@@ -38,7 +38,30 @@ def _call_function(
         if isinstance(fill, variables.TensorVariable) and not _is_floating(fill):
             dtype = torch.full((), torch.zeros((), dtype=fill.dtype).item()).dtype
             kwargs = {**kwargs, "dtype": variables.ConstantVariable.create(dtype)}
+    if self.value is torch.nn.functional.interpolate:
+        given = dict(zip(("input", "size", "scale_factor", "mode"), args)) | kwargs
+        if _is_floating(x := given["input"].realize()) and _is_widened_by_autocast(
+            x, given.get("mode")
+        ):
+            widened = x.call_method(tx, "float", [], {})
+            args, kwargs = (
+                ([widened, *args[1:]], kwargs) if args else ([], {**kwargs, "input": widened})
+            )
     return original(self, tx, args, kwargs)
+
+
+def _is_widened_by_autocast(x: Any, mode: Any) -> bool:
+    """Whether `interpolate` returns float32 for it. On fake tensors it bypasses autocast."""
+    fake = _example(x)
+    device = fake.device.type
+    if fake.itemsize != 2 or device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return False
+    name = mode.as_python_constant() if mode else "nearest"
+    op = f"upsample_{name}{fake.dim() - 2}d".replace("upsample_nearest-", "_upsample_nearest_")
+    key = f"Autocast{device.upper()}"
+    return hasattr(torch.ops.aten, op) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        f"aten::{op}", key
+    )
 
 
 def _is_floating(value: Any) -> bool:

@@ -131,6 +131,9 @@ def _real_strides(node: fx.Node, mode: Mode, tracked: bool) -> list[Any]:
         hooks = torch.autograd.graph.saved_tensors_hooks(id, torch.as_tensor)  # they keep nothing
         with torch.set_grad_enabled(tracked), hooks:
             results = call(node, *fx.map_arg((node.args, node.kwargs), real))
+        if isinstance(results, Tensor) and results.dtype != example(node).dtype:
+            why = f"it gives {results.dtype}, but {example(node).dtype} on fake tensors"
+            raise Untraceable(node, Reason.UNSUPPORTED_TENSOR, why, "Cast its argument yourself.")
         return [x.stride() for x in tensors_in(results)]
     return []
 
