@@ -170,7 +170,8 @@ class _Sweep:
         """Whether `source` is stored anyway, and joining would compute it several times more."""
         about = self.info.of(node)
         grouped = about.kind & Kind.IMAGE and about.ops & costs.GROUPED
-        spread = costs.repeats(self.info, node, source) > 2 and not costs.is_small(source)
+        spread = costs.repeats(self.info, node, source) > 2 and numel(source) > costs.SMALL
+        spread &= not costs.reduces_rows(self.info, source)  # that is done once for a row
         later = (
             x for storage in storages(source) for x in self.info.accessors(storage) if x > node
         )
