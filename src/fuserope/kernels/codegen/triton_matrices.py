@@ -39,8 +39,10 @@ class MatrixPrinter(SectionPrinter):
         for term in section.terms:
             if (column in term.vars and lane_width(term)) or not late.isdisjoint(term.args):
                 late.add(term)
-        # Where layouts meet, Triton 3.9 takes that of the last load, so the matrix comes last.
-        for term in sorted((x for x in section.terms if x.op == "load"), key=late.__contains__):
+        loads = [term for term in section.terms if term.op == "load"]
+        # Where layouts meet, Triton 3.9 takes that of the last load. Loading the matrix last costs
+        # a batch of one 7% of its time, so older versions keep the order.
+        for term in sorted(loads, key=late.__contains__) if triton_version() >= (3, 9) else loads:
             self.term(term)
         code.line("tl.debug_barrier()")  # it also keeps the loads from sinking to their first use
         for term in (term for term in section.terms if term not in late):
