@@ -68,12 +68,21 @@ def replay(
         named = pytree.tree_map(
             lambda x: slots[x.index] if isinstance(x, Slot) else scalar(x), step.arguments
         )
-        positional = [named.pop(p.name) for p in step.op._schema.arguments if not p.kwarg_only]
+        parameters = [p for p in step.op._schema.arguments if not p.kwarg_only]
+        positional = [named.pop(p.name) for p in parameters]
+        while positional and _is_default(parameters[len(positional) - 1], positional[-1]):
+            positional.pop()  # as the dispatcher does; Inductor's `add` takes no positional alpha
         slots[-1] = made = add(step.op, positional, named)
         for place, slot in enumerate(step.results):
             several = not isinstance(example(made), Tensor)
             slots[slot.index] = add(operator.getitem, (made, place)) if several else made
     return slots
+
+
+def _is_default(parameter: Any, given: Any) -> bool:
+    return parameter.has_default_value() and fingerprint(given) == fingerprint(
+        parameter.default_value
+    )
 
 
 def _is_number(x: Any) -> bool:
