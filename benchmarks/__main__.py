@@ -94,7 +94,7 @@ def main():
         print(results.sweep_summary(swept))
     if on_cpu := found["suites"].get("cpu"):
         print(results.cpu_summary(on_cpu))
-    if charted := [r for name in ("models", "other-models") for r in found["suites"].get(name, [])]:
+    if charted := [r for name in ("models", "jobs") for r in found["suites"].get(name, [])]:
         results.chart(charted, found["machine"], options.out / "models.png")
     notice(f"wrote {options.out}" + "".join(f"\nfailed: {name}" for name in found["failed"]))
     return bool(found["failed"])
