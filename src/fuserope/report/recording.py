@@ -83,10 +83,9 @@ def _publish(module: fx.GraphModule, remarks: Sequence[Remark], before: Listing)
     broken_at = Location(end.filename, end.lineno or 0, end.line or "") if end else None
     graph = Graph(name, broken_at, tuple(remarks), before, listing(module))
     with _LOCK:
-        for recorder in _recorders:
-            if recorder.thread in (None, threading.get_ident()):
-                recorder.take_breaks()
-                recorder.report._add(graph)
+        for recorder in _listening():
+            recorder.take_breaks()
+            recorder.report._add(graph)
     if tracing():
         trace_artifact("fuserope_report", text.summary(remarks, [graph]))
         trace_artifact("fuserope_graph_before", graph.before)
@@ -106,10 +105,24 @@ def publish_miss(miss: Missed) -> None:
     """Log a miss that belongs to no graph, and add it to the open reports."""
     log.info("%s at %s: %s", miss.reason, text.place(miss.location), miss.detail)
     with _LOCK:
-        for recorder in _recorders:
-            mine = recorder.thread in (None, threading.get_ident())
-            if mine and miss not in recorder.report.missed:
+        for recorder in _listening():
+            if miss not in recorder.report.missed:
                 recorder.report.missed.append(miss)
+
+
+def count_call(location: Location, why_not: str | None) -> None:
+    """Add one call of a compiled graph to the open reports.
+
+    `why_not` is None if it replayed a CUDA graph, and else the reason, as a short clause.
+    """
+    if _recorders:
+        with _LOCK:
+            for recorder in _listening():
+                recorder.report.calls[location, why_not] += 1
+
+
+def _listening() -> list[_Recorder]:
+    return [r for r in _recorders if r.thread in (None, threading.get_ident())]
 
 
 def _graph_break(file: str, line: int, cause: str) -> Missed:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fuserope.ir.remarks import Fused, Glued, Hoisted, Missed, Outside, Remark
+from fuserope.ir.remarks import Fused, Glued, Hoisted, Location, Missed, Outside, Remark
 from fuserope.report import page, text
 from fuserope.report.folder import DATA, PAGE, STAMP, graph_file, kernel_file, write
 from fuserope.report.graphs import Graph
@@ -28,6 +29,8 @@ class Report:
         self.glue: list[Glued] = []
         self.outside: list[Outside] = []
         """The costliest first."""
+        self.calls: Counter[tuple[Location, str | None]] = Counter()
+        """How often each graph ran, by the reason why no CUDA graph replayed; None if one did."""
 
     def __str__(self) -> str:
         return text.summary(self._remarks(), self.graphs)
