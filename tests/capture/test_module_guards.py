@@ -67,6 +67,23 @@ def test_a_hook_is_added_and_removed(kind):
     assert_as_eager(scenario, lambda x: model(x))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_backward_hook_is_added_to_a_call_that_turns_gradients_on():
+    model = nn.Linear(4, 4)
+
+    def scenario(run):
+        def call():
+            with torch.no_grad():
+                y = run(x := torch.ones(2, 4, requires_grad=True))
+            return torch.autograd.grad(y, x, torch.ones(2, 4))[0]
+
+        before = call()
+        with HOOKS["backward"](model):
+            return before, call()
+
+    assert_as_eager(scenario, torch.enable_grad()(lambda x: model(x)))
+
+
 def test_another_instance_has_a_hook():
     plain, hooked = Model(), Model()
     hooked.up.register_forward_hook(triple)

@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.modules import module as modules
 
 from fuserope.compat.artifacts import is_packaging
 from fuserope.compat.hooks import value_of
+from fuserope.compat.tracing import pytree
 from fuserope.compat.value_guards import make_guard
 
 NEEDED = (
@@ -32,10 +33,12 @@ def guard_modules(output: Any) -> None:
     """Add the guard to the `OutputGraph` of a frame that has been traced."""
     hooks: dict[str, None] = {}
     tensors, kinds, zeros = {}, set(), []
+    has_backward = torch.is_grad_enabled() or _has_history(output.graph)
     for guard in output.guards:
         source, kind = guard.originating_source, guard.create_fn_name()
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.member.endswith("_hooks"):
-            hooks[f"{source.base.name}.__dict__[{source.member!r}]"] = None
+            if has_backward or "backward" not in source.member:
+                hooks[f"{source.base.name}.__dict__[{source.member!r}]"] = None
             kinds.add(type(value_of(output, source.base)))
         elif kind == "TENSOR_MATCH" and not isinstance(source, torch._dynamo.source.LocalSource):
             tensor = value_of(output, source)
@@ -60,6 +63,14 @@ def guard_modules(output: Any) -> None:
     if conditions:
         text = "fuserope expects the same hooks, `forward`s, kinds of weights and signs of zeros"
         output.guards.add(make_guard(conditions, text, scope))
+
+
+def _has_history(graph: fx.Graph) -> bool:
+    """Whether it may turn gradients on, or has an autograd node to attach a backward hook to."""
+    if any(name in str(x.target) for x in graph.nodes for name in ("grad_enabled", "inference")):
+        return True
+    values = pytree.tree_leaves([node.meta.get("example_value") for node in graph.nodes])
+    return any(isinstance(x, Tensor) and x.requires_grad and not x.is_leaf for x in values)
 
 
 def _count_global_hooks() -> tuple[int, ...]:
