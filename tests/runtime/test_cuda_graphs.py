@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuserope
-from fuserope.runtime import cuda_graphs
+from fuserope.runtime import cuda_graphs, recordings
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fuserope")]
 
@@ -126,18 +126,28 @@ def test_threads_with_their_own_streams(replays):
 
 
 def test_changing_shapes_keep_few_graphs_and_flat_memory(replays, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "MAX_RECORDINGS", 4)
-    monkeypatch.setattr(cuda_graphs, "PATIENCE", 3)
+    monkeypatch.setattr(recordings, "MAX_RECORDINGS", 4)
     model, used = block(), []
     compiled = graphed(model, dynamic=True)
     for _ in range(6):
-        for x in map(rand, [*range(2, 12)] * 4):
+        for x in map(rand, sorted([*range(2, 12)] * 4)):
             assert torch.equal(compiled(x), model(x))
         gc.collect()
         used.append(torch.cuda.memory_reserved())
     assert used[-1] == used[2] and replays
-    recordings = (x for x in gc.get_objects() if type(x) is cuda_graphs.Replays)
-    assert max(len(x.recordings) for x in recordings) <= 4
+    graphs = (x for x in gc.get_objects() if type(x) is cuda_graphs.Replays)
+    assert max(len([*x.recordings.values()]) for x in graphs) <= 4
+
+
+def test_each_request_brings_a_new_cache(replays):
+    def step(x, cache):
+        return cache.copy_(cache * 0.5 + x).sigmoid() * x
+
+    compiled, x = graphed(step), rand()
+    for cache in [rand() for _ in range(50)]:
+        theirs = cache.clone()
+        assert all(torch.equal(compiled(x, cache), step(x, theirs)) for _ in range(10))
+    assert len(replays) == 499
 
 
 @torch.library.custom_op("tests::counted", mutates_args=())

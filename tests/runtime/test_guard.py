@@ -8,7 +8,7 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from fuserope.runtime import guard
+from fuserope.runtime.overlaps import _Overlaps
 from fuserope.runtime.spec import InputMemory
 
 from support.compare import assert_as_eager
@@ -95,10 +95,10 @@ def test_tangents_that_arrive_in_a_later_call(device):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_no_history_of_calls_hides_an_overlap(seed, monkeypatch):
-    monkeypatch.setattr(guard, "MAX_MOVING", 2)
+    monkeypatch.setattr("fuserope.runtime.overlaps.MAX_MOVING", 2)
     draw, memory = random.Random(seed), torch.empty(60, dtype=torch.uint8)
     inputs = [InputMemory(n, None, n, n in (1, 4), 4 if n % 2 else None) for n in range(6)]
-    overlaps, spans, answers = guard._Overlaps(inputs), [(10 * n, 4) for n in range(6)], set()
+    overlaps, spans, answers = _Overlaps(inputs), [(10 * n, 4) for n in range(6)], set()
     for _ in range(500):
         tried, place = spans.copy(), draw.choice([0, 0, 0, 3, 3, 3, *range(6)])
         start = draw.choice([spans[place][0], draw.randrange(52)])
@@ -111,9 +111,9 @@ def test_no_history_of_calls_hides_an_overlap(seed, monkeypatch):
 
 
 def test_new_tokens_alone_need_no_look_at_every_weight(monkeypatch):
-    looks, look = [], guard._Overlaps._intersect
-    monkeypatch.setattr(guard._Overlaps, "_intersect", lambda *x: looks.append(1) or look(*x))
+    looks, look = [], _Overlaps._intersect
+    monkeypatch.setattr(_Overlaps, "_intersect", lambda *x: looks.append(1) or look(*x))
     cache, weight, *tokens = torch.empty(9, 4, dtype=torch.uint8)
-    overlaps = guard._Overlaps([InputMemory(n, None, n, n == 0, 4) for n in range(3)])
+    overlaps = _Overlaps([InputMemory(n, None, n, n == 0, 4) for n in range(3)])
     assert not any(overlaps.occur_in([cache, weight, token]) for token in tokens)
     assert len(looks) == 2 and overlaps.occur_in([cache, weight, cache])

@@ -1,13 +1,18 @@
 """The parts of recording that need no GPU."""
 
+import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from fuserope.runtime import program
+import fuserope
+from fuserope.runtime import cuda_graphs, program
 from fuserope.runtime.cuda_graphs import Replays
-from fuserope.runtime.spec import CudaGraphSpec, RuntimeSpec
+from fuserope.runtime.overlaps import Spans
+from fuserope.runtime.recordings import MAX_RECORDINGS
+from fuserope.runtime.spec import CudaGraphSpec, InputMemory, RuntimeSpec
 
 
 def test_a_key_follows_the_addresses_that_a_recording_holds():
@@ -20,6 +25,88 @@ def test_a_key_follows_the_addresses_that_a_recording_holds():
     moved = key([weight, tokens, other]), key([other, tokens, cache]), key([cache, tokens, weight])
     assert len({first, *moved}) == 4
     assert key([weight, tokens, cache]) == first
+
+
+class Rerun:
+    """Stands in for a CUDA graph."""
+
+    def __init__(self, run, args, spec, pool):
+        self.replay, self.results = lambda given, _: run(*given), SimpleNamespace(allocate=list)
+        self.written, self.writes = [], Spans.of([args[n] for n in spec.capturing.written])
+        self.lengths = [(n, args[n].nbytes) for n in spec.capturing.copied]
+        pool.made += 1
+
+    writes_to_a_copied = cuda_graphs._Recording.writes_to_a_copied
+
+
+@pytest.fixture
+def step(monkeypatch):
+    """Takes tokens, a weight, a cache and a size. Returns whether it has replayed."""
+    pool = SimpleNamespace(lock=nullcontext(), owners=set(), made=0)
+    pool.take_turn = pool.is_too_large = bool
+    monkeypatch.setattr(cuda_graphs, "_Recording", Rerun)
+    monkeypatch.setattr(cuda_graphs, "pool_of", lambda _: pool)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    places = dict(copied=(0,), bound=(1, 2), numbers=(3,), on_host=(), written=(2,))
+    spec = RuntimeSpec(
+        capturing=CudaGraphSpec(torch.device("cpu"), location=None, **places),
+        inputs=tuple(InputMemory(n, None, n, n == 2, 256) for n in range(3)),
+    )
+    replays = Replays(lambda *_: False, lambda: lambda *_: True, spec)
+    replays.pool = pool
+    return replays
+
+
+TOKENS, WEIGHT, *CACHES = torch.zeros(256, 64)
+
+
+def test_a_new_cache_replays_from_its_first_step_and_a_new_length_from_its_second(step):
+    generator, lengths, missed = random.Random(0), set(), 0
+    for cache in CACHES[:200]:
+        length, steps = generator.randrange(100), generator.randrange(8, 64)
+        replayed = [step(TOKENS, WEIGHT, cache, length) for _ in range(steps)]
+        assert replayed == [length in lengths, *[True] * (steps - 1)]
+        lengths.add(length)
+        missed += not replayed[0]
+    assert step.pool.made == 200 and len([*step.recordings.values()]) == MAX_RECORDINGS
+    assert 0 < missed <= 100
+
+
+def test_a_growing_cache_is_not_recorded_for_each_length(step):
+    for prompt in (10, 40, 10, 25, 10):
+        assert not any(step(TOKENS, WEIGHT, CACHES[0], prompt + n) for n in range(50))
+
+
+def test_more_layers_than_recordings_do_not_drop_each_other(step):
+    for _ in range(10):
+        replayed = sum(step(TOKENS, weight, CACHES[-1], 1) for weight in CACHES[:48])
+    assert replayed == step.pool.made == MAX_RECORDINGS
+
+
+def test_addresses_that_change_in_every_call_cost_one_recording(step):
+    for _ in range(10):
+        step(TOKENS, WEIGHT, CACHES[-1], 1)
+    assert sum(step(TOKENS, WEIGHT, cache, 1) for cache in CACHES[:100]) == 1
+
+
+def test_a_few_sizes_in_turn_all_replay(step):
+    rounds = [sum(step(TOKENS, WEIGHT, CACHES[0], n) for n in range(20)) for _ in range(3)]
+    assert rounds == [0, 20, 20]
+
+
+def test_a_call_that_writes_to_another_input_does_not_replay(step):
+    cache, across = CACHES[0], TOKENS.as_strided((64,), (1,), CACHES[0].storage_offset() - 64 + 1)
+    assert [step(TOKENS, WEIGHT, cache, 1) for _ in range(3)] == [False, True, True]
+    assert not any(step(*x, cache, 1) for x in [(cache, WEIGHT), (TOKENS, cache)] * 3)
+    assert not any(step(across, WEIGHT, cache, 1) for _ in range(3))
+    assert step(CACHES[1], WEIGHT, cache, 1)
+
+
+def test_the_report_counts_the_replays(step):
+    with fuserope.record() as report:
+        for _ in range(3):
+            step(TOKENS, WEIGHT, CACHES[0], 1)
+    assert report.calls == {(None, "it is the first call with these sizes"): 1, (None, None): 2}
 
 
 def test_a_statement_that_runs_out_of_memory_drops_the_recordings_and_runs_again(monkeypatch):

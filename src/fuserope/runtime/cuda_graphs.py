@@ -1,8 +1,7 @@
 """Replays a graph's launches from a CUDA graph, in a way that the caller cannot tell.
 
-A recording holds for one set of sizes and addresses, and is made when a thread meets that set for
-the second time. Results are copied out at once. So no recording's memory outlives its replay, and
-all on a device share one pool.
+A recording holds for one set of sizes and addresses. Results are copied out at once. So no
+recording's memory outlives its replay, and all on a device share one pool.
 """
 
 from __future__ import annotations
@@ -10,30 +9,29 @@ from __future__ import annotations
 import functools
 import threading
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fuserope.compat.autograd import in_dual_level
 from fuserope.compat.cuda_graphs import allocate_workspaces, private_stream, recording, unowned
 from fuserope.compat.dispatch import is_watched, mark_written, same_addresses, version_of
+from fuserope.compat.value_guards import is_capturing
 from fuserope.conditions import MAX_ALIGNMENT, alignment
 from fuserope.ir.remarks import Missed, Reason
 from fuserope.ir.sizes import byte_length
-from fuserope.report.recording import publish_late
+from fuserope.report.recording import count_call, publish_late
+from fuserope.runtime.overlaps import OVERLAP, Spans, overlap_test
 from fuserope.runtime.pool import Pool, pool_of
+from fuserope.runtime.recordings import TOO_LARGE, Key, Recordings
 from fuserope.runtime.results import Results
 from fuserope.runtime.spec import RuntimeSpec
 
 Run = Callable[..., Any]
 
-MAX_RECORDINGS = 32
-MAX_SIGHTINGS = 1024
-PATIENCE = 32
-"""Once all places are taken, other sizes or addresses must come this often to get one."""
 _RECORDING = threading.Lock()
 
 
@@ -58,6 +56,12 @@ class _Recording:
         self.results = Results(given, returned)
         self.written = [place for place, old in versions.items() if version_of(args[place]) != old]
         """The analysis names all that may be written. Autograd must hear only of those that are."""
+        self.writes = Spans.of([args[place] for place in spec.capturing.written])
+        self.lengths = [(place, byte_length(args[place])) for place in spec.capturing.copied]
+
+    def writes_to_a_copied(self, args: Sequence[Any]) -> bool:
+        """The others lie where they did, so they overlap no more than when it was recorded."""
+        return any(self.writes.meet(args[place].data_ptr(), n) for place, n in self.lengths)
 
     def replay(self, args: Sequence[Any], copies: list[Tensor]) -> Any:
         for place, buffer in self.buffers:
@@ -79,87 +83,94 @@ def _blank_like(x: Tensor) -> Tensor:
 
 
 class Replays:
-    """`for_recording` makes the function that is recorded."""
+    """`run` serves the calls that do not replay, and guards them. `for_recording` makes the
+    function that is recorded."""
 
     def __init__(self, run: Run, for_recording: Callable[[], Run], spec: RuntimeSpec) -> None:
         assert spec.capturing
         self.run, self.for_recording = run, functools.cache(for_recording)
         self.runtime, self.spec, self.broken = spec, spec.capturing, False
-        self.recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
-        self.sightings: dict[Hashable, int] = {}
-        self.too_large: set[Hashable] = set()
-        """The sizes for which a recording has taken too much memory."""
-        self.places = list(range(len(self.spec.bound)))
-        self.latest: tuple[list[Any], bytes] = [0] * len(self.places), b""
+        self.recordings, self.overlaps = Recordings[_Recording](), overlap_test(spec.inputs or ())
+        self.bound = list(self.spec.bound)
+        self.latest: tuple[list[Any], bytes, bytes] = [], b"", b""
+        """The addresses in the last call: by position, packed, and their alignments."""
 
     def __call__(self, *args: Any) -> Any:
-        spec = self.spec
-        with torch.cuda.device(spec.device.index):
-            if self.broken or is_watched() or torch.cuda.is_current_stream_capturing():
-                return self.run(*args)
-            key, pool = self._key(args), pool_of(spec.device)
-            with pool.lock:
-                if found := self.recordings.get(key) or self._record(key, args, pool):
-                    self.recordings.move_to_end(key)
-                    pool.take_turn()
-                    mark_written([args[n] for n in found.written])
-                    try:
-                        copies = found.results.allocate()
-                    except torch.OutOfMemoryError:
-                        del found  # the unrecorded run drops it
-                    else:
-                        return found.replay(args, copies)
-        return self.run(*args)
+        with torch.cuda.device(self.spec.device.index):
+            if not (why_not := self._why_never()):
+                key, pool = self._key(args), pool_of(self.spec.device)
+                with pool.lock:
+                    why_not, results = self._replay(key, args, pool)
+        count_call(self.spec.location, why_not)
+        return self.run(*args) if why_not else results
 
-    def _key(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
+    def _why_never(self) -> str | None:
+        if self.broken:
+            return "recording it has failed"
+        if is_watched() or in_dual_level():
+            return "a dispatch mode, a transform or forward-mode AD is on"
+        return "another CUDA graph is being captured" if is_capturing() else None
+
+    def _replay(self, key: Key, args: Sequence[Any], pool: Pool) -> tuple[str | None, Any]:
+        """Why it cannot replay, or else the results."""
+        found = self.recordings.find(key) or self._record(key, args, pool)
+        if isinstance(found, str):
+            return found, None
+        if found.writes_to_a_copied(args):
+            return OVERLAP, None
+        pool.take_turn()
+        mark_written([args[n] for n in found.written])
+        try:
+            copies = found.results.allocate()
+        except torch.OutOfMemoryError:  # the unrecorded run drops the recordings
+            return "there is no memory for a copy of its results", None
+        return None, found.replay(args, copies)
+
+    def _key(self, args: Sequence[Any]) -> Key:
         spec, pick = self.spec, args.__getitem__
-        return (
-            self._addresses(list(map(pick, spec.bound))),
+        _, addresses, alignments = self._addresses(list(args))
+        sizes = (
+            alignments,
             *map(_alignment, map(pick, spec.copied)),
             *map(repr, map(pick, spec.numbers)),
             *(repr(args[place].item()) for place in spec.on_host),
             torch.is_inference_mode_enabled(),
         )
+        return Key(sizes, addresses)
 
-    def _addresses(self, tensors: list[Any]) -> bytes:
+    def _addresses(self, args: list[Any]) -> tuple[list[Any], bytes, bytes]:
         """There are hundreds, which seldom change. Bytes keep their hash."""
         latest = self.latest
-        if not same_addresses(tensors, latest[0], self.places):
-            found = list(map(Tensor.data_ptr, tensors))
-            self.latest = latest = found, array("Q", found).tobytes()
-        return latest[1]
+        if not (latest[0] and same_addresses(args, latest[0], self.bound)):
+            found = {place: args[place].data_ptr() for place in self.bound}
+            remainders = bytes(address % MAX_ALIGNMENT for address in found.values())
+            by_place = list(map(found.get, range(len(args))))
+            self.latest = latest = by_place, array("Q", found.values()).tobytes(), remainders
+        return latest
 
-    def _is_due(self, key: Hashable) -> bool:
-        """cuBLAS and cuDNN set themselves up for each thread, which a capture does not allow."""
-        if len(self.sightings) >= MAX_SIGHTINGS:
-            self.sightings.clear()
-        mine, full = (hash(key), threading.get_ident()), len(self.recordings) >= MAX_RECORDINGS
-        self.sightings[mine] = self.sightings.get(mine, 0) + 1
-        return self.sightings[mine] > (PATIENCE if full else 1) and bool(self.sightings.pop(mine))
-
-    def _record(
-        self, key: tuple[Hashable, ...], args: Sequence[Any], pool: Pool
-    ) -> _Recording | None:
-        if key[1:] in self.too_large or not self._is_due(key):
-            return None
+    def _record(self, key: Key, args: Sequence[Any], pool: Pool) -> _Recording | str:
+        """A new recording, or why there is none."""
+        if why_not := self.recordings.refusal(key):
+            return why_not
+        if self.overlaps(args):
+            return OVERLAP
         pool.owners.add(self)
         try:
-            self.recordings[key] = self._recorded(args, pool)
+            self.recordings.add(key, made := self._recorded(args, pool))
         except torch.OutOfMemoryError:
-            pass
+            made = None
         except Exception as error:
             self.broken = True
             cause = str(error.__context__ or error).partition("\n")[0]
             detail = f"this graph runs without a CUDA graph, because recording it failed: {cause}"
             advice = "Look for an op that waits for the device, and move it out."
             publish_late(Missed(self.spec.location, "", Reason.NO_CUDA_GRAPH, "", detail, advice))
-            return None
-        if key not in self.recordings or pool.is_too_large():
-            self.too_large.add(key[1:])
-            pool.release()
-        elif len(self.recordings) > MAX_RECORDINGS:
-            self.recordings.popitem(last=False)
-        return self.recordings.get(key)
+            return "recording it has failed"
+        if made and not pool.is_too_large():
+            return made
+        self.recordings.too_large.add(key.sizes)
+        pool.release()
+        return TOO_LARGE
 
     def _recorded(self, args: Sequence[Any], pool: Pool) -> _Recording:
         """During a capture, torch cannot give its cached memory back to make room."""

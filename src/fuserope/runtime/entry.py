@@ -1,4 +1,4 @@
-"""Builds the function that Dynamo calls: guards, around CUDA graphs, around straight-line code."""
+"""Builds the function that Dynamo calls: CUDA graphs, or else guarded straight-line code."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ def entry_point(
 ) -> Run:
     """`original` makes the graph for the calls that a guard rejects."""
     run = program(module, spec)
-    if spec.capturing:
-        run = Replays(run, lambda: program(module, spec, branching=True), spec)
     if spec.inputs is not None:
         nodes = (node for part in graph_modules(module) for node in part.graph.nodes)
         saves = next((location(x) for x in nodes if hasattr(x.target, "history")), None)
         run = guarded(run, original, spec.inputs, saves)
+    if spec.capturing:
+        run = Replays(run, lambda: program(module, spec, branching=True), spec)
     if not spec.settings:
         return run
     device, expected = torch.device(spec.settings[0]), spec.settings[1]
