@@ -15,7 +15,7 @@ READERS = {"regions", "graph", "kernels", *BASE}
 BELOW = {
     "deploy": {"passes", "runtime", "report", "autograd", "patterns", "options", *READERS},
     "capture": {"passes", "patterns", "options", *READERS},
-    "passes": {"diagnostics", "autograd", "patterns", "options", *READERS},
+    "passes": {"diagnostics", "autograd", "runtime", "patterns", "options", *READERS},
     "runtime": {"report", "graph", "kernels", *BASE},
     "diagnostics": {"patterns", *READERS},
     "autograd": {"runtime", *READERS},

@@ -150,21 +150,12 @@ def test_each_request_brings_a_new_cache(replays):
     assert len(replays) == 499
 
 
-@torch.library.custom_op("tests::counted", mutates_args=())
-def counted(x: torch.Tensor) -> torch.Tensor:
-    return x + 1
-
-
-counted.register_fake(torch.empty_like)
-
-
 @pytest.mark.parametrize(
     ("cause", "function"),
     [
         ("from the CPU", lambda x: x[:, [1, 5]] * 2),
         ("works on cpu", lambda x: x.cpu() + 1),
         ("reads a value back", lambda x: x[x > 0]),
-        ("tests::counted", counted),
     ],
 )
 def test_the_report_says_what_cannot_be_captured(cause, function, replays):

@@ -1,18 +1,18 @@
 """The parts of recording that need no GPU."""
 
 import random
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fuserope
-from fuserope.runtime import cuda_graphs, program
+from fuserope.runtime import program
 from fuserope.runtime.cuda_graphs import Replays
-from fuserope.runtime.overlaps import Spans
 from fuserope.runtime.recordings import MAX_RECORDINGS
 from fuserope.runtime.spec import CudaGraphSpec, InputMemory, RuntimeSpec
+
+from support.recordings import without_a_gpu
 
 
 def test_a_key_follows_the_addresses_that_a_recording_holds():
@@ -27,26 +27,10 @@ def test_a_key_follows_the_addresses_that_a_recording_holds():
     assert key([weight, tokens, cache]) == first
 
 
-class Rerun:
-    """Stands in for a CUDA graph."""
-
-    def __init__(self, run, args, spec, pool):
-        self.replay, self.results = lambda given, _: run(*given), SimpleNamespace(allocate=list)
-        self.written, self.writes = [], Spans.of([args[n] for n in spec.capturing.written])
-        self.lengths = [(n, args[n].nbytes) for n in spec.capturing.copied]
-        pool.made += 1
-
-    writes_to_a_copied = cuda_graphs._Recording.writes_to_a_copied
-
-
 @pytest.fixture
 def step(monkeypatch):
     """Takes tokens, a weight, a cache and a size. Returns whether it has replayed."""
-    pool = SimpleNamespace(lock=nullcontext(), owners=set(), made=0)
-    pool.take_turn = pool.is_too_large = bool
-    monkeypatch.setattr(cuda_graphs, "_Recording", Rerun)
-    monkeypatch.setattr(cuda_graphs, "pool_of", lambda _: pool)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    pool = without_a_gpu(monkeypatch)
     places = dict(copied=(0,), bound=(1, 2), numbers=(3,), on_host=(), written=(2,))
     spec = RuntimeSpec(
         capturing=CudaGraphSpec(torch.device("cpu"), location=None, **places),

@@ -24,19 +24,10 @@ enable_python_dispatcher = private("torch._dispatch.python.enable_python_dispatc
 unset_fake_temporarily = private("torch._subclasses.fake_tensor.unset_fake_temporarily")
 pytree = private("torch.utils._pytree")
 _is_functorch_wrapped = private("torch._C._functorch.is_functorch_wrapped_tensor")
-_is_wrapper_subclass = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 _recompile = private("torch.fx._lazy_graph_module._LazyGraphModule.force_recompile", False)
 _sympy_interp = private("torch.utils._sympy.interp.sympy_interp")
 _PythonPrinter = private("torch.utils._sympy.printers.PythonPrinter")
 _PythonAnalysis: Any = private("torch.utils._sympy.reference.PythonReferenceAnalysis")
-
-
-def inner_tensors(tensor: Any) -> list[torch.Tensor]:
-    """The plain tensors that hold the data of `tensor`, which may be a wrapper subclass."""
-    if not _is_wrapper_subclass(tensor):
-        return [tensor]
-    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return [x for part in parts if isinstance(part, torch.Tensor) for x in inner_tensors(part)]
 
 
 def storage_key(tensor: torch.Tensor) -> int:

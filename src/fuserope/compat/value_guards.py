@@ -113,7 +113,14 @@ def guard_capturing() -> None:
 
 def install_guard(name: str, check: Callable[..., bool], arguments: str, text: str) -> None:
     """Keep the frame being compiled for the calls in which `check(arguments)` is true."""
-    _install(make_guard([f"{name}({arguments})"], text, {name: check}))
+    compiling = torch._guards.CompileContext.current_compile_id
+    frame = compiling()
+
+    def holds(*args: Any) -> bool:
+        """Dynamo raises if a new guard fails, as it may when another thread is at work."""
+        return check(*args) or (frame is not None and compiling() == frame)
+
+    _install(make_guard([f"{name}({arguments})"], text, {name: holds}))
 
 
 def _install(guard: Any) -> None:

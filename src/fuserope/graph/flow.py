@@ -18,12 +18,12 @@ import torch
 from torch import fx
 
 from fuserope.compat.dtensor import is_conversion, is_dtensor
+from fuserope.compat.subclasses import parts
 from fuserope.compat.symbols import SYMBOLIC
 from fuserope.compat.tracing import (
     FakeTensor,
     HigherOrderOperator,
     OpOverload,
-    inner_tensors,
     storage_key,
 )
 from fuserope.graph.examples import example, is_item, reads_metadata, tensors_in, tensors_of
@@ -35,12 +35,22 @@ Storage = int
 
 RUN_ONCE = "wrap", "tag_activation_checkpoint", "autograd_function_apply", "invoke_subgraph"
 """The names of the higher-order ops that simply call their body begin with these."""
+PART = "fuserope_part"
+"""In the `meta` of a `getattr` that takes an inner tensor from a subclass."""
+READ_ONLY = "fuserope_read_only"
+"""In the `meta` of a call on subclasses that has been seen to write nothing."""
 _KNOWN_PACKAGES = ("torch", "_operator", "builtins", "math", "einops", "fuserope")
 _SWITCHES_INSIDE = {
     "wrap_with_set_grad_enabled": "_set_grad_enabled",
     "wrap_with_autocast": "_enter_autocast",
 }
 _MODE_SWITCHES = ("autocast", "grad_enabled", "inference_mode")
+_IDLE = (
+    *("_log_api_usage_once", "get_device_capability", "get_device_properties", "get_device_name"),
+    *("device_count", "current_device", "is_available", "is_bf16_supported", "is_initialized"),
+    *("is_flash_attention_available", "get_rank", "get_world_size"),
+)
+"""Dynamo takes their results for constants, and leaves the calls in the graph."""
 _RUNS_HOOKS = ("backward", "grad")
 _REBINDS = ("set_", "shallow_copy_data_", "resize_", "resize_as_", "resize_storage_bytes_")
 
@@ -68,7 +78,7 @@ def storages(node: fx.Node) -> frozenset[Storage]:
     """The memory behind the tensors that `node` returns."""
     if type(value := example(node)) is FakeTensor:  # nearly always, and this is asked very often
         return frozenset((storage_key(value),))
-    return frozenset(storage_key(inner) for x in tensors_in(value) for inner in inner_tensors(x))
+    return frozenset(storage_key(inner) for x in tensors_in(value) for inner in parts(x).values())
 
 
 class Flow:
@@ -144,7 +154,7 @@ class Flow:
             self._foreign |= {
                 storage_key(inner): inner.dtype
                 for tensor in tensors_of(node)
-                for inner in inner_tensors(tensor)
+                for inner in parts(tensor).values()
                 if storage_key(inner) not in reads
             }
         for storage in writes:
@@ -240,7 +250,7 @@ class Flow:
         return node.op == "call_function" and package not in _KNOWN_PACKAGES
 
     def _may_write(self, node: fx.Node, mode: Mode) -> bool:
-        if is_conversion(node):
+        if is_conversion(node) or READ_ONLY in node.meta:
             return False
         distributed = any(map(is_dtensor, tensors_of(node, *node.all_input_nodes)))
         if distributed and (trace := self.tracer.trace(node, mode, shards=True)):
@@ -268,10 +278,10 @@ class Flow:
 
 
 def _is_bookkeeping(node: fx.Node) -> bool:
-    """Whether it unpacks a tuple, reads a shape or a scalar, or computes a size."""
+    """Whether it unpacks, reads a shape or a scalar, computes a size, or queries the device."""
     if is_unpacking(node) or reads_metadata(node) or is_item(node) or node.target is getattr:
         return True
-    if getattr(node.target, "__name__", "") == "_log_api_usage_once":
+    if getattr(node.target, "__name__", "") in _IDLE and node.op == "call_function":
         return True
     return isinstance(example(node), (*SYMBOLIC, int, float)) and not any(
         tensors_of(source) for source in node.all_input_nodes

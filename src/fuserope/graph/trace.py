@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
+from fuserope.compat.subclasses import is_wrapper
 from fuserope.compat.symbols import SYMBOLIC, hint
 from fuserope.compat.tracing import (
     FakeTensor,
@@ -171,7 +172,9 @@ def outline(nodes: Sequence[fx.Node], given: Sequence[fx.Node]) -> Hashable:
     return fingerprint(tuple(calls))
 
 
-class _OpRecorder(TorchDispatchMode):
+class OpRecorder(TorchDispatchMode):
+    """Collects the steps of a trace, whose first slots are the `inputs`."""
+
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
         self.tensors = list(inputs)
@@ -183,6 +186,22 @@ class _OpRecorder(TorchDispatchMode):
         self.bug: Exception | None = None
         """An exception of the recorder's own. Raised at once, it would pass for the op's."""
 
+    def run(self, function: Callable[[], Any]) -> list[Tensor] | None:
+        """The tensors that `function` returns. None if it raises."""
+        with self:
+            try:
+                return tensors_in(function())
+            except Exception:
+                log.debug("cannot trace %s", function, exc_info=True)
+                return None
+            finally:
+                if self.bug:
+                    raise self.bug
+
+    def trace(self, results: Iterable[Tensor]) -> Trace:
+        slots, writes = tuple(map(self.slot, results)), frozenset(self.writes)
+        return Trace(tuple(self.tensors), tuple(self.steps), slots, writes, self.random)
+
     def slot(self, tensor: Tensor) -> Slot:
         if id(tensor) not in self.slots:
             self.slots[id(tensor)] = Slot(len(self.tensors))
@@ -190,8 +209,8 @@ class _OpRecorder(TorchDispatchMode):
         return self.slots[id(tensor)]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(is_dtensor, tensors_in([*args, *(kwargs or {}).values()]))):
-            return NotImplemented  # DTensor goes first, and its ops on the shards come back here
+        if any(map(is_wrapper, tensors_in([*args, *(kwargs or {}).values()]))):
+            return NotImplemented  # it goes first, and its ops on plain tensors come back here
         result = op(*args, **(kwargs or {}))
         try:
             self._note(op, args, kwargs or {}, result)
@@ -240,10 +259,10 @@ class Tracer:
         inputs = [example(source) for source in sources]
         fakes = inputs + tensors_of(node)
         fakes = list(map(shard, fakes)) if shards else fakes
-        if not _is_tensor_call(node) or not fakes or not all(map(_is_plain, fakes)):
+        if not is_tensor_call(node) or not fakes or not all(map(_is_plain, fakes)):
             return None
         slots: dict[fx.Node, Any] = {source: Slot(index) for index, source in enumerate(sources)}
-        if any(n not in slots and not _is_plain_data(example(n)) for n in node.all_input_nodes):
+        if any(n not in slots and not is_plain_data(example(n)) for n in node.all_input_nodes):
             return None
         given: Any = node.args, node.kwargs
         arguments = fx.map_arg(given, lambda n: slots.get(n) or example(n))
@@ -266,13 +285,13 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _is_plain_data(value: Any) -> bool:
+def is_plain_data(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
-        return all(map(_is_plain_data, value))
+        return all(map(is_plain_data, value))
     return isinstance(value, (*SYMBOLIC, int, float, torch.dtype, torch.device))
 
 
-def _is_tensor_call(node: fx.Node) -> bool:
+def is_tensor_call(node: fx.Node) -> bool:
     """Whether the only effects of this call are the ops that it dispatches."""
     if is_conversion(node):
         return False
@@ -294,34 +313,25 @@ def _record(
     symbolic = any(isinstance(n, SYMBOLIC) for n in sizes)
     dispatcher = enable_python_dispatcher if symbolic else nullcontext
     with without_guards(fake.fake_mode), mode.without_autograd(), dispatcher():
-        copies = [with_shard(tensor, _blank_copy(shard(tensor))) for tensor in inputs]
+        copies = [with_shard(tensor, blank_copy(shard(tensor))) for tensor in inputs]
         args, kwargs = map_aggregate(
             arguments, lambda x: copies[x.index] if isinstance(x, Slot) else x
         )
         run = partial(instead, *args, **kwargs) if instead else as_traced(node, args, kwargs)
-        with _OpRecorder(list(map(shard, copies))) as recorder:
-            try:
-                result = run()
-            except Exception:
-                log.debug("cannot trace %s", node.format_node(), exc_info=True)
-                return None
-            finally:
-                if recorder.bug:
-                    raise recorder.bug
-    results = tensors_in(result)
-    expected = tensors_of(node)
-    slots = tuple(recorder.slot(shard(x)) for x in results)
+        recorder = OpRecorder(list(map(shard, copies)))
+        if (results := recorder.run(run)) is None:
+            return None
+    expected, slots = tensors_of(node), tuple(recorder.slot(shard(x)) for x in results)
     if expected and list(map(_kind, results)) != list(map(_kind, expected)):
         # Guards that came later can make `x[:n]` all of `x`. Dynamo's spelling of the size holds.
         sliced = recorder.steps and recorder.steps[-1].op is torch.ops.aten.slice.Tensor
         if not sliced or list(map(hint, results[0].shape)) != list(map(hint, expected[0].shape)):
             return None
         recorder.tensors[slots[0].index] = expected[0]
-    tensors, steps = tuple(recorder.tensors), tuple(recorder.steps)
-    return Trace(tensors, steps, slots, frozenset(recorder.writes), recorder.random)
+    return replace(recorder.trace(()), results=slots)
 
 
-def _blank_copy(tensor: Tensor) -> Tensor:
+def blank_copy(tensor: Tensor) -> Tensor:
     """A new fake tensor like `tensor`. A traced node may reshape its argument in place."""
     copy = torch.empty_strided(
         tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device

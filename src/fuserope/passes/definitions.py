@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.symbols import guard_sizes, is_guarded_graph, marked_dynamic, size_conditions
+from fuserope.compat.symbols import is_guarded_graph, size_conditions
 from fuserope.compat.tracing import OpOverload, OpOverloadPacket, pytree
 from fuserope.compat.value_guards import can_install_guards, install_guard
 from fuserope.conditions import Conditions
@@ -25,8 +25,8 @@ from fuserope.ir.remarks import Reason
 from fuserope.kernels.exact import samples
 from fuserope.kernels.exact.verify import Run, verify
 from fuserope.passes.context import Context
-from fuserope.passes.inline import inline
-from fuserope.passes.python_state import State, Unreadable, state_of
+from fuserope.passes.inline import guard_branches, inline
+from fuserope.runtime.python_state import State, Unreadable, state_of
 
 DEFINITIONS: dict[str, Callable[..., Any]] = {}
 """By the op's name, because a worker may get a definition before it has imported the op."""
@@ -114,13 +114,9 @@ def _inline(flow: Flow, node: fx.Node, op: OpOverload) -> tuple[Reason, str] | N
     fake = tensors_in(pytree.tree_leaves(given))[0]
     with size_conditions(fake) as conditions:  # A cached trace would hide them.
         trace = Tracer().trace(node, mode, instead=function)
-    pinned = marked_dynamic(flow.graph)
-    for condition in conditions:
-        if not is_guarded_graph(flow.graph) or condition.free_symbols & pinned:
-            why = f"its definition needs {condition}, and this graph cannot guard that"
-            return Reason.UNSUPPORTED_OP, why
-    for condition in conditions if trace else ():
-        guard_sizes(condition, fake)
+    if trace and (needed := guard_branches(flow, conditions, fake)):
+        why = f"its definition needs {needed}, and this graph cannot guard that"
+        return Reason.UNSUPPORTED_OP, why
     if not (trace and inline(flow, node, trace)):
         return Reason.MISMATCH, "it differs from its definition, which is not made of plain ops"
     return None

@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.dtensor import shard
+from fuserope.compat.subclasses import parts
 from fuserope.compat.symbols import expression
 from fuserope.compat.tracing import enable_python_dispatcher, size_node, without_guards
 from fuserope.graph.examples import call, example, set_example, substitute, tensors_of
@@ -154,11 +154,12 @@ class Editor:
 
 def evaluate(node: fx.Node, mode: Mode) -> Any:
     """Run `node` on the fake values of its arguments."""
-    fake: Any = next(x for other in node.graph.nodes for x in tensors_of(other))
+    first = next(x for other in node.graph.nodes for x in tensors_of(other))
+    fake: Any = next(iter(parts(first).values()))
     given = tensors_of(*node.all_input_nodes)
     symbolic = free_symbols(*(size for x in given for size in x.shape))
     with (
-        without_guards(shard(fake).fake_mode),  # type: ignore[attr-defined]
+        without_guards(fake.fake_mode),
         mode.without_autograd(),
         enable_python_dispatcher() if symbolic else nullcontext(),  # some C++ ops take no symbols
     ):

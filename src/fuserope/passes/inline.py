@@ -7,10 +7,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.symbols import SYMBOLIC, expression
+from fuserope.compat.symbols import (
+    SYMBOLIC,
+    expression,
+    guard_sizes,
+    is_guarded_graph,
+    marked_dynamic,
+)
 from fuserope.compat.tracing import FakeTensor, pytree
 from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.flow import Flow, storages
@@ -21,9 +28,18 @@ from fuserope.passes.editor import Editor
 aten = torch.ops.aten
 
 
-def inline(flow: Flow, node: fx.Node, trace: Trace) -> bool:
-    """Returns False, with nothing changed, if the trace needs a value that the graph lacks."""
-    editor, single = Editor(flow), isinstance(example(node), Tensor)
+def inline(
+    flow: Flow,
+    node: fx.Node,
+    trace: Trace,
+    given: Sequence[fx.Node] = (),
+    editor: Editor | None = None,
+) -> bool:
+    """Returns False, with nothing changed, if the trace needs a value that the graph lacks.
+
+    `given` has the nodes of the first slots, if those are not the node's arguments.
+    """
+    editor, single = editor or Editor(flow), isinstance(example(node), Tensor)
     numbers = {expression(example(x)): x for x in node.all_input_nodes if _is_number(example(x))}
     leaves = pytree.tree_leaves([step.arguments for step in trace.steps])
     sizes = [x for x in leaves if _is_number(x) and expression(x) not in numbers]
@@ -37,7 +53,7 @@ def inline(flow: Flow, node: fx.Node, trace: Trace) -> bool:
     def scalar(x: Any) -> Any:
         return (numbers.get(expression(x)) or editor.size(node, x)) if _is_number(x) else x
 
-    slots = replay(trace, tensor_arguments(node), add, scalar)
+    slots = replay(trace, given or tensor_arguments(node), add, scalar)
 
     taken, results = set(flow.facts[node].reads), []
     for slot, wanted in zip(trace.results, tensors_of(node)):
@@ -54,6 +70,17 @@ def inline(flow: Flow, node: fx.Node, trace: Trace) -> bool:
             flow.erase(old)
     flow.erase(node)
     return True
+
+
+def guard_branches(flow: Flow, conditions: Sequence[sympy.Basic], fake: Tensor) -> str:
+    """Guard all that a trace has assumed of sizes, or else return a condition that cannot be."""
+    pinned = marked_dynamic(flow.graph)
+    for condition in conditions:
+        if not is_guarded_graph(flow.graph) or condition.free_symbols & pinned:
+            return str(condition)
+    for condition in conditions:
+        guard_sizes(condition, fake)
+    return ""
 
 
 def replay(

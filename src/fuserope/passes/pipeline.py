@@ -37,6 +37,7 @@ from fuserope.passes.replace_attention import replace_attention
 from fuserope.passes.snapshot import Snapshot
 from fuserope.passes.split_convolutions import split_convolutions
 from fuserope.passes.trim import trim
+from fuserope.passes.unwrap_subclasses import unwrap_subclasses
 from fuserope.regions.pattern import advice_on
 
 log = logging.getLogger("fuserope")
@@ -51,7 +52,7 @@ def compile_passes(options: Options, saved: bool) -> list[Pass]:
     """The backend's passes. A graph that is `saved` may run on a GPU where padding changes bits."""
     if not options.glue:
         return [*FIRST, *HOISTS, hoist_mask_bias, fuse]
-    passes = [*FIRST, *HOISTS, replace_attention, hoist_mask_bias]
+    passes = [unwrap_subclasses, *FIRST, *HOISTS, replace_attention, hoist_mask_bias]
     products: list[Pass] = [
         partial(split_convolutions, saved=saved),
         *([] if saved else [align_products]),

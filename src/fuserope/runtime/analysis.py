@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fuserope.compat.cuda_graphs import is_static_input
+from fuserope.compat.subclasses import is_local_wrapper, is_wrapper, parts
 from fuserope.compat.symbols import unbacked_symbols
-from fuserope.compat.tracing import FakeTensor, has_address, inner_tensors, storage_key
-from fuserope.graph.examples import example, is_item, tensors_in
-from fuserope.graph.flow import RUN_ONCE, Flow, can_reorder, has_unknown_effect, storages
+from fuserope.compat.tracing import FakeTensor, has_address, storage_key
+from fuserope.graph.examples import example, is_item, reads_metadata, tensors_in, tensors_of
+from fuserope.graph.flow import PART, RUN_ONCE, Flow, can_reorder, has_unknown_effect, storages
 from fuserope.graph.operands import concrete, free_symbols
 from fuserope.graph.rules import op_name
 from fuserope.graph.source_lines import location, missed, target_name
@@ -185,6 +186,7 @@ def _obstacle(flow: Flow, node: fx.Node, device: torch.device) -> str | None:
         return f"{name} reads a value back from the device"
     if flow.is_tracked(node) and any(x.requires_grad for x in tensors):
         return "gradients are needed"
+    tensors = [y for x in tensors for y in (parts(x).values() if is_local_wrapper(x) else [x])]
     if any(type(x) is not FakeTensor or x.layout != torch.strided or x.is_nested for x in tensors):
         return f"{name} is not a plain tensor"
     steps = facts.trace.steps if facts.trace else ()
@@ -198,14 +200,24 @@ def _obstacle(flow: Flow, node: fx.Node, device: torch.device) -> str | None:
     if any(op_name(step.op) in copies for step in steps):
         return f"{name} copies from the CPU"
     for op in (step.op for step in steps):
-        if (
-            op.namespace not in ("aten", "prims", "fuserope")
-            or torch.Tag.cudagraph_unsafe in op.tags
-        ):
-            return f"a replay would skip the Python code of `{op.name()}`"
+        silent = op.namespace != "aten" and not (op._schema.returns or op._schema.is_mutable)
+        if silent or "c10d" in op.namespace or torch.Tag.cudagraph_unsafe in op.tags:
+            return f"a replay could not stand for `{op.name()}`"
+    if flow.owner and _runs_user_code(flow, node):
+        return f"a replay would skip the Python code of {name}"
+    if node.op == "output" and any(map(is_wrapper, tensors_of(*node.all_input_nodes))):
+        return "it returns a tensor subclass"
     if has_unknown_effect(flow, node) and node.op != "output":
         return f"{name} has an unknown effect"
     return None
+
+
+def _runs_user_code(flow: Flow, node: fx.Node) -> bool:
+    """Whether it calls a custom op, or the handlers of a tensor subclass."""
+    if not node.op.startswith("call") or reads_metadata(node) or PART in node.meta:
+        return False
+    custom = (x.op.namespace not in ("aten", "prims", "fuserope") for x in flow.facts[node].steps)
+    return any(custom) or any(map(is_wrapper, tensors_of(node, *node.all_input_nodes)))
 
 
 def _is_number(value: object) -> bool:
@@ -221,23 +233,32 @@ def _is_host_scalar(flow: Flow, node: fx.Node) -> bool:
 
 def capturing(flow: Flow, device: torch.device) -> CudaGraphSpec:
     places: dict[str, list[int]] = {name: [] for name in ("bound", "copied", "numbers", "on_host")}
-    written = []
+    written, inputs = [], flow.graph.find_nodes(op="placeholder")
+    inner = [(n, name) for n, x in enumerate(inputs) for name in parts(example(x)) if name]
     windows = any("as_strided" in target_name(node) for node in flow.graph.nodes)
-    for position, node in enumerate(flow.graph.find_nodes(op="placeholder")):
+    for position, node in enumerate([*inputs, *(inputs[n] for n, _ in inner)]):
         value = example(node)
         if changes := flow.is_written(node):
             written.append(position)
-        if not isinstance(value, Tensor):
-            role = "numbers"
+        if is_wrapper(value):
+            places["bound"] += [position] if position >= len(inputs) else []
+        elif not isinstance(value, Tensor):
+            places["numbers"].append(position)
         elif value.is_cpu:
-            role = "on_host"
+            places["on_host"].append(position)
         else:
             odd = windows or value.is_conj() or value.is_neg() or _may_repeat(value)
-            role = "bound" if changes or odd or is_static_input(node) else "copied"
-        places[role].append(position)
-    roles = {role: tuple(positions) for role, positions in places.items()}
-    where = location(flow.graph.output_node().prev)
-    return CudaGraphSpec(device, written=tuple(written), location=where, **roles)
+            places["bound" if changes or odd or is_static_input(node) else "copied"].append(
+                position
+            )
+    return CudaGraphSpec(
+        device,
+        **{role: tuple(positions) for role, positions in places.items()},
+        written=tuple(written),
+        location=location(flow.graph.output_node().prev),
+        parts=tuple(inner),
+        user_code=tuple(x.name for x in flow.graph.nodes if _runs_user_code(flow, x)),
+    )
 
 
 def _may_repeat(x: Tensor) -> bool:
@@ -254,9 +275,9 @@ def input_memories(flow: Flow) -> Iterator[InputMemory]:
     """The memory of each tensor that the graph takes, for the run-time guard."""
     for position, node in enumerate(flow.graph.find_nodes(op="placeholder")):
         given = example(node)
-        for part, x in enumerate(inner_tensors(given) if isinstance(given, Tensor) else ()):
+        for part, x in parts(given).items() if isinstance(given, Tensor) else ():
             if has_address(x):
                 static = all(type(n) is int for n in (*x.shape, *x.stride()))
                 length = byte_length(x) if static else None
                 written = bool(flow.writers.get(storage := storage_key(x)))
-                yield InputMemory(position, None if x is given else part, storage, written, length)
+                yield InputMemory(position, part or None, storage, written, length)

@@ -11,6 +11,7 @@ import threading
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -29,10 +30,12 @@ from fuserope.runtime.pool import Pool, pool_of
 from fuserope.runtime.recordings import TOO_LARGE, Key, Recordings
 from fuserope.runtime.results import Results
 from fuserope.runtime.spec import RuntimeSpec
+from fuserope.runtime.user_code import MAX_SETBACKS, UserCode
 
 Run = Callable[..., Any]
 
 _RECORDING = threading.Lock()
+_WATCHED = "the Python code of a custom op or a subclass is being checked"
 
 
 class _Recording:
@@ -49,14 +52,15 @@ class _Recording:
         with _RECORDING, recording(self.graph, pool.handle, streams[0]):
             for place in spec.capturing.copied:
                 given[place] = _blank_like(args[place])
-            returned = run(*given)
+            returned = run(*given[: len(given) - len(spec.capturing.parts)])
         del others  # they have kept the pool alive
         pool.bytes += torch.cuda.memory_reserved() - before
         self.buffers = [(place, unowned(given[place])) for place in spec.capturing.copied]
         self.results = Results(given, returned)
         self.written = [place for place, old in versions.items() if version_of(args[place]) != old]
         """The analysis names all that may be written. Autograd must hear only of those that are."""
-        self.writes = Spans.of([args[place] for place in spec.capturing.written])
+        plain = set(spec.capturing.written).intersection(spec.capturing.bound)
+        self.writes = Spans.of([args[place] for place in plain])
         self.lengths = [(place, byte_length(args[place])) for place in spec.capturing.copied]
 
     def writes_to_a_copied(self, args: Sequence[Any]) -> bool:
@@ -86,10 +90,18 @@ class Replays:
     """`run` serves the calls that do not replay, and guards them. `for_recording` makes the
     function that is recorded."""
 
-    def __init__(self, run: Run, for_recording: Callable[[], Run], spec: RuntimeSpec) -> None:
+    def __init__(
+        self,
+        run: Run,
+        for_recording: Callable[[], Run],
+        spec: RuntimeSpec,
+        user_code: UserCode | None = None,
+    ) -> None:
         assert spec.capturing
+        self.user_code = user_code
+        self.parts = [(place, attrgetter(name)) for place, name in spec.capturing.parts]
         self.run, self.for_recording = run, functools.cache(for_recording)
-        self.runtime, self.spec, self.broken = spec, spec.capturing, False
+        self.runtime, self.spec, self.broken = spec, spec.capturing, ""
         self.recordings, self.overlaps = Recordings[_Recording](), overlap_test(spec.inputs or ())
         self.bound = list(self.spec.bound)
         self.latest: tuple[list[Any], bytes, bytes] = [], b"", b""
@@ -98,15 +110,19 @@ class Replays:
     def __call__(self, *args: Any) -> Any:
         with torch.cuda.device(self.spec.device.index):
             if not (why_not := self._why_never()):
-                key, pool = self._key(args), pool_of(self.spec.device)
-                with pool.lock:
-                    why_not, results = self._replay(key, args, pool)
+                given = [*args, *(part(args[place]) for place, part in self.parts)]
+                with (pool := pool_of(self.spec.device)).lock:
+                    why_not, results = self._replay(key := self._key(given), given, pool)
         count_call(self.spec.location, why_not)
+        if why_not is _WATCHED and self.user_code:
+            return self.user_code.run_watched(key.sizes, args)
         return self.run(*args) if why_not else results
 
     def _why_never(self) -> str | None:
+        if self.user_code and self.user_code.setbacks >= MAX_SETBACKS and not self.broken:
+            self._give_up(self.user_code.problem, "Keep no Python state in that code.")
         if self.broken:
-            return "recording it has failed"
+            return self.broken
         if is_watched() or in_dual_level():
             return "a dispatch mode, a transform or forward-mode AD is on"
         return "another CUDA graph is being captured" if is_capturing() else None
@@ -126,15 +142,16 @@ class Replays:
             return "there is no memory for a copy of its results", None
         return None, found.replay(args, copies)
 
-    def _key(self, args: Sequence[Any]) -> Key:
+    def _key(self, args: list[Any]) -> Key:
         spec, pick = self.spec, args.__getitem__
-        _, addresses, alignments = self._addresses(list(args))
+        _, addresses, alignments = self._addresses(args)
         sizes = (
             alignments,
             *map(_alignment, map(pick, spec.copied)),
             *map(repr, map(pick, spec.numbers)),
             *(repr(args[place].item()) for place in spec.on_host),
             torch.is_inference_mode_enabled(),
+            self.user_code and self.user_code.version(),
         )
         return Key(sizes, addresses)
 
@@ -154,23 +171,27 @@ class Replays:
             return why_not
         if self.overlaps(args):
             return OVERLAP
+        if self.user_code and key.sizes not in self.user_code.cleared:
+            return _WATCHED
         pool.owners.add(self)
         try:
             self.recordings.add(key, made := self._recorded(args, pool))
         except torch.OutOfMemoryError:
             made = None
         except Exception as error:
-            self.broken = True
             cause = str(error.__context__ or error).partition("\n")[0]
-            detail = f"this graph runs without a CUDA graph, because recording it failed: {cause}"
             advice = "Look for an op that waits for the device, and move it out."
-            publish_late(Missed(self.spec.location, "", Reason.NO_CUDA_GRAPH, "", detail, advice))
-            return "recording it has failed"
+            return self._give_up(f"recording it failed: {cause}", advice)
         if made and not pool.is_too_large():
             return made
         self.recordings.too_large.add(key.sizes)
         pool.release()
         return TOO_LARGE
+
+    def _give_up(self, why: str, advice: str) -> str:
+        self.broken, detail = why, f"this graph runs without a CUDA graph, because {why}"
+        publish_late(Missed(self.spec.location, "", Reason.NO_CUDA_GRAPH, "", detail, advice))
+        return why
 
     def _recorded(self, args: Sequence[Any], pool: Pool) -> _Recording:
         """During a capture, torch cannot give its cached memory back to make room."""

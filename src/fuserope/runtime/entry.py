@@ -17,6 +17,7 @@ from fuserope.runtime.cuda_graphs import Replays
 from fuserope.runtime.guard import guarded
 from fuserope.runtime.program import program
 from fuserope.runtime.spec import RuntimeSpec
+from fuserope.runtime.user_code import UserCode
 
 Run = Callable[..., Any]
 
@@ -31,7 +32,8 @@ def entry_point(
         saves = next((location(x) for x in nodes if hasattr(x.target, "history")), None)
         run = guarded(run, original, spec.inputs, saves)
     if spec.capturing:
-        run = Replays(run, lambda: program(module, spec, branching=True), spec)
+        user_code = UserCode(module, names) if (names := spec.capturing.user_code) else None
+        run = Replays(run, lambda: program(module, spec, branching=True), spec, user_code)
     if not spec.settings:
         return run
     device, expected = torch.device(spec.settings[0]), spec.settings[1]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fuserope.compat.dispatch import same_addresses
-from fuserope.compat.tracing import FakeTensor, inner_tensors
+from fuserope.compat.tracing import FakeTensor
 from fuserope.ir.sizes import byte_length
 from fuserope.runtime.spec import InputMemory
 
@@ -80,7 +80,7 @@ class _Overlaps:
         self.inputs = sorted(inputs, key=lambda x: not x.written)
         self.written = sum(x.written for x in inputs)
         self.pick = operator.itemgetter(*(x.position for x in self.inputs))
-        self.parts = [(i, x.part) for i, x in enumerate(self.inputs) if x.part is not None]
+        self.parts = [(i, operator.attrgetter(x.part)) for i, x in enumerate(self.inputs) if x.part]
         self.lengths = [x.length or 0 for x in self.inputs]
         self.dynamic = [i for i, x in enumerate(self.inputs) if x.length is None]
         self.cleared: _Cleared | None = None
@@ -88,7 +88,7 @@ class _Overlaps:
     def occur_in(self, args: Sequence[Any]) -> bool:
         tensors = list(self.pick(args))
         for i, part in self.parts:
-            tensors[i] = inner_tensors(tensors[i])[part]
+            tensors[i] = part(tensors[i])
         if isinstance(tensors[0], FakeTensor):  # DDP runs each piece once while it compiles
             return False
         lengths, cleared = self.lengths.copy(), self.cleared

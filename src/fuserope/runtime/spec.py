@@ -27,6 +27,10 @@ class CudaGraphSpec:
     written: tuple[int, ...]
     location: Location
     """Where to report that the graph cannot be recorded."""
+    parts: tuple[tuple[int, str], ...] = ()
+    """The plain tensors of subclasses, by argument and attribute. Their positions come last."""
+    user_code: tuple[str, ...] = ()
+    """The nodes that run a custom op or a subclass."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,8 @@ class InputMemory:
 
     position: int
     """Among the graph's arguments."""
-    part: int | None
-    """For a wrapper such as a DTensor, the place among its inner tensors."""
+    part: str | None
+    """For a wrapper such as a DTensor, the dotted name of the attribute that holds it."""
     storage: int
     """Equal for inputs that shared memory while tracing. The rewrite has allowed for those."""
     written: bool

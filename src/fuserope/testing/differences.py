@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fuserope.compat import subclasses
 from fuserope.testing.copies import Call, captured
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -36,6 +37,9 @@ def is_result(name: str) -> bool:
 
 
 def _leaves(name: str, value: Any, entered: set[int]) -> Iterator[tuple[str, Any]]:
+    if subclasses.is_local_wrapper(value):  # such as a quantised weight, which has few ops
+        yield from ((f"{name}.{path}", x) for path, x in subclasses.parts(value).items())
+        return
     if isinstance(value, (Tensor, *_PLAIN)):
         yield name, value
     elif id(value) not in entered:

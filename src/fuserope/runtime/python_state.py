@@ -28,7 +28,7 @@ _LIBRARIES = (
 _STATEFUL = "globals", "eval", "exec", "open", "__import__", "is_compiling", "is_exporting"
 """The functions of those libraries whose result depends on more than Dynamo's guards cover."""
 _UNREADABLE = "STORE_GLOBAL", "IMPORT_NAME", "LOAD_NAME"
-_CONSTANTS = (
+CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, range, Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
@@ -52,9 +52,9 @@ def state_of(function: Any) -> State:
 
     def describe(value: Any, name: str, variable: bool) -> Hashable:
         value = getattr(value, "_opoverload", value) if callable(value) else value
-        if isinstance(value, (*_CONSTANTS, list, dict)) and variable:
+        if isinstance(value, (*CONSTANTS, list, dict)) and variable:
             variables.append(name)
-        if isinstance(value, (*_CONSTANTS, OpOverload, OpOverloadPacket)):
+        if isinstance(value, (*CONSTANTS, OpOverload, OpOverloadPacket)):
             return type(value).__name__, str(value)
         if type(value) in (tuple, list, dict, torch.Size):
             items = value.items() if isinstance(value, dict) else value
@@ -71,7 +71,9 @@ def state_of(function: Any) -> State:
             return value.__qualname__
         seen.add(value)
         defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).items()
-        code, paths = _read_code(value.__code__, value.__code__.co_freevars)
+        code, paths, unreadable = read_code(value.__code__, value.__code__.co_freevars)
+        if unreadable:
+            raise Unreadable(unreadable[0])
         return code, describe(defaults, name, False), *(follow(value, path) for path in paths)
 
     def follow(owner: FunctionType, path: tuple[str, ...]) -> Hashable:
@@ -101,20 +103,23 @@ def _lookup(function: FunctionType, name: str) -> Any:
 
 
 @functools.lru_cache(1024)
-def _read_code(code: CodeType, free: tuple[str, ...]) -> tuple[str, list[tuple[str, ...]]]:
-    """The code as text, and each global or `free` name that it loads, with its attributes."""
-    text, paths, chained = [], list[tuple[str, ...]](), False
+def read_code(
+    code: CodeType, free: tuple[str, ...]
+) -> tuple[str, list[tuple[str, ...]], list[str]]:
+    """The code as text; each global or `free` name that it loads, with its attributes; and the
+    names that it stores or imports."""
+    text, paths, others, chained = [], list[tuple[str, ...]](), [], False
     for step in dis.get_instructions(code):
         op, argument = step.opname, step.argval
         if op in _UNREADABLE or (op == "STORE_DEREF" and argument in free):
-            raise Unreadable(argument)
+            others.append(argument)
         if op == "LOAD_GLOBAL" or (op == "LOAD_DEREF" and argument in free):
             paths.append((argument,))
             chained = True
         elif chained := chained and op in ("LOAD_ATTR", "LOAD_METHOD"):
             paths[-1] += (argument,)
         if isinstance(argument, CodeType):
-            argument, inner = _read_code(argument, free)
-            paths += inner
+            argument, inner, stored = read_code(argument, free)
+            paths, others = paths + inner, others + stored
         text.append((op, sorted(map(repr, argument)) if type(argument) is frozenset else argument))
-    return repr(text), list(dict.fromkeys(paths))
+    return repr(text), list(dict.fromkeys(paths)), others
