@@ -92,11 +92,11 @@ class FusedRegion(torch.autograd.Function):
         return results
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         return None, *_backward(ctx, incoming[: len(ctx.node.derivative.outputs)])
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _backward(ctx: Any, incoming: Gradients) -> Gradients:
     node: Backward = ctx.node
     idle = incoming[0] is None and all(x is None for x in incoming)
