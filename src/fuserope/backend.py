@@ -25,7 +25,7 @@ from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
 from fuserope.passes.pipeline import compile_passes, run_passes, undone_on_error
 from fuserope.passes.snapshot import Snapshot
-from fuserope.report.recording import publish_late, publish_miss, reported
+from fuserope.report.recording import note_compile, publish_late, publish_miss, reported
 from fuserope.report.strict import MissedFusionError
 from fuserope.runtime.analysis import analyse
 from fuserope.runtime.entry import entry_point
@@ -123,6 +123,7 @@ def _observe(backend: Any, options: Mapping[str, Any]) -> Capture | None:
     """Called before Dynamo traces a frame, whichever backend it is for."""
     if not (ours := _options_for(backend, options)):
         return None
+    note_compile()
     warm_up()
     paths = EagerPath(_is_exact, publish_miss) if ours.exact else None
     return Capture(backend, ours, paths, MissedFusionError)

@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
-
-from fuserope.backend import NAMES, Backend, fuserope
-from fuserope.compat.isolation import isolated, uncompiled, without_inplace_compiles
+from fuserope.comparison.compare import compare as compare_copies
+from fuserope.compat.isolation import uncompiled
 from fuserope.report.recording import recording
 from fuserope.report.report import Report
+from fuserope.testing.copies import Call
+from fuserope.testing.runs import check_backend, compiled_afresh, eagerly
 
 
-def explain(model: Callable[..., Any], /, **compile_kwargs: Any) -> Callable[..., Report]:
+def explain(
+    model: Callable[..., Any], /, *, compare: bool = False, **compile_kwargs: Any
+) -> Callable[..., Report]:
     """Return a function that compiles `model`, runs it once, and says what fuserope did.
 
-        print(fuserope.explain(model)(input_ids))
+        print(fuserope.explain(model, compare=True)(input_ids))
+
+    With `compare`, a compiled and an uncompiled copy run first, and the report compares their
+    bits, time and memory. The one call of `model` itself is then uncompiled.
 
     `compile_kwargs` go to `torch.compile`. The compile starts afresh, and leaves other compiled
     functions as they are.
     """
+    if not isinstance(compare, bool):
+        raise TypeError(f"compare must be True or False, not {compare!r}")
     if not callable(model):
         raise TypeError(f"explain needs a module or a function, not {type(model).__name__}")
     check_backend(compile_kwargs.pop("backend", "fuserope"))
 
     def run(*args: Any, **kwargs: Any) -> Report:
+        if compare:
+            report = compare_copies(Call(model, args, kwargs), compile_kwargs)
+            with eagerly(original := uncompiled(model)):
+                original(*args, **kwargs)
+            return report
         with compiled_afresh(model, compile_kwargs) as (compiled, report):
             compiled(*args, **kwargs)
         return report
@@ -43,24 +55,3 @@ def record() -> AbstractContextManager[Report]:
     A function that is compiled already does not compile again, and adds nothing.
     """
     return recording(this_thread_only=False)
-
-
-def check_backend(name: object) -> None:
-    if name not in (fuserope, *NAMES):
-        raise ValueError(f"backend must be 'fuserope', not {name!r}")
-
-
-@contextmanager
-def compiled_afresh(
-    model: Callable[..., Any], compile_kwargs: Mapping[str, Any]
-) -> Iterator[tuple[Callable[..., Any], Report]]:
-    """Yields the compiled model and its report. Dynamo forgets the compile afterwards."""
-    # Dynamo reuses compiled code only for an equal backend.
-    fresh = Backend()
-    model = uncompiled(model)
-    with (
-        isolated(fresh),
-        without_inplace_compiles(model),
-        recording(this_thread_only=True) as report,
-    ):
-        yield torch.compile(model, backend=fresh, **compile_kwargs), report

@@ -19,7 +19,7 @@ def exceptions_in(records):
 @pytest.mark.parametrize(
     "stage",
     [
-        "graph.trace._blank_copy",
+        "graph.trace.blank_copy",
         "graph.trace.as_traced",
         "graph.trace.Step",
         "graph.translate.Translator.run",

@@ -72,7 +72,7 @@ def test_the_logger_gets_one_line_for_each_graph(caplog):
     with caplog.at_level(logging.INFO, "fuserope"):
         torch.compile(Stack(rope, rolled_rope, rolled_rope), backend="fuserope")(*inputs())
     (line,) = [record.getMessage() for record in caplog.records if record.name == "fuserope"]
-    assert "1 fused, 2 missed, 0 hoisted; not_a_rotation at " in line
+    assert "3 fused, 2 missed, 0 hoisted; not_a_rotation at " in line
     assert line.count("stacks.py:") == 1 and "\n" not in line
 
 

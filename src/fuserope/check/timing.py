@@ -1,8 +1,9 @@
-"""The device time of a call, and that of a memory copy of as many bytes."""
+"""The time of a call, and that of a memory copy of as many bytes."""
 
 from __future__ import annotations
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,19 @@ def device_us(function: Callable[..., Any], sets: Sequence[Any]) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(outputs))
     return statistics.median(times)
+
+
+def wall_time_and_peak(call: Callable[[], Any], device: torch.device) -> tuple[Any, float, int]:
+    """The result of one call, its seconds with the host's, and the most GPU memory that it adds."""
+    if device.type != "cuda":
+        start, result = time.perf_counter(), call()
+        return result, time.perf_counter() - start, 0
+    torch.cuda.synchronize(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    start, result = time.perf_counter(), call()
+    torch.cuda.synchronize(device)
+    return result, time.perf_counter() - start, torch.cuda.max_memory_allocated(device) - before
 
 
 def copy_floor_us(moved_bytes: int) -> float:

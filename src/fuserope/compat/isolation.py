@@ -27,6 +27,7 @@ pgo = private("torch._dynamo.pgo")
 OptimizedModule = private("torch._dynamo.eval_frame.OptimizedModule")
 innermost_fn = private("torch._dynamo.eval_frame.innermost_fn")
 _LOCK = threading.RLock()
+FORGOTTEN = "compiled by fuserope.explain"
 
 
 def uncompiled(model: Any) -> Any:
@@ -124,6 +125,6 @@ def _tombstone() -> Any:
     """Guards for a cache entry that cannot be removed, so that it neither matches nor counts."""
     from torch._dynamo.guards import DeletedGuardManagerWrapper
 
-    guards = DeletedGuardManagerWrapper("compiled by fuserope.explain")
+    guards = DeletedGuardManagerWrapper(FORGOTTEN)
     guards.id_matched_objs = {"<fuserope>": weakref.ref(_tombstone)}
     return guards

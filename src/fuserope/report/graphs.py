@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuserope.graph.examples import example
+from fuserope.graph.examples import example, tensors_of
+from fuserope.graph.operands import concrete
 from fuserope.graph.source_lines import location
 from fuserope.ir.printer import tensor_type
-from fuserope.ir.remarks import Location, Remark
+from fuserope.ir.remarks import Location, Remark, Replacement
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Line:
     code: str
     inputs: tuple[str, ...]
     location: Location
+    bytes: int
+    """Of its tensors, at the sizes that were traced."""
 
 
 Listing = dict[str, dict[str, Line]]
@@ -54,6 +58,11 @@ class Graph:
     def after(self) -> str:
         """The graph that fuserope handed on."""
         return _text(self.nodes_after)
+
+    def call_of(self, record: Replacement) -> tuple[str, Line | None]:
+        """The path of the graph that has a region's call, and the call. Nested ones reuse names."""
+        calls = ((path, lines.get(record.call)) for path, lines in self.nodes_after.items())
+        return next(((path, x) for path, x in calls if x and record.op in x.op), ("", None))
 
     def diff(self) -> str:
         """A unified diff of the two; empty if nothing changed."""
@@ -102,7 +111,8 @@ def _line(node: fx.Node) -> Line:
         op = _function_name(node.target)
         code = f"{op}({', '.join(args)})"
     inputs = tuple(source.name for source in node.all_input_nodes)
-    return Line(node.name, op, _type(example(node)), code, inputs, location(node))
+    size = sum(math.prod(concrete(x.shape)) * x.itemsize for x in tensors_of(node))
+    return Line(node.name, op, _type(example(node)), code, inputs, location(node), size)
 
 
 def _function_name(target: Any) -> str:

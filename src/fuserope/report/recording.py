@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import linecache
 import logging
 import threading
@@ -13,7 +12,9 @@ from contextlib import contextmanager
 from torch import fx
 
 from fuserope.compat.logs import (
-    LoopBreaks,
+    Attempt,
+    Attempts,
+    compile_id,
     compiling,
     ending_break,
     trace_artifact,
@@ -21,25 +22,54 @@ from fuserope.compat.logs import (
 )
 from fuserope.ir.remarks import Location, Missed, Reason, Remark, Replacement
 from fuserope.report import text
+from fuserope.report.contents import Contents
 from fuserope.report.graphs import Graph, Listing, listing
+from fuserope.report.measurements import Compile
 from fuserope.report.report import Report
 from fuserope.report.strict import enforce
+from fuserope.report.words import place
 
 log = logging.getLogger("fuserope")
 
 
 class _Recorder:
-    def __init__(self, thread: int | None) -> None:
-        self.report, self.thread, self.breaks = Report(), thread, LoopBreaks()
+    """With a `thread`, it records one fresh compile, which earlier ones do not concern."""
 
-    def take_breaks(self) -> None:
-        for miss in itertools.starmap(_graph_break, self.breaks.new()):
-            if miss not in self.report.missed:
-                self.report.missed.append(miss)
+    def __init__(self, thread: int | None) -> None:
+        self.report, self.thread, self.attempts = Report(), thread, Attempts()
+        self.begun: set[str] = set()
+        self.ended: set[str] = set()
+        """The ids of the compiles with our backend, which `torch.compiler.reset` uses again."""
+        self.latest: dict[str, Attempt] = {}
+        """The latest of those for each function, by the first half of its id."""
+
+    def update(self) -> None:
+        """Take in what Dynamo has noted of the compiles that have ended."""
+        with _LOCK:
+            for attempt in self.attempts.new():
+                miss = attempt.loop_break and _graph_break(*attempt.loop_break)
+                if miss and miss not in self.report.missed:
+                    self.report.missed.append(miss)
+                self._add_compile(attempt)
+
+    def _add_compile(self, attempt: Attempt) -> None:
+        function = attempt.id.partition("/")[0]
+        if attempt.id in self.begun:
+            self.begun.remove(attempt.id)
+            self.ended.add(attempt.id)
+            self.latest[function] = attempt
+        elif not (attempt.hit_limit and function in self.latest):
+            return
+        named = self.latest[function]  # at its limit, Dynamo does not note the name
+        why = attempt.failed_guard * (self.thread is None or attempt.earlier in self.ended)
+        where = Location(named.file, named.line)
+        self.report._compiles.append(
+            Compile(named.name, where, attempt.seconds, why, attempt.hit_limit)
+        )
 
 
 _recorders: list[_Recorder] = []
-_LOCK = threading.Lock()
+_LOCK = threading.RLock()
 
 
 @contextmanager
@@ -47,12 +77,22 @@ def recording(*, this_thread_only: bool) -> Iterator[Report]:
     recorder = _Recorder(threading.get_ident() if this_thread_only else None)
     with _LOCK:
         _recorders.append(recorder)
+    recorder.report._update = recorder.update
     try:
         yield recorder.report
     finally:
         with _LOCK:
             _recorders.remove(recorder)
-            recorder.take_breaks()
+        recorder.report._update = None
+        recorder.update()
+
+
+def note_compile() -> None:
+    """Tell the open reports that Dynamo begins to compile a function for our backend."""
+    with _LOCK:
+        for recorder in _listening():
+            recorder.update()
+            recorder.begun.add(compile_id())
 
 
 def wants_graphs() -> bool:
@@ -75,7 +115,7 @@ def _publish(module: fx.GraphModule, remarks: Sequence[Remark], before: Listing)
     name = compiling()
     if log.isEnabledFor(logging.INFO):
         misses = text.grouped(remark for remark in remarks if isinstance(remark, Missed))
-        places = "".join(f"; {g.first.reason} at {text.place(g.first.location)}" for g in misses)
+        places = "".join(f"; {g.first.reason} at {place(g.first.location)}" for g in misses)
         log.info("%s: %s%s", name, text.counts(remarks), places)
     if not before:
         return
@@ -84,10 +124,9 @@ def _publish(module: fx.GraphModule, remarks: Sequence[Remark], before: Listing)
     graph = Graph(name, broken_at, tuple(remarks), before, listing(module))
     with _LOCK:
         for recorder in _listening():
-            recorder.take_breaks()
             recorder.report._add(graph)
     if tracing():
-        trace_artifact("fuserope_report", text.summary(remarks, [graph]))
+        trace_artifact("fuserope_report", text.summary(Contents(remarks, [graph])))
         trace_artifact("fuserope_graph_before", graph.before)
         trace_artifact("fuserope_graph_after", graph.after)
         kernels = {r.op: r.kernel_source for r in remarks if isinstance(r, Replacement)}
@@ -103,7 +142,7 @@ def publish_late(miss: Missed) -> None:
 
 def publish_miss(miss: Missed) -> None:
     """Log a miss that belongs to no graph, and add it to the open reports."""
-    log.info("%s at %s: %s", miss.reason, text.place(miss.location), miss.detail)
+    log.info("%s at %s: %s", miss.reason, place(miss.location), miss.detail)
     with _LOCK:
         for recorder in _listening():
             if miss not in recorder.report.missed:
@@ -126,10 +165,10 @@ def _listening() -> list[_Recorder]:
 
 
 def _graph_break(file: str, line: int, cause: str) -> Missed:
-    place = Location(file, line, linecache.getline(file, line).strip())
+    where = Location(file, line, linecache.getline(file, line).strip())
     detail = (
         f"Dynamo breaks the graph here ({cause}), inside a loop. The function with the loop "
         "runs uncompiled; what it calls is compiled in pieces, with nothing hoisted out of them."
     )
     advice = "Move this out of the loop, or express it in tensor operations."
-    return Missed(place, "", Reason.GRAPH_BREAK, "", detail, advice)
+    return Missed(where, "", Reason.GRAPH_BREAK, "", detail, advice)

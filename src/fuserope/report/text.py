@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 import textwrap
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from fuserope.ir.remarks import (
@@ -20,7 +18,10 @@ from fuserope.ir.remarks import (
     Remark,
     Replacement,
 )
-from fuserope.report.graphs import Graph
+from fuserope.report.answers import Answer, Share
+from fuserope.report.contents import Contents
+from fuserope.report.measurements import FUSED
+from fuserope.report.words import duration, file_and_line, first_three, place, plural, size
 
 R = TypeVar("R", bound=Remark)
 
@@ -28,12 +29,14 @@ WIDTH = 100
 FORMULA_LINES = 4
 RELATED_LINES = 4
 TABLE_LINES = 5
+ANSWER_DETAILS = 3
 NO_GRAPH = (
     "No graph reached fuserope. A function compiles on its first call only, and Dynamo skips one "
     "that has no tensor operation or that it has given up on (torch.compiler.reset() clears that)."
 )
 NO_ROPE = "Nothing in these graphs looks like RoPE."
 
+_OP_PREFIX = re.compile(r"^\w+::(_scaled_dot_product_)?")
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -57,7 +60,7 @@ class Group(Generic[R]):
         families: dict[str, list[str]] = {}
         for path in dict.fromkeys(record.module for record in self.records):
             families.setdefault(_INDEX.sub("{}", path), []).append(path)
-        return _first_three([_merge_paths(paths) for paths in families.values() if paths != [""]])
+        return first_three([_merge_paths(paths) for paths in families.values() if paths != [""]])
 
 
 class Table(NamedTuple):
@@ -100,46 +103,35 @@ def _ranges(numbers: Iterable[int]) -> str:
     return ",".join(parts if len(parts) <= 4 else [*parts[:2], "…", parts[-1]])
 
 
-def place(location: Location) -> str:
-    """`file:line`, from the package's name or the working directory where that is shorter."""
-    file = re.split(r"[/\\](?:site|dist)-packages[/\\]", location.file)[-1]
-    if Path(file).is_relative_to(os.getcwd()):
-        file = os.path.relpath(file)
-    return f"{file}:{location.line}"
-
-
 def counts(remarks: Sequence[Remark]) -> str:
-    kinds = {"fused": Fused, "missed": Missed, "hoisted": Hoisted}
+    kinds = {"fused": Replacement, "missed": Missed, "hoisted": Hoisted}
     return ", ".join(
         f"{sum(isinstance(remark, kind) for remark in remarks)} {name}"
         for name, kind in kinds.items()
     )
 
 
-def headline(remarks: Sequence[Remark], graphs: int) -> str:
-    return f"{counts(remarks)} in {graphs} graph{'s' * (graphs != 1)}"
+def headline(contents: Contents) -> str:
+    return f"fuserope: {counts(contents.remarks)} in {plural(len(contents.graphs), 'graph')}"
 
 
-def notes(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> list[str]:
-    """Hints at why the report might not mention a RoPE."""
-    mentioned = any(isinstance(remark, Fused | Missed | Hoisted) for remark in remarks)
+def notes(contents: Contents) -> list[str]:
+    """Hints at why less was fused than one might expect."""
+    remarks, graphs = contents.remarks, contents.graphs
+    mentioned = any(not isinstance(remark, Outside) for remark in remarks)
     found = [] if mentioned else [NO_ROPE if graphs else NO_GRAPH]
     named = {remark.location for remark in remarks if isinstance(remark, Missed)}
     breaks = (graph.broken_at for graph in graphs if graph.broken_at not in named)
     if places := [place(location) for location in dict.fromkeys(breaks) if location]:
         found.append(
-            f"A RoPE across a graph break is not seen. Dynamo broke at {_first_three(places)}."
+            f"Nothing is fused across a graph break. Dynamo broke at {first_three(places)}."
         )
     return found
 
 
-def _first_three(items: list[str]) -> str:
-    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
-
-
 def title(record: Remark) -> str:
     if isinstance(record, Replacement):
-        return "; ".join(filter(None, (record.layout, record.norm, "exact")))
+        return "; ".join(filter(None, (record.layout, record.norm)))
     if isinstance(record, Outside):
         return record.op
     return str(record.reason) if isinstance(record, Missed) else record.what
@@ -189,15 +181,35 @@ def paragraph(group: Group[R]) -> str:
     return "\n".join(lines)
 
 
-def glue_table(remarks: Sequence[Remark]) -> Table:
-    """One row for each group of glue regions, those that replace the most nodes first."""
-    groups = grouped(remark for remark in remarks if isinstance(remark, Glued))
-    groups.sort(key=lambda group: -sum(len(record.nodes) for record in group.records))
+def glue_table(contents: Contents) -> Table:
+    """One row for each group of glue regions, the costliest first."""
+    groups = grouped(remark for remark in contents.remarks if isinstance(remark, Glued))
+    costs = sorted(((contents.cost(g.records), g) for g in groups), key=lambda pair: -pair[0])
     rows = [
-        (f"×{len(g.records)}", _file_and_line(g.first.location), g.first.norm or g.first.formula)
-        for g in groups
+        (
+            f"×{len(group.records)}",
+            contents.spelled(cost),
+            file_and_line(group.first.location),
+            group.first.norm or group.first.formula,
+        )
+        for cost, group in costs
     ]
-    return Table(f"glue: {sum(len(g.records) for g in groups)} fused, all exact", rows)
+    return Table(f"glue: {sum(len(group.records) for group in groups)} fused", rows)
+
+
+def time_table(shares: Sequence[Share]) -> Table:
+    rows = [(x.kind, duration(x.compiled), eager_time(x), costliest_ops(x)) for x in shares]
+    return Table("where the time goes, in one call under the profiler:", rows)
+
+
+def eager_time(share: Share) -> str:
+    return f"eager {duration(share.eager)}" * bool(share.eager)
+
+
+def costliest_ops(share: Share) -> str:
+    if share.kind == FUSED:  # their names say nothing
+        return plural(sum(x.count for x in share.ops), "call")
+    return first_three([f"{_OP_PREFIX.sub('', x.op)} ×{x.count}" for x in share.ops])
 
 
 def outside_table(remarks: Sequence[Remark]) -> Table:
@@ -207,20 +219,11 @@ def outside_table(remarks: Sequence[Remark]) -> Table:
     ]
     sums.sort(key=lambda row: -row[0])
     rows = [
-        (f"×{count}", _file_and_line(first.location), first.op, _bytes(size), first.why)
-        for size, count, first in sums
+        (f"×{count}", size(moved), file_and_line(first.location), first.op, first.why)
+        for moved, count, first in sums
     ]
-    size, count = sum(row[0] for row in sums), sum(row[1] for row in sums)
-    return Table(f"outside any region: {count} op{'s' * (count != 1)}, {_bytes(size)}", rows)
-
-
-def _file_and_line(location: Location) -> str:
-    return f"{Path(location.file).name}:{location.line}"
-
-
-def _bytes(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 3)
-    return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB')[power]}"
+    moved, count = sum(row[0] for row in sums), sum(row[1] for row in sums)
+    return Table(f"outside any region: {plural(count, 'op')}, {size(moved)}", rows)
 
 
 def _printed(table: Table, attribute: str) -> list[str]:
@@ -230,18 +233,30 @@ def _printed(table: Table, attribute: str) -> list[str]:
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
     lines = [line if len(line) <= WIDTH else line[: WIDTH - 1] + "…" for line in lines]
     if hidden := len(table.rows) - len(shown):
-        lines.append(f"  … and {hidden} more lines, in report.{attribute}")
+        lines.append(f"  … and {hidden} more, in report.{attribute}")
     return ["\n".join([table.title, *lines])] if lines else []
 
 
-def summary(remarks: Sequence[Remark], graphs: Sequence[Graph]) -> str:
+def _answer(answer: Answer) -> list[str]:
+    details = list(answer.details[1:])
+    if (hidden := len(details) - ANSWER_DETAILS) > 0:
+        details[ANSWER_DETAILS:] = [f"… and {hidden} more, on the page that report.save() writes"]
+    first = ": ".join([answer.summary, *answer.details[:1]])
+    lines = _wrap(f"  {answer.label:<10}", first, " " * 14)
+    return lines + [line for detail in details for line in _wrap(" " * 12, detail, " " * 14)]
+
+
+def summary(contents: Contents) -> str:
     """The whole printed report. Misses come late, where a terminal leaves them in view."""
-    body = [paragraph(group) for group in ordered(remarks, Fused, Hoisted)]
-    body += _printed(glue_table(remarks), "glue")
+    remarks = contents.remarks
+    head = [headline(contents), *(line for answer in contents.answers for line in _answer(answer))]
+    body = _printed(time_table(contents.shares), "comparison")
+    body += [paragraph(group) for group in ordered(remarks, Fused, Hoisted)]
+    body += _printed(glue_table(contents), "glue")
     body += [paragraph(group) for group in ordered(remarks, Missed)]
-    body += ["\n".join(_wrap("", note, "")) for note in notes(remarks, graphs)]
+    body += ["\n".join(_wrap("", note, "")) for note in notes(contents)]
     body += _printed(outside_table(remarks), "outside")
-    return "\n\n".join([f"fuserope: {headline(remarks, len(graphs))}", *body])
+    return "\n\n".join(["\n".join(head), *body])
 
 
 def _wrap(prefix: str, text: str, indent: str) -> list[str]:

@@ -7,18 +7,13 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from fuserope.compat.isolation import comparable_with_eager
-from fuserope.explain import check_backend
 from fuserope.ir.remarks import Reason
-from fuserope.options import split_options
 from fuserope.report.report import Report
 from fuserope.testing.copies import Call
-from fuserope.testing.differences import first_difference, stride_difference
-from fuserope.testing.runs import Outcome, side_by_side
+from fuserope.testing.differences import bit_difference, first_difference
+from fuserope.testing.runs import CALLS, Outcome, check_backend, side_by_side, uses_inductor
 
 __all__ = ["assert_exact", "assert_fuses", "assert_glue", "assert_refuses"]
-
-_CALLS = 3
-"""The first compiles. Later ones take shortcuts, and the third can replay a CUDA graph."""
 
 
 def assert_exact(
@@ -44,7 +39,7 @@ def assert_exact(
         raise TypeError(f"backward must be True or False, not {backward!r}")
     given = Call(fn, args, kwargs or {})
     with _both_runs(given, backend, compile_kwargs, backward) as (report, outcomes):
-        for number, (got, want) in zip(range(_CALLS), outcomes):
+        for number, (got, want) in zip(range(CALLS), outcomes):
             when = f"in call {number + 1}, " if number else ""
             if isinstance(want, Exception):
                 if isinstance(got, Exception):
@@ -52,7 +47,7 @@ def assert_exact(
                 _fail(f"{when}the compiled call returns, but eager raises {want!r}", report, want)
             if isinstance(got, Exception):
                 _fail(f"{when}the compiled call raises {got!r}, but eager returns", report, got)
-            if difference := first_difference(got, want, True, 0) or stride_difference(got, want):
+            if difference := bit_difference(got, want):
                 _fail(when + difference, report)
     return report
 
@@ -105,7 +100,7 @@ def assert_glue(
     __tracebackhide__ = True
     _check_count("count", count)
     _check_count("outside", outside)
-    if outside is not None and _uses_inductor(compile_kwargs):
+    if outside is not None and uses_inductor(compile_kwargs):
         raise ValueError("outside cannot be counted where Inductor compiles the other ops")
     report = _compare_once(Call(fn, args, kwargs or {}), backend, tolerance, compile_kwargs)
     _expect("glue region", count, len(report.glue), report)
@@ -143,10 +138,6 @@ def assert_refuses(
     return report
 
 
-def _uses_inductor(compile_kwargs: Mapping[str, Any]) -> bool:
-    return not split_options(compile_kwargs.get("options") or {})[0].exact
-
-
 def _check_count(name: str, count: int | None) -> None:
     if count is not None and (type(count) is not int or count < 0):
         raise ValueError(f"{name} must be None or an integer from 0 up, not {count!r}")
@@ -167,7 +158,7 @@ def _both_runs(
         raise TypeError(f"the first argument must be callable, not {type(given.fn).__name__}")
     check_backend(backend)
     with (
-        comparable_with_eager(_uses_inductor(compile_kwargs)),
+        comparable_with_eager(uses_inductor(compile_kwargs)),
         side_by_side(given, backward, compile_kwargs) as runs,
     ):
         yield runs
@@ -187,7 +178,7 @@ def _compare_once(
         raise got
     if not report.graphs:
         _fail("torch.compile captured no graph, so nothing was tested", report)
-    bitwise = tolerance is None and not _uses_inductor(compile_kwargs)
+    bitwise = tolerance is None and not uses_inductor(compile_kwargs)
     if difference := first_difference(got, want, bitwise, tolerance):
         _fail(difference, report)
     return report

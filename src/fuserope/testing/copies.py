@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dis
-import functools
+import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import CellType, CodeType, FunctionType
@@ -15,6 +15,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fuserope.compat.isolation import uncompiled, without_inplace_compiles
+
+_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_DEFAULTS = "__defaults__", "__kwdefaults__"
+_TRAINED = Tensor, nn.Module, torch.optim.Optimizer
+Select = Callable[[Callable[..., Any]], dict[str, Any]]
 
 
 class Call(NamedTuple):
@@ -29,16 +34,16 @@ def copied_calls(
     """Yields calls of one copy of `fn`, each with a new copy of the arguments."""
     memo: dict[int, Any] = {}
     fn = uncompiled(fn)
-    with _copying(fn):
-        twin = _copy_function(fn, memo)
+    with copying(fn):
+        twin = copy_function(fn, memo, captured)
     while True:
-        with _copying(fn):
+        with copying(fn):
             call = Call(twin, *copy.deepcopy((args, dict(kwargs)), dict(memo)))
         yield call
 
 
 @contextmanager
-def _copying(fn: Callable[..., Any]) -> Iterator[None]:
+def copying(fn: Callable[..., Any]) -> Iterator[None]:
     try:
         with without_inplace_compiles(fn), _CopyingNonLeaves():
             yield
@@ -48,14 +53,36 @@ def _copying(fn: Callable[..., Any]) -> Iterator[None]:
         ) from error
 
 
+def is_plain_tensor(x: Any) -> bool:
+    """Whether `x` is a strided tensor with memory of its own kind, and no subclass."""
+    plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+    return plain and not (x.is_nested or x.is_meta or x.is_quantized)
+
+
 def captured(fn: Callable[..., Any]) -> dict[str, Any]:
     """The tensors and modules that a function names, in its closure or as globals."""
+    return {name: x for name, x in _names(fn).items() if isinstance(x, (Tensor, nn.Module))}
+
+
+def named_values(fn: Callable[..., Any]) -> dict[str, Any]:
+    """All that a function names. For an installed one, what it decorates and what it can train."""
+    code, wrapped = getattr(fn, "__code__", None), getattr(fn, "__wrapped__", fn)
+    own = code and not code.co_filename.startswith((*_LIBRARIES, "<frozen"))
+    return {
+        name: x
+        for name, x in _names(fn).items()
+        if own or isinstance(x, _TRAINED) or (x is wrapped and x is not fn)
+    }
+
+
+def _names(fn: Callable[..., Any]) -> dict[str, Any]:
     if not isinstance(fn, FunctionType):
         return {}
-    values = {name: fn.__globals__.get(name) for name in _global_names(fn.__code__)}
+    names = (name for name in _global_names(fn.__code__) if name in fn.__globals__)
+    values = {name: fn.__globals__[name] for name in names}
+    values |= {name: getattr(fn, name) for name in _DEFAULTS if getattr(fn, name)}
     cells = zip(fn.__code__.co_freevars, fn.__closure__ or ())
-    values |= {name: cell.cell_contents for name, cell in cells if cell != CellType()}
-    return {name: x for name, x in values.items() if isinstance(x, (Tensor, nn.Module))}
+    return values | {name: cell.cell_contents for name, cell in cells if cell != CellType()}
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
@@ -64,19 +91,28 @@ def _global_names(code: CodeType) -> Iterator[str]:
         yield from _global_names(inner) if isinstance(inner, CodeType) else ()
 
 
-def _copy_function(fn: Callable[..., Any], memo: dict[int, Any]) -> Callable[..., Any]:
-    """Copy `fn` with the tensors and modules that it names. `deepcopy` shares a function."""
-    state = copy.deepcopy(captured(fn), memo)
-    if not state:
+def copy_function(fn: Any, memo: dict[int, Any], select: Select) -> Any:
+    """Copy `fn` with the selected ones of the values it names. `deepcopy` shares a function."""
+    if id(fn) in memo or not (state := select(fn)):
         return copy.deepcopy(fn, memo)
-    assert isinstance(fn, FunctionType)
-    cells = zip(fn.__code__.co_freevars, fn.__closure__ or ())
-    closure = tuple(CellType(state[name]) if name in state else cell for name, cell in cells)
-    replaced = {name: x for name, x in state.items() if name not in fn.__code__.co_freevars}
-    scope = fn.__globals__ | replaced if replaced else fn.__globals__
-    twin = FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, closure)
-    twin.__kwdefaults__ = fn.__kwdefaults__
-    return functools.update_wrapper(twin, fn) if hasattr(fn, "__wrapped__") else twin
+    cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or ()))
+    cells |= {name: memo.setdefault(id(cells[name]), CellType()) for name in state if name in cells}
+    scope = fn.__globals__
+    if state.keys() - {*cells, *_DEFAULTS}:
+        # By its `__name__`, Dynamo would find the original globals.
+        unnamed = {name: x for name, x in scope.items() if name != "__name__"}
+        scope = memo.setdefault(id(scope), unnamed)
+    twin = FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, tuple(cells.values()))
+    memo[id(fn)], twin.__kwdefaults__ = twin, fn.__kwdefaults__
+    for name, x in state.items():
+        if name in cells:
+            cells[name].cell_contents = copy_function(x, memo, select)
+        elif name in _DEFAULTS:
+            setattr(twin, name, copy.deepcopy(x, memo))
+        else:
+            scope[name] = copy_function(x, memo, select)
+    vars(twin).update({name: memo.get(id(x), x) for name, x in vars(fn).items()})
+    return twin
 
 
 class _CopyingNonLeaves(TorchFunctionMode):

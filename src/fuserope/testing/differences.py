@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fuserope.compat import subclasses
-from fuserope.testing.copies import Call, captured
+from fuserope.testing.copies import Call, captured, is_plain_tensor
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 """Relative to |element| plus the RMS of its row, because a rotation's two terms can cancel."""
@@ -19,7 +21,8 @@ TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, to
 Observed = dict[str, Any]
 """Tensors and plain values, by the expression that reaches each, such as `output[0]`."""
 
-_PLAIN = (bool, int, float, complex, str, type(None))
+_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def observe(call: Call, result: Any) -> Observed:
@@ -36,22 +39,49 @@ def is_result(name: str) -> bool:
     return name == "output" or name.startswith(("output[", "output."))
 
 
+def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each object inside `roots` once, by the shortest expression that reaches it."""
+    queue, seen = list(roots.items()), set()
+    for name, value in queue:
+        if id(value) not in seen and not isinstance(value, _PLAIN):
+            seen.add(id(value))
+            yield name, value
+            queue += [(name + suffix, item) for suffix, item in _parts(value)]
+
+
 def _leaves(name: str, value: Any, entered: set[int]) -> Iterator[tuple[str, Any]]:
     if subclasses.is_local_wrapper(value):  # such as a quantised weight, which has few ops
         yield from ((f"{name}.{path}", x) for path, x in subclasses.parts(value).items())
         return
     if isinstance(value, (Tensor, *_PLAIN)):
         yield name, value
-    elif id(value) not in entered:
+    elif _has_bytes(value):
+        yield name, f"bytes with the SHA-1 {hashlib.sha1(value.tobytes()).hexdigest()}"
+        return
+    if id(value) not in entered and (parts := _parts(value)):
         entered = entered | {id(value)}
-        for suffix, item in _parts(value):
+        for suffix, item in parts:
             yield from _leaves(name + suffix, item, entered)
 
 
+def _has_bytes(value: Any) -> bool:
+    """NumPy's arrays and PIL's images do. Those of an array of objects are addresses."""
+    has_method = callable(getattr(type(value), "tobytes", None))
+    return has_method and not getattr(getattr(value, "dtype", None), "hasobject", False)
+
+
 def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, _PLAIN):
+        return []
+    if isinstance(value, Tensor):
+        return [(".grad", value.grad)] if value.is_leaf and value.grad is not None else []
     if isinstance(value, Mapping):
-        return [(f"[{key!r}]", item) for key, item in value.items() if isinstance(key, _PLAIN)]
-    if isinstance(value, (tuple, list)):
+        items = list(value.items())
+        named = [(f"[{key!r}]", item) for key, item in items if _is_plain_key(key)]
+        # An optimizer's state is keyed by the parameters.
+        by_tensor = (item for key, item in items if isinstance(key, Tensor))
+        return named + [(f"[<tensor {index}>]", item) for index, item in enumerate(by_tensor)]
+    if isinstance(value, (tuple, list, deque)):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if isinstance(value, nn.Module):
         public = [(n, x) for n, x in vars(value).items() if n[0] != "_" or isinstance(x, Tensor)]
@@ -62,6 +92,15 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     stored = {**getattr(value, "__dict__", {}), **slots}  # reading some by name would raise
     return [(f".{name}", item) for name, item in stored.items() if name[:2] != "__"]
+
+
+def _is_plain_key(key: Any) -> bool:
+    return all(map(_is_plain_key, key)) if isinstance(key, tuple) else isinstance(key, _PLAIN)
+
+
+def bit_difference(got: Observed, want: Observed) -> str | None:
+    """Describe the first difference of any kind. None if the two runs agree."""
+    return first_difference(got, want, True, 0) or _stride_difference(got, want)
 
 
 def first_difference(
@@ -85,14 +124,14 @@ def first_difference(
         ).items():
             if traits[trait] != value:
                 return f"{name} has {trait} {traits[trait]}, but in eager {value}"
-        if isinstance(expected, Tensor) and (
-            problem := _compare(_numbers(actual), _numbers(expected), bitwise, tolerance)
-        ):
+        if not isinstance(expected, Tensor) or _same_bits(actual, expected):
+            continue
+        if problem := _compare(_numbers(actual), _numbers(expected), bitwise, tolerance):
             return f"{name} {problem}"
     return None
 
 
-def stride_difference(got: Observed, want: Observed) -> str | None:
+def _stride_difference(got: Observed, want: Observed) -> str | None:
     """Describe the first difference in strides. Even an axis of size 1 can pick a later kernel."""
     for name, x in want.items():
         has_strides = isinstance(x, Tensor) and x.layout == torch.strided and x.numel()
@@ -138,6 +177,13 @@ def _owners(seen: Observed) -> dict[str, str]:
             else:
                 owners[name] = results.setdefault(x.data_ptr(), name)
     return owners
+
+
+def _same_bits(got: Tensor, want: Tensor) -> bool:
+    """The quick test, on the device. Most of what is compared are weights that no call writes."""
+    if not all(is_plain_tensor(x) and not (x.is_complex() or x.is_neg()) for x in (got, want)):
+        return False
+    return torch.equal(*(x.detach().view(INTEGERS[x.itemsize]) for x in (got, want)))
 
 
 def _numbers(tensor: Tensor) -> Tensor:

@@ -11,15 +11,55 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fuserope.backend import Backend
-from fuserope.compat.isolation import ignoring_compiles, without_inplace_compiles
-from fuserope.explain import compiled_afresh
+from fuserope.backend import NAMES, Backend, fuserope
+from fuserope.compat.isolation import (
+    ignoring_compiles,
+    isolated,
+    uncompiled,
+    without_inplace_compiles,
+)
 from fuserope.graph.walk import next_nodes, reached
+from fuserope.options import split_options
+from fuserope.report.recording import recording
 from fuserope.report.report import Report
 from fuserope.testing.copies import Call, copied_calls
 from fuserope.testing.differences import Observed, is_result, observe
 
 Outcome = Observed | Exception
+CALLS = 3
+"""The first compiles. Later ones take shortcuts, and the third can replay a CUDA graph."""
+
+
+def uses_inductor(compile_kwargs: Mapping[str, Any]) -> bool:
+    return not split_options(compile_kwargs.get("options") or {})[0].exact
+
+
+def check_backend(name: object) -> None:
+    if name not in (fuserope, *NAMES):
+        raise ValueError(f"backend must be 'fuserope', not {name!r}")
+
+
+@contextmanager
+def compiled_afresh(
+    model: Callable[..., Any], compile_kwargs: Mapping[str, Any]
+) -> Iterator[tuple[Callable[..., Any], Report]]:
+    """Yields the compiled model and its report. Dynamo forgets the compile afterwards."""
+    # Dynamo reuses compiled code only for an equal backend.
+    fresh = Backend()
+    model = uncompiled(model)
+    with (
+        isolated(fresh),
+        without_inplace_compiles(model),
+        recording(this_thread_only=True) as report,
+    ):
+        yield torch.compile(model, backend=fresh, **compile_kwargs), report
+
+
+@contextmanager
+def eagerly(fn: Callable[..., Any]) -> Iterator[None]:
+    """Inside, no part of `fn` runs compiled by fuserope, and no submodule by any backend."""
+    with without_inplace_compiles(fn), ignoring_compiles(Backend):
+        yield
 
 
 @contextmanager
@@ -32,7 +72,7 @@ def side_by_side(
     def outcomes(compiled: Callable[..., Any], call: Call) -> Iterator[tuple[Outcome, Outcome]]:
         for eager in eager_calls:
             start = RandomState()
-            with without_inplace_compiles(eager.fn), ignoring_compiles(Backend):
+            with eagerly(eager.fn):
                 want = _outcome(eager.fn, eager, backward)
             start.restore()
             yield _outcome(compiled, call, backward), want

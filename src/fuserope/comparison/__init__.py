@@ -1,0 +1,1 @@
+"""`explain(compare=True)`: the compiled model beside the uncompiled one, on copies."""
