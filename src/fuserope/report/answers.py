@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fuserope.ir.remarks import Location, Missed, Reason
-from fuserope.report.measurements import Comparison, Compile, Cost, OpTime
+from fuserope.report.measurements import FUSED, Comparison, Compile, Cost, OpTime
 from fuserope.report.words import duration, file_and_line, first_three, plural, size
 
 Calls = Mapping[tuple[Location, str | None], int]
@@ -55,7 +55,7 @@ def speed(comparison: Comparison | None) -> Answer:
         f"{duration(ours.seconds)} against {duration(eager.seconds)}, on {comparison.device}",
         f"peak memory {size(ours.peak_bytes)} against {size(eager.peak_bytes)}",
     ]
-    if comparison.device == "cpu" and ratio < 1:
+    if comparison.device == "cpu" and ratio < 1 and _total(ours, FUSED):
         details.append("on the CPU, a small region runs as PyTorch ops until it is called often")
     return Answer("speed", f"{ratio:.2f}× as fast as eager", ratio >= 1, details)
 
