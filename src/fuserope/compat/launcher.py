@@ -17,6 +17,8 @@ from fuserope.compat.versions import private
 _CODES = {"i32": "i", "i64": "l", "fp32": "f", "fp64": "d"}
 _SCRATCH = ("global_scratch_size", "profile_scratch_size")
 _STATIC = private("torch._C._StaticCudaLauncher", False)
+keep_busy = private("torch.cuda._sleep", lambda cycles: None)
+"""Queues a kernel that spins for so many cycles."""
 
 _C_TYPES: dict[str, Any] = {
     "i": ctypes.c_int32,

@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 _ATTENTION = (
     *("_get_flash_sdp_enabled", "_get_mem_efficient_sdp_enabled", "_get_cudnn_sdp_enabled"),
@@ -37,6 +39,13 @@ _OTHERS = (
 
 def _flash_implementation() -> Any:
     return getattr(torch.nn.attention, "current_flash_attention_impl", str)()
+
+
+def attention_library(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str:
+    """Whose kernel ATen picks for these operands, such as `cudnn`, `flash` or `efficient`."""
+    choice = torch._fused_sdp_choice(q, k, v, mask, enable_gqa=q.shape[1] > k.shape[1])
+    name = SDPBackend(choice).name.lower().removesuffix("_attention")
+    return (name == "flash" and _flash_implementation()) or name
 
 
 @functools.cache

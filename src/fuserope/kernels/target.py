@@ -66,6 +66,11 @@ class Target:
         """Whether a kernel can start while the one before it ends, as from sm_90 on."""
         return self.backend == "cuda" and int(self.arch) >= 90
 
+    @property
+    def shared_memory(self) -> int:
+        """The most bytes that a program may use on an NVIDIA GPU from sm_80 on."""
+        return 1024 * (227 if self.arch in (90, 100, 103) else 163 if self.arch in (80, 87) else 99)
+
     @classmethod
     def of(cls, device: torch.device) -> Target:
         if interpreting():

@@ -62,20 +62,44 @@ def silu(x):
 
 
 @triton.jit
-def exp2(x):
-    """The hardware's approximation, which flushes denormals."""
+def log(x):
+    return tl.log(x) if INTERPRETED else libdevice.log(x)
+
+
+@triton.jit
+def fma(a, b, c):
+    """The interpreter's own would round the product."""
+    if INTERPRETED:
+        result = (tl.cast(a, tl.float64) * tl.cast(b, tl.float64) + c).to(tl.float32)
+    else:
+        result = tl.fma(a, b, c)
+    return result
+
+
+@triton.jit
+def exp2(x, flushes: tl.constexpr = True):
+    """The hardware's approximation, which flushes denormals, or CUDA's `exp2f`, which does not."""
     if INTERPRETED:
         result = tl.exp2(x)
     else:
-        result = tl.inline_asm_elementwise(
-            "ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1
-        )
+        text: tl.constexpr = "ex2.approx.ftz.f32 $0, $1;" if flushes else "ex2.approx.f32 $0, $1;"
+        result = tl.inline_asm_elementwise(text, "=r,r", [x], x.dtype, True, 1)
+    return result
+
+
+@triton.jit
+def log2(x):
+    """The hardware's approximation."""
+    if INTERPRETED:
+        result = tl.log2(x)
+    else:
+        result = tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
     return result
 
 
 @triton.jit
 def reciprocal(x):
-    """Likewise."""
+    """The hardware's approximation, which flushes denormals."""
     if INTERPRETED:
         result = 1.0 / x
     else:

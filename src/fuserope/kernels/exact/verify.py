@@ -51,12 +51,17 @@ def verify(
     """
     if (verdict := known_verdict(conditions, persist)) is None:
         with real_execution(), autocast_off():
-            verdict = verdicts.put(conditions, _compare(candidate, reference, draw, elements))
-        if persist and (file := _file(conditions)):
-            with suppress(OSError):  # a full disk only costs the next process some time
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(json.dumps([file.name, verdict]))
+            verdict = _compare(candidate, reference, draw, elements)
+        keep_verdict(conditions, verdict, persist)
     return verdict
+
+
+def keep_verdict(conditions: Conditions, verdict: str, persist: bool = True) -> str:
+    if persist and (file := _file(conditions)):
+        with suppress(OSError):  # a full disk only costs the next process some time
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps([file.name, verdict]))
+    return verdicts.put(conditions, verdict)
 
 
 def known_verdict(conditions: Conditions, persist: bool = True) -> str | None:
