@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 from torch import fx
@@ -12,14 +13,14 @@ from torch import fx
 from fuserope.artifact import Artifact
 from fuserope.capture.eager_path import EagerPath
 from fuserope.capture.observer import Capture, capture_remarks, forget
-from fuserope.compat import accelerate_patch, dynamo_patch
+from fuserope.compat import accelerate_patch, dynamo_patch, recompiles
 from fuserope.compat.artifacts import is_packaging, offer_to_precompile, serialisable
 from fuserope.compat.backends import Inductor, register_backend, reset_cuda_graphs
 from fuserope.compat.exporting import warn_on_export
 from fuserope.compat.versions import warn_if_untested
 from fuserope.deploy.inductor import compile_with_inductor
 from fuserope.graph.source_lines import missed
-from fuserope.ir.remarks import Missed, Reason
+from fuserope.ir.remarks import Location, Missed, Reason
 from fuserope.kernels.launch.builders import warm_up
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
@@ -107,10 +108,14 @@ def _warn_of_ignored(names: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
+def _is_ours(backend: Any) -> bool:
+    return isinstance(backend, Backend)
+
+
 def _options_for(backend: Any, options: Mapping[str, Any]) -> Options | None:
     """None for another backend, and for bad options, which ours raises on when it is called."""
     try:
-        return split_options(options)[0] if isinstance(backend, Backend) else None
+        return split_options(options)[0] if _is_ours(backend) else None
     except (TypeError, ValueError):
         return None
 
@@ -129,11 +134,22 @@ def _observe(backend: Any, options: Mapping[str, Any]) -> Capture | None:
     return Capture(backend, ours, paths, MissedFusionError)
 
 
+def _report_uncompiled(code: CodeType) -> None:
+    place = Location(code.co_filename, code.co_firstlineno)
+    detail = (
+        f"a call of `{code.co_name}` runs uncompiled, because fuserope's own guards have "
+        f"already asked for {recompiles.MAX_EXTRA} more graphs of it"
+    )
+    advice = 'Find what keeps changing with `TORCH_LOGS="recompiles"`.'
+    publish_late(Missed(place, "", Reason.OTHER_PATH, "", detail, advice))
+
+
 def register() -> None:
     """Make the names known where the entry points are not installed, as in a source tree."""
     warn_if_untested()
     for name in NAMES:
         register_backend(name, fuserope)
     dynamo_patch.install(_observe)
-    warn_on_export(lambda backend: isinstance(backend, Backend))
+    recompiles.install(_is_ours, _report_uncompiled)
+    warn_on_export(_is_ours)
     accelerate_patch.install(NAMES)

@@ -71,7 +71,7 @@ def _cpu_for_device(argument: Any) -> Any:
 def erase_unused(graph: fx.Graph, steps: Iterable[fx.Node]) -> None:
     """Erase the `steps` that only a guarded value has needed."""
     tracer = Tracer()
-    for node in sorted({node for node in steps if node.graph is graph}, reverse=True):
+    for node in sorted(set(steps).intersection(graph.nodes), reverse=True):
         if not node.users and not ((trace := tracer.trace(node, Mode.current())) and trace.writes):
             graph.erase_node(node)
 

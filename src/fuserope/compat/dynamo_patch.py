@@ -1,4 +1,4 @@
-"""The one patch of Dynamo, which keeps its trace faithful to the program, and read-backs in it.
+"""The patch of Dynamo that keeps its trace faithful to the program, and read-backs in it.
 
 Both are decided before any backend is called, so `install` wraps `compile_frame`. A frame of ours
 is traced with hooks in place, under an `Observer`, which may ask for another attempt. The frames of
@@ -26,6 +26,7 @@ from torch import fx
 from fuserope.compat import (
     autograd_function,
     checkpoint,
+    dynamic_inputs,
     dynamo_rewrites,
     flex_attention,
     inner_compiles,
@@ -38,6 +39,7 @@ from fuserope.compat.collector import without_full_gc
 from fuserope.compat.frames import Frame, made_by_the_frame, stack_of
 from fuserope.compat.hooks import SIDE_EFFECT, PathObserver, exc, setting, unwrap, variables
 from fuserope.compat.imports import when_imported
+from fuserope.compat.recompiles import own_size_guards
 from fuserope.compat.value_guards import GuardedValue, guard_value
 from fuserope.compat.versions import private, signature_mismatch
 
@@ -188,10 +190,11 @@ class _Observed:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         self.observer.finish(module)
+        shapes: Any = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
         if self.observer.speculating:  # Inductor traces the `item` nodes again.
-            shapes: Any = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
             shapes.settings = dataclasses.replace(shapes.settings, allow_scalar_outputs=True)
-        return self.compiler(module, inputs)
+        with own_size_guards(shapes):
+            return self.compiler(module, inputs)
 
 
 @contextmanager
@@ -204,6 +207,10 @@ def _hooks(observer: Observer) -> Iterator[None]:
             stack.enter_context(torch._dynamo.config.patch(dynamo_rewrites.CONFIG))
             for target, hook in _PATH_HOOKS:
                 stack.enter_context(_hooked(target, hook, observer, observer.paths))
+        if observer.paths and not signature_mismatch(*dynamic_inputs.NEEDED, *dynamic_inputs.HOOKS):
+            stack.enter_context(dynamic_inputs.without_duck_sizing())
+            for target, hook in dynamic_inputs.HOOKS.items():
+                stack.enter_context(_hooked(target, hook, observer, None))
         yield
 
 

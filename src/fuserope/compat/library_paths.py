@@ -7,6 +7,7 @@ computed early and guarded. What Dynamo cannot trace there runs uncompiled.
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from fuserope.compat.hooks import (
     may_break,
     variables,
 )
+from fuserope.compat.recompiles import own_size_guards
 from fuserope.compat.value_guards import guard_capturing, guard_value, is_capturing
 
 MAX_UNROLLED = 32
@@ -61,7 +63,8 @@ def _step(original: Any, paths: PathObserver, tx: Any) -> Any:
     if on_path and name == "FOR_ITER" and may_break(tx) and _length(tx.stack[-1]) > MAX_UNROLLED:
         break_graph(paths, "the uncompiled program runs a long loop here", tx.parent is None)
     try:
-        return original(tx)
+        with own_size_guards(tx.output.shape_env) if on_path else nullcontext():
+            return original(tx)
     except (exc.Unsupported, exc.UserError, exc.SpeculationRestartAnalysis):
         if on_path:
             paths.note_break(list(stack_of(tx)), "Dynamo cannot trace the uncompiled path here")

@@ -21,6 +21,8 @@ NEEDED = (
     "(self, code_parts, verbose_code_parts, closure_vars)",
     "torch._dynamo.source:GlobalStateSource",
 )
+OWN_GUARD = "fuserope"
+"""The text of each of our guards begins so."""
 
 
 class GuardedValue(NamedTuple):
@@ -143,8 +145,16 @@ def make_guard(
     conditions: Sequence[str], text: str, scope: Mapping[str, Any], add: Any = _add_check
 ) -> Any:
     """A guard of Python expressions over `scope` and the frame. It runs after Dynamo's own."""
+    text = text if text.startswith(OWN_GUARD) else f"{OWN_GUARD}: {text}"
     create = functools.partial(add, conditions=conditions, text=text, scope=scope)
     return torch._dynamo.source.GlobalStateSource().make_guard(create)
+
+
+def size_source(shapes: Any, expr: Any) -> str:
+    """Code that computes an expression of size symbols from the frame's variables."""
+    symbols = sorted(expr.free_symbols, key=str)
+    sources = ", ".join(shapes.var_to_sources[symbol][0].name for symbol in symbols)
+    return f"(lambda {', '.join(map(str, symbols))}: {python_source(expr)})({sources})"
 
 
 def _source(shapes: Any, node: fx.Node) -> str:
@@ -153,10 +163,7 @@ def _source(shapes: Any, node: fx.Node) -> str:
     def text(number: Any) -> str:
         if isinstance(number, tuple):
             return f"({''.join(f'{text(item)}, ' for item in number)})"
-        symbols = sorted(expression(number).free_symbols, key=str)
-        sources = ", ".join(shapes.var_to_sources[symbol][0].name for symbol in symbols)
-        formula = python_source(expression(number))
-        return f"(lambda {', '.join(map(str, symbols))}: {formula})({sources})"
+        return size_source(shapes, expression(number))
 
     value = node.meta["example_value"]
     return node.meta["grapharg"].source.name if isinstance(value, torch.Tensor) else text(value)

@@ -181,6 +181,20 @@ def test_other_products_stay_with_the_library(case, kernel_device, monkeypatch):
         assert not product_calls(assert_exact(gated, *args))
 
 
+def test_short_and_long_prompts_share_a_graph(kernel_device):
+    compiled = torch.compile(gated, backend="fuserope", dynamic=True)
+
+    def prompts(x, *weights, tolerance=0):
+        weights = [torch.nn.Parameter(w) for w in weights]  # whose sizes stay static
+        for part in x[:, :5].contiguous(), x:
+            got, want = compiled(part, *weights), gated(part, *weights)
+            torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+    with fuserope.record() as report:
+        with_formulas(prompts, *inputs(kernel_device, (2, 40)))
+    assert len(report.graphs) == 1 and not product_calls(report)
+
+
 @pytest.mark.parametrize("arch", [80, 90, 100])
 def test_only_a_prefetch_comes_before_the_wait(arch, monkeypatch):
     monkeypatch.setattr(rules, "runs_kernels", lambda device: True)

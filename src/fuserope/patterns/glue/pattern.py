@@ -18,6 +18,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from fuserope.compat.dynamic_inputs import varied_symbols
 from fuserope.compat.symbols import marked_dynamic, sizes_start_dynamic
 from fuserope.graph.constants import constant
 from fuserope.graph.examples import example, tensors_of
@@ -237,4 +238,4 @@ def _channel_symbols(graph: fx.Graph) -> set[sympy.Symbol]:
     shapes = [x.shape for node in graph.nodes for x in tensors_of(node)]
     last = free_symbols(*(size for shape in shapes for size in shape[-1:]))
     others = free_symbols(*(size for shape in shapes for size in shape[:-1]))
-    return last - others - marked_dynamic(graph)
+    return last - others - marked_dynamic(graph) - varied_symbols(graph)

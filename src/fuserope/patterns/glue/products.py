@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from fuserope.compat.symbols import marked_dynamic
-from fuserope.graph.examples import example
+from fuserope.graph.examples import example, tensors_of
 from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete, free_symbols
 from fuserope.graph.rules import Kind, op_name
@@ -24,9 +24,15 @@ MAX_PROLOGUE = 2**13
 
 def is_bound_by_weights(info: GraphInfo) -> bool:
     """Whether reading weights for few rows is the graph's work. Otherwise no build would pay."""
-    shapes = [shape for node in info.flow.graph.nodes if (shape := _shape(info, node))]
-    large = any(inner * columns >= MIN_WEIGHTS for _, inner, columns in shapes)
-    return large and all(rows < MANY_ROWS for rows, _, _ in shapes)
+    shapes = {node: shape for node in info.flow.graph.nodes if (shape := _shape(info, node))}
+    large = any(inner * columns >= MIN_WEIGHTS for _, inner, columns in shapes.values())
+    few = all(rows < MANY_ROWS for rows, _, _ in shapes.values())
+    return large and few and not any(map(_has_dynamic_length, shapes))
+
+
+def _has_dynamic_length(node: fx.Node) -> bool:
+    """As a prompt has. A guard on its rows would compile the graph again for a longer one."""
+    return any(free_symbols(*x.shape[1:-1]) for x in tensors_of(node))
 
 
 def _shape(info: GraphInfo, node: fx.Node) -> tuple[int, int, int] | None:
