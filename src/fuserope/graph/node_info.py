@@ -18,7 +18,7 @@ from fuserope.graph.source_lines import target_name
 from fuserope.graph.trace import Trace, is_unpacking, slots_in, tensor_arguments
 from fuserope.graph.translate import Translator
 from fuserope.ir.plan import MAX_WIDTH
-from fuserope.ir.primitives.formulas import CONTRACTIONS, REDUCTIONS
+from fuserope.ir.primitives.formulas import CONTRACTIONS, PRODUCTS, REDUCTIONS
 from fuserope.ir.primitives.images import GROUP_NORMS
 from fuserope.ir.values import Unsupported
 
@@ -100,7 +100,10 @@ class GraphInfo:
         # An index or a mask may be a constant for one node and not for its like.
         indexed = any(not is_fractional(x) for x in facts.trace.tensors)
         several = not isinstance(example(node), Tensor)  # it matters which of them are used
-        key = node if indexed or several else (id(facts.trace), self.flow.is_tracked(node))
+        picked = "bmm" in facts.ops  # and where a batch of weights comes from
+        key = (
+            node if indexed or several or picked else (id(facts.trace), self.flow.is_tracked(node))
+        )
         if key not in self._known:
             self._known[key] = self._classify(node, facts.trace)
         about = self._known[key]
@@ -192,6 +195,8 @@ class GraphInfo:
             kind |= Kind.LOGIC
         if any(value.op in CONTRACTIONS for value in translator.origins):
             kind |= Kind.CONTRACTION
+        if any(value.op in PRODUCTS for value in translator.origins):
+            kind = kind & ~Kind.COMBINE | Kind.PRODUCT | Kind.GLUE
         for value in (x for x in translator.origins if x.op in REDUCTIONS):
             rows = value.args[0]
             if value.op in GROUP_NORMS or (rows.op == "permute" and value.op != "sum_across"):

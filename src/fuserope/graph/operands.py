@@ -136,6 +136,8 @@ class Site:
     results: list[Tensor]
     symbols: Symbols
     number: Callable[[Any], Value]
+    is_picked: Callable[[], bool]
+    """Whether an index has picked the node's largest operand, as a router picks experts."""
 
     @property
     def fake(self) -> Tensor:

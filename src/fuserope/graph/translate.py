@@ -222,7 +222,8 @@ class Translator:
             operands = map_aggregate(
                 given, lambda x: operand(x, base) if isinstance(x, Slot) else x
             )
-            made = rule.apply(Site(results, self.symbols, partial(self._number, node)), **operands)
+            about = partial(self._number, node), partial(_is_picked, self.flow, node)
+            made = rule.apply(Site(results, self.symbols, *about), **operands)
             made = made if isinstance(made, list) else [made]
             self._record_origin(node, (v for v in made if isinstance(v, Value)))
             return made
@@ -296,3 +297,9 @@ def _literal(step: Step, fakes: Sequence[Tensor], slots: dict[int, _Tensor]) -> 
 
 def _items_used(node: fx.Node) -> list[Any]:
     return [user.args[1] for user in node.users if is_unpacking(user) and user.users]
+
+
+def _is_picked(flow: Flow, node: fx.Node) -> bool:
+    largest = max(tensor_arguments(node), key=lambda x: concrete(example(x).numel()))
+    creators = (flow.creators[storage] for storage in storages(largest))
+    return all({"index", "index_select"}.intersection(flow.facts[x].ops) for x in creators)

@@ -22,6 +22,8 @@ MAX_KEYS = 1024
 """A program holds all of a head's keys at once."""
 MAX_ROWS = 32
 """Of a matrix product in a plan. One program holds them all."""
+MAX_EXPERT_ROWS = 128
+"""Of a product in which each row has the weight of its own expert."""
 MAX_COLUMNS = 24
 """The longest window of a convolution. Its columns are written out one by one."""
 

@@ -18,7 +18,7 @@ from fuserope.ir.values import Unsupported, Value, toposort
 _FACTORS = {"mul": slice(2), "fma": slice(2), "addcmul": slice(1, 3)}
 _SCALINGS = "mul", "div", "div_by_number", "neg", "cast", "reshape", "permute"
 _ADDITIONS = "add", "sub", "add_scaled"
-_MIXING = "complex_mul", "matmul", "matmul_by_two", "product", "depthwise", "max_pool"
+_MIXING = "complex_mul", "matmul", "matmul_by_two", *formulas.PRODUCTS, "depthwise", "max_pool"
 """With the reductions, the library ops that make an element from other places than its own."""
 
 
@@ -81,7 +81,8 @@ def norms_of_the_output(plan: Plan, hints: Hints, steps: Sequence[Value]) -> lis
 
 def operands_of_products(plan: Plan) -> set[int]:
     """The inputs that eager hands to cuBLAS, which picks its kernel by their alignment."""
-    given = (values.viewed(x) for value in plan.values if value.op == "product" for x in value.args)
+    products = (value for value in plan.values if value.op in formulas.PRODUCTS)
+    given = (values.viewed(x) for value in products for x in value.args)
     return {x.attrs.slot for x in given if x.op == "input"}
 
 

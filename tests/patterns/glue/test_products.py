@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import fuserope
 from fuserope.ir import values
 from fuserope.ir.attributes import Slices
+from fuserope.ir.primitives.formulas import PRODUCTS
 from fuserope.ir.sizes import Hints
 from fuserope.kernels.exact import formula_choice, products
 from fuserope.kernels.launch.executable import kernel_of
@@ -73,6 +74,17 @@ def any_weights(monkeypatch):
         yield
 
 
+def in_slices(monkeypatch, count):
+    if not formula_choice.interpreting():
+        pytest.skip("runs with TRITON_INTERPRET=1")
+    candidates = formula_choice.candidates
+
+    def sliced(value, *rest):
+        return [Slices(count, value.dtype)] if value.op in PRODUCTS else candidates(value, *rest)
+
+    monkeypatch.setattr(formula_choice, "candidates", sliced)
+
+
 def product_calls(report):
     return [region for region in report.glue if "product" in region.plan]
 
@@ -83,14 +95,7 @@ def product_calls(report):
     [(x, (1, 1) if n % 2 else (3, 1), 1 + n % 3) for n, x in enumerate(LAUNCHES)],
 )
 def test_the_kernel_is_right(function, rows, slices, monkeypatch):
-    if not formula_choice.interpreting():
-        pytest.skip("runs with TRITON_INTERPRET=1")
-    candidates = formula_choice.candidates
-
-    def sliced(value, *rest):
-        return [Slices(slices, value.dtype)] if value.op == "product" else candidates(value, *rest)
-
-    monkeypatch.setattr(formula_choice, "candidates", sliced)
+    in_slices(monkeypatch, slices)
     report = with_formulas(assert_glue, function, *inputs("cpu", rows))
     assert len(product_calls(report)) == LAUNCHES[function]
     assert all("tl.dot" in region.kernel_source for region in product_calls(report))
@@ -157,7 +162,7 @@ def test_replays_repeat_their_bits_and_follow_a_weight_that_was_just_written():
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_probe_tells_the_slices_apart(count, kernel_device, monkeypatch, fresh_verdicts):
     order = Slices(count, torch.bfloat16)
-    monkeypatch.setattr(products, "_by_cublas", lambda *args: products._in_slices(order, *args))
+    monkeypatch.setattr(products, "_by_cublas", lambda _, *x: products._in_slices(order, *x))
     monkeypatch.setattr(products, "_RESULTS", 1)
     shapes, strides = [(3, 392), (392, 24), (24,)], [(392, 1), (1, 392), (1,)]
     args = [values.tensor_input(slot, shape, order.dtype) for slot, shape in enumerate(shapes)]
@@ -214,3 +219,95 @@ def test_neither_a_mask_nor_a_bias_changes_the_order_of_a_short_sum(monkeypatch)
     (program,) = programs(cuda_plan(masked, x, x > 0, w, bias, pattern=Glue), Target("cuda", 90))
     compiled = kernel_of(program).compile(Target("cuda", 90))
     assert keeps_the_order_of_its_dots(compiled) and "arith.addf" in compiled.asm["ttgir"]
+
+
+def dequantised(x, gain, w, v, scale):
+    h = rms(x, gain)
+    return F.silu(F.linear(h, w.to(x.dtype)) * scale) * (h @ (v.T.to(x.dtype) * scale))
+
+
+def quantised_inputs(device, rows, inner=136, columns=40):
+    x, gain, w, v, bias = inputs(device, rows, inner, columns)
+    w, v = (torch.randint_like(y, -128, 128, dtype=torch.int8) for y in (w, v))
+    return x, gain, w, v, bias / 512
+
+
+def experts(x, chosen, up, down):
+    """One matrix stands on each side, as transformers has them."""
+    gate, h = torch.bmm(up[chosen], x[..., None]).squeeze(-1).chunk(2, -1)
+    return torch.bmm((F.silu(gate) * h)[:, None], down.index_select(0, chosen.abs())).squeeze(1)
+
+
+def expert_inputs(device, rows=3, inner=136, columns=24, count=5):
+    x, up = torch.randn(rows, inner), torch.randn(count, 2 * columns, inner) * inner**-0.5
+    tensors = (y.to(device, torch.bfloat16) for y in (x, up, up[:, :columns].contiguous()))
+    return next(tensors), torch.randint(1 - count, count, (rows,), device=device), *tensors
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(
+    ("function", "args", "launches"),
+    [(dequantised, quantised_inputs("cpu", (2, 1)), 1), (experts, expert_inputs("cpu"), 2)],
+)
+def test_a_weight_is_dequantised_or_picked_as_it_is_loaded(function, args, launches, monkeypatch):
+    in_slices(monkeypatch, 2)
+    report = with_formulas(assert_glue, function, *args)
+    assert len(product_calls(report)) == launches and {x.op for x in report.outside} <= {"abs"}
+    assert all("tl.dot" in region.kernel_source for region in product_calls(report))
+
+
+@pytest.mark.interpreted
+def test_a_weight_that_others_need_is_stored(monkeypatch):
+    def kept(x, gain, w, v, scale):
+        return F.linear(x, weight := w.to(x.dtype)), weight
+
+    def changed(x, gain, w, v, scale):
+        weight = w.to(x.dtype)
+        w.neg_()
+        return F.linear(x, weight)
+
+    in_slices(monkeypatch, 1)
+    for function in (kept, changed):
+        report = with_formulas(assert_glue, function, *quantised_inputs("cpu", (2, 1), 136, 80))
+        assert ["int8" in region.plan for region in product_calls(report)] == [False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16])
+def test_dequantised_weights_have_the_bits_of_cublas(rows):
+    report = assert_exact(dequantised, *quantised_inputs("cuda", (rows, 1), 2048, 8192))
+    assert len(product_calls(report)) == 1 and not report.outside
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [8, 64])
+def test_experts_have_the_bits_of_cublas(rows):
+    report = assert_exact(experts, *expert_inputs("cuda", rows, 2048, 768, 32))
+    assert all(x.why.startswith("no kernel has") for x in report.outside if x.op == "bmm")
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_the_probe_gives_cublas_the_batch_that_eager_gives_it(side):
+    x, _, w, _, _ = inputs("cpu", (3,))
+    pair = [(x[:, None], w.T.repeat(3, 1, 1)), (w.repeat(3, 1, 1), x[..., None])][side]
+    layouts = [(y.shape, y.stride()) for y in pair]
+    assert torch.equal(products._by_cublas(layouts, x, w.T), torch.bmm(*pair).flatten(1))
+
+
+def one_expert_layer(x, chosen, up, down):
+    return F.silu(torch.bmm(up[chosen], x[..., None]))
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (dequantised, lambda: quantised_inputs("cpu", (1, 1), 1024, 512)),
+        (one_expert_layer, lambda: expert_inputs("cpu", 8, 1024, 128)),
+    ],
+)
+def test_bytes_and_indices_leave_the_order_of_the_sum(function, args, monkeypatch):
+    monkeypatch.setattr(rules, "runs_kernels", lambda device: True)
+    plan = cuda_plan(function, *args(), pattern=Glue)
+    (program,) = programs(plan, target := Target("cuda", 90))
+    assert keeps_the_order_of_its_dots(kernel_of(program).compile(target))
+    assert program.source.count("tl.dot(") == 1 + (function is dequantised)

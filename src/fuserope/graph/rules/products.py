@@ -11,7 +11,8 @@ from fuserope.conditions import MAX_ALIGNMENT
 from fuserope.graph.operands import Operand, Site, concrete, free_symbols
 from fuserope.graph.rules.table import Kind, rule
 from fuserope.ir import values
-from fuserope.ir.plan import MAX_COLUMNS, MAX_KEYS, MAX_ROWS
+from fuserope.ir.plan import MAX_COLUMNS, MAX_EXPERT_ROWS, MAX_KEYS, MAX_ROWS
+from fuserope.ir.sizes import Shape
 from fuserope.ir.values import Unsupported, Value
 
 
@@ -29,24 +30,35 @@ def _by_library(out: Site, op: str, *operands: Operand | int) -> Value:
 @rule(Kind.COMBINE, "bmm")
 def _bmm(out: Site, self: Operand, mat2: Operand) -> Value:
     _, rows, inner, columns = concrete((*self.fake.shape, mat2.fake.shape[2]))
+    if 1 in (rows, columns) and out.is_picked():
+        return _experts(out, self, mat2)
     thin = inner <= 2 or (1 in (rows, columns) and inner <= MAX_KEYS)
     if not (thin and inner and _is_plain(out, self)):
         raise Unsupported("it is a matrix product")
     return _by_library(out, "matmul_by_two" if inner == 2 else "matmul", self, mat2)
 
 
-@rule(Kind.PRODUCT | Kind.GLUE, "mm")
-def _mm(out: Site, self: Operand, mat2: Operand, bias: Operand | None = None, **_: Any) -> Value:
-    rows, inner = self.fake.shape
-    if not (0 < (hint(rows) or 0) <= MAX_ROWS and concrete(inner) and _is_plain(out, self)):
+def _require_few_rows(out: Site, operands: list[Operand], weight: Shape, most: int) -> None:
+    rows, inner = operands[0].fake.shape[0], operands[0].fake.shape[-1]
+    if not (0 < (hint(rows) or 0) <= most and concrete(inner) and _is_plain(out, operands[0])):
         raise Unsupported("it is a matrix product")
-    if out.dtype.itemsize != 2 or not all(isinstance(n, int) for n in mat2.value.shape):
+    if out.dtype.itemsize != 2 or not all(isinstance(n, int) for n in weight):
         raise Unsupported("its weight has more than 16 bits, or a dynamic size")
-    operands = [self, mat2, *filter(None, [bias])]
     if any(hint(x.offset) % MAX_ALIGNMENT or free_symbols(x.offset) for x in operands):
         raise Unsupported("an operand begins inside a tensor, which can change cuBLAS's kernel")
-    if isinstance(few := rows <= MAX_ROWS, torch.SymBool):
+    if isinstance(few := rows <= most, torch.SymBool):
         out.symbols.conditions.append(few)
+
+
+def _experts(out: Site, a: Operand, b: Operand) -> Value:
+    _require_few_rows(out, [a, b], (*a.value.shape[1:], *b.value.shape[1:]), MAX_EXPERT_ROWS)
+    return _by_library(out, "batched_product", a, b)
+
+
+@rule(Kind.PRODUCT | Kind.GLUE, "mm")
+def _mm(out: Site, self: Operand, mat2: Operand, bias: Operand | None = None, **_: Any) -> Value:
+    operands = [self, mat2, *filter(None, [bias])]
+    _require_few_rows(out, operands, mat2.value.shape, MAX_ROWS)
     return _by_library(out, "product", *operands, *[0] * (bias is None))
 
 

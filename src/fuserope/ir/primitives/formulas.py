@@ -30,6 +30,8 @@ SUMS = ("sum", "sum_across")
 REDUCTIONS = (*SUMS, "mean", "norm2", *MOMENTS, *NORMS, *softmax.ENTRIES, *images.GROUP_NORMS)
 CONTRACTIONS = ("sum_across", "matmul", "depthwise")
 """Only a decode step holds these."""
+PRODUCTS = ("product", "batched_product")
+"""Of few rows, in the order of cuBLAS."""
 VECTORISED_WIDTH = 128
 """From this many channels on, ATen's CUDA reductions read a row in vectors."""
 TRUE_DIVISION = "true division"
@@ -111,6 +113,13 @@ def _product(order: Slices | None, x: Value, weight: Value, bias: Value) -> Valu
     terms = times(values.reshape(x, (rows, 1, inner)), values.permute(weight, (1, 0)))
     total = values.reshape(reduce(terms, Combiner.SUM, order), (rows, columns))
     return total if bias.op == "number" else pointwise("add", total, bias)
+
+
+def _batched_product(order: Slices | None, a: Value, b: Value) -> Value:
+    """A `bmm` of one vector with each matrix, from either side."""
+    x, weight = (a, values.permute(b, (0, 2, 1))) if a.shape[1] == 1 else (b, a)
+    terms = times(values.reshape(x, (a.shape[0], 1, a.shape[2])), weight)
+    return values.reshape(reduce(terms, Combiner.SUM, order), (*a.shape[:2], b.shape[2]))
 
 
 def _multiplied(_: torch.dtype, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
@@ -225,6 +234,7 @@ ENTRIES = {
     "matmul_by_two": Library(_matmul_by_two, lambda _, a, b: torch.bmm(a, b), variants=0),
     "matmul": Library(_matmul, lambda _, a, b: torch.bmm(a, b), variants=0),
     "product": Library(_product, _multiplied),
+    "batched_product": Library(_batched_product, lambda _, a, b: torch.bmm(a, b)),
     "depthwise": Library(_depthwise, _convolved),
     "cpu_sqrt": Library(lambda _, x: pointwise("sqrt", x), lambda _, x: x.sqrt()),
     "narrow_rsqrt": Library(lambda _, x: pointwise("rsqrt", x), lambda _, x: x.rsqrt()),

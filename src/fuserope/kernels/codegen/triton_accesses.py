@@ -71,6 +71,7 @@ class AccessPrinter:
     def assert_indices(self) -> None:
         """Print assertions that the indices read so far were in range, as ATen has them."""
         for condition in self._in_range:
+            self.code.known[condition, "asserted"] = condition
             if self.interpreted:  # it skips `device_assert`
                 self.code.line(f'assert tl.min(({condition}).to(tl.int32)), "{_OUT_OF_RANGE}"')
             else:
@@ -143,7 +144,7 @@ class AccessPrinter:
         code, offsets, masks = self.code, [], []
         for var, step in sorted(access.address.terms, key=self._printing_order):
             if var.source:
-                position, inside = self._read_index(var)
+                position, inside = self.read_index(var)
                 offsets.append(times(position, code.size(step)))
                 masks.append(inside)
             elif not lanes_of(var):
@@ -177,7 +178,7 @@ class AccessPrinter:
             offsets.append(times(self.code.let("lane", digit), self.code.size(step)))
         return offsets
 
-    def _read_index(self, var: Var) -> tuple[str, str]:
+    def read_index(self, var: Var) -> tuple[str, str]:
         """A run-time index, and whether it is in range. Nothing is accessed where it is not."""
         position, extent = f"{self.term(var.source)}.to(tl.int64)", self.code.size(var.extent)
         position = self.code.let("index", position)
@@ -186,7 +187,8 @@ class AccessPrinter:
             position = self.code.let("index", wrapped)
         inside = self.code.let("live", f"({position} >= 0) & ({position} < {extent})")
         padding = [f"~{mask}" for mask in self._padding(var.source)]  # has no index
-        self._in_range[" | ".join([inside, *padding])] = None
+        if (condition := " | ".join([inside, *padding]), "asserted") not in self.code.known:
+            self._in_range[condition] = None
         return position, inside
 
     def _padding(self, index: Expr) -> list[str]:

@@ -18,7 +18,7 @@ from fuserope.kernels.codegen.triton_arithmetic import type_name
 from fuserope.kernels.codegen.triton_section import SectionPrinter
 from fuserope.kernels.codegen.triton_walks import WalkPrinter
 from fuserope.kernels.schedule.sections import Section
-from fuserope.kernels.schedule.walks import ALONG, nested
+from fuserope.kernels.schedule.walks import ALONG, nested, walks_of
 
 _VECTOR = 16
 _PREFETCH = (
@@ -86,7 +86,14 @@ class ProductPrinter(WalkPrinter):
             self.sums[dot] = code.name("sum")
             code.line(f"{self.sums[dot]} = tl.zeros(({columns.tile}, {height}), tl.float32)")
         walks = list(dict.fromkeys(dot.attrs.walk for dot in dots))
-        with self._loop(walks, [factor for dot in dots for factor in dot.args[1:]]):
+        factors = [factor for dot in dots for factor in dot.args[1:]]
+        read = (
+            var for x in toposort(factors) for at in x.index for var, _ in at.terms if var.source
+        )
+        for var in read:
+            if not walks_of(var.source.vars).intersection(walks):  # such as a row's expert
+                self.memory.read_index(var)
+        with self._loop(walks, factors):
             for dot in dots:
                 x = self._factor(dot.args[1], height, walk.tile)
                 weight, total = self._factor(dot.args[2], columns.tile, walk.tile), self.sums[dot]

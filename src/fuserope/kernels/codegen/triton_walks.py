@@ -77,7 +77,7 @@ class _WalkAccesses(AccessPrinter):
         steps, parts, checks = dict(access.address.terms), [], []
         for var, step in steps.items():
             if var.source:
-                position, inside = self._read_index(var)
+                position, inside = self.read_index(var)
                 parts.append(times(position, self.size(step)))
                 checks.append(inside)
         for walk in sorted(walks_of(var for var in steps if not var.source), key=lambda x: x.role):

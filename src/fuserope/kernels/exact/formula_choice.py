@@ -34,7 +34,7 @@ def lower_exactly(
         # Triton's interpreter has the formulas of ATen's CUDA kernels, and runs on the CPU.
         if (interpreting() and device.type == "cpu") or _sums_misaligned_rows(value, misaligned):
             return BY_ATEN
-        if value.op == "product":  # its one candidate has been tried at the real shape
+        if value.op in formulas.PRODUCTS:  # its one candidate has been tried at the real shape
             return [*candidates(value, hints, device), BY_ATEN][0]
         probes = (Probe(value, x, hints, device) for x in candidates(value, hints, device))
         return next((probe.choice for probe in probes if accepts(probe)), BY_ATEN)
@@ -49,7 +49,7 @@ def lower_unchecked(plan: Plan, sizes: Sequence[int], target: Target) -> Lowered
 
 def regime(plan: Plan, hints: Hints, device: torch.device) -> Hashable:
     """A key that is equal for two sets of sizes at which ATen picks the same kernels."""
-    ops = *formulas.REDUCTIONS, "depthwise", "complex_mul", "product"
+    ops = *formulas.REDUCTIONS, "depthwise", "complex_mul", *formulas.PRODUCTS
     sized = (x for x in plan.values if x.op in ops)
     found = tuple(tuple(candidates(value, hints, device)) for value in sized)
     by_cudnn = any(x.op == "batch_norm" and x.args[3].dtype == torch.float32 for x in plan.values)
@@ -59,7 +59,8 @@ def regime(plan: Plan, hints: Hints, device: torch.device) -> Hashable:
 def _sums_misaligned_rows(value: Value, misaligned: Set[int]) -> bool:
     """Whether it reduces a misaligned input, which ATen or cuBLAS adds in another order."""
     slots = {x.attrs.slot for x in map(viewed, value.args) if x.op == "input"}
-    return value.op in (*formulas.REDUCTIONS, "product") and not slots.isdisjoint(misaligned)
+    sums = value.op in (*formulas.REDUCTIONS, *formulas.PRODUCTS)
+    return sums and not slots.isdisjoint(misaligned)
 
 
 def _lower(

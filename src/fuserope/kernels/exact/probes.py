@@ -62,7 +62,7 @@ def candidates(value: Value, hints: Hints, device: torch.device | None = None) -
         return cpu_candidates(value, hints)
     if value.op in formulas.REDUCTIONS:
         return _orders(value, row_count(value, hints), hints)
-    if value.op == "product":
+    if value.op in formulas.PRODUCTS:
         order = cublas_order(value, hints, device) if device else Slices(1, value.dtype)
         return [order] * bool(order)
     if device and value.op == "depthwise" and not _is_atens_own(value, hints, device):

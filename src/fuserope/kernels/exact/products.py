@@ -7,7 +7,8 @@ which shows any other order.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -17,9 +18,9 @@ from fuserope.compat.value_guards import is_capturing
 from fuserope.conditions import Conditions
 from fuserope.ir import values
 from fuserope.ir.attributes import Slices
-from fuserope.ir.plan import MAX_ROWS, Layout, Output, Plan
+from fuserope.ir.plan import MAX_EXPERT_ROWS, MAX_ROWS, Layout, Output, Plan
 from fuserope.ir.primitives import formulas
-from fuserope.ir.sizes import Hints, symbol
+from fuserope.ir.sizes import Hints, Shape, symbol
 from fuserope.ir.values import Value
 from fuserope.kernels.exact.verify import known_verdict, verify
 from fuserope.kernels.launch.executable import Executable
@@ -38,16 +39,20 @@ def cublas_order(value: Value, hints: Hints, device: torch.device) -> Slices | N
     """None if no order matches. While a CUDA graph is captured, also if it has not been tried."""
     tensors = value.args[: len(value.attrs)]
     layouts = tuple((hints.of_all(x.shape), hints.of_all(n)) for x, n in zip(tensors, value.attrs))
-    (rows, inner), columns = layouts[0][0], layouts[1][0][1]
-    if inner % _VECTOR or not 0 < rows <= MAX_ROWS or not _has_tensor_cores(device):
+    batched = value.op == "batched_product"
+    rows, inner = layouts[0][0][0], layouts[0][0][-1]
+    columns = math.prod(hints.of_all(value.shape[1:]))
+    most = MAX_EXPERT_ROWS if batched else MAX_ROWS
+    if inner % _VECTOR or not 0 < rows <= most or not _has_tensor_cores(device):
         return None
-    draw = functools.cache(partial(_cancelling, layouts, value.dtype, device))
+    cancelling = partial(_cancelling, rows, inner, columns, value.dtype, device)
+    draw = functools.cache(lambda seed: cancelling(seed)[: len(layouts)])
     seeds = range(min(-(-_RESULTS // (rows * columns)), 16))
 
     def run(product: Callable[..., Tensor]) -> list[Tensor]:
         return [torch.stack([product(*draw(seed)) for seed in seeds])]
 
-    theirs = functools.cache(lambda: run(_by_cublas))
+    theirs = functools.cache(lambda: run(partial(_by_cublas, layouts)))
     for order in (Slices(count, value.dtype) for count in range(1, MAX_SLICES + 1)):
         conditions = Conditions.now(("product", layouts, order), device)
         if (problem := known_verdict(conditions)) is None and not is_capturing():
@@ -68,29 +73,34 @@ def _has_tensor_cores(device: torch.device) -> bool:
 
 
 def _cancelling(
-    layouts: tuple[tuple[tuple[int, ...], ...], ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    seed: int,
+    rows: int, inner: int, columns: int, dtype: torch.dtype, device: torch.device, seed: int
 ) -> list[Tensor]:
-    """Each element of `x` stands at two places, where the weights are opposite."""
+    """`x`, a weight and a bias. Each element of `x` stands twice, against opposite weights."""
     generator = torch.Generator(device).manual_seed(seed)
     random = partial(torch.randn, dtype=dtype, device=device, generator=generator)
-    (rows, inner), columns = layouts[0][0], layouts[1][0][1]
     places = torch.randperm(inner, device=device, generator=generator)
     x = random(rows, inner // 2)[:, places // 2]
     weight = random(columns, inner // 2)[:, places // 2].mul_(1 - places % 2 * 2)
-    tensors = x, weight.T, random(columns) * 2**-16
-    return [restrided(tensor, strides) for tensor, (_, strides) in zip(tensors, layouts)]
+    return [x, weight.T, random(columns) * 2**-16]
 
 
-def _by_cublas(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return formulas.ENTRIES["product"].reference(x.dtype, x, weight, bias)
+def _by_cublas(layouts: Sequence[tuple[Shape, Shape]], *operands: Tensor) -> Tensor:
+    """In a batch, each row gets a copy of the one weight."""
+    x, weight = operands[:2]
+    if batched := len(shape := layouts[0][0]) == 3:
+        pair = (x[:, None], weight) if shape[1] == 1 else (weight.T, x[..., None])
+        operands = tuple(y.expand(len(x), -1, -1) for y in pair)
+    a, b, *bias = (restrided(y, strides) for y, (_, strides) in zip(operands, layouts))
+    if batched:
+        return torch.bmm(a, b).flatten(1)
+    return formulas.ENTRIES["product"].reference(x.dtype, a, b, next(iter(bias), None))
 
 
 def _in_slices(order: Slices, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
     """One kernel sums a slice of any size, so that trying an order needs no build."""
     (rows, inner), columns = x.shape, weight.shape[1]
+    if rows > MAX_ROWS:
+        return torch.cat([_in_slices(order, part, weight, *bias) for part in x.split(MAX_ROWS)])
     x, weight = x.contiguous(), weight.T.contiguous().T
     kernel, sums = _slice_kernel(x.dtype, x.device), list[Tensor]()
     for start, stop in order.bounds(inner):

@@ -16,7 +16,7 @@ import torch
 from fuserope.ir import expr
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Index
-from fuserope.ir.sizes import Hints, ceil_divide, product
+from fuserope.ir.sizes import Hints, Size, ceil_divide, product
 from fuserope.ir.values import Unsupported, Value, is_product, row_length
 from fuserope.kernels.schedule.loops import WalkEvaluator, padded, position
 from fuserope.kernels.schedule.tiles import TileShape
@@ -44,22 +44,31 @@ class Dot(NamedTuple):
 def product_tile(products: Sequence[Value], launch: Sequence[Value], hints: Hints) -> TileShape:
     """For the `products` of one section, among those of its `launch`."""
     rows, height = products[0].shape[0], 1
-    while hints.less(height, rows):
+    while not any(map(_is_batched, products)) and hints.less(height, rows):
         height *= 2
     chains, streams = (
         sum(x.attrs.order.count for x in products),
         _weights(launch, hints) > PREFETCHED,
     )
     width, looped, stages = 16, 256, 3 if streams or height >= 8 else 5
-    if streams and chains <= 2 and hints.of(sum(x.shape[1] for x in launch)) >= _MANY_COLUMNS:
+    if streams and chains <= 2 and hints.of(sum(map(_columns, launch))) >= _MANY_COLUMNS:
         width, looped, stages = 32, 128, 4
     while looped > 32 and 2 * chains * (stages - 1) * (width + height) * looped > _SHARED_BYTES:
         looped, stages = (looped, stages - 1) if stages > 3 else (looped // 2, stages)
     return TileShape(height, width, 2, looped, stages)
 
 
+def _is_batched(value: Value) -> bool:
+    """Whether each row has a weight of its own, so that a program holds only one."""
+    return value.args[0].args[1].op != "expand"
+
+
+def _columns(value: Value) -> Size:
+    return value.shape[1] * (value.shape[0] if _is_batched(value) else 1)
+
+
 def _weights(products: Sequence[Value], hints: Hints) -> int:
-    return hints.of(sum(x.shape[1] * row_length(x) for x in products))
+    return hints.of(sum(_columns(x) * row_length(x) for x in products))
 
 
 class ProductEvaluator(WalkEvaluator):

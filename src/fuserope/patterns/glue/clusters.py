@@ -57,13 +57,18 @@ def clusters(
 
     With `siblings`, even a large node joins a cluster that reads one of its full-sized operands.
     """
-    sweep = _Sweep(info, siblings)
+    sweep, nodes = _Sweep(info, siblings), list(nodes)
+    multiplying = (x for x in nodes if info.of(x).kind & Kind.PRODUCT and eligible(x))
+    weights = {x: products.weight_steps(info, x, apart) for x in multiplying}
+    waiting = {step for steps in weights.values() for step in steps}
     for node in nodes:
         if info.is_view(node):
             if node in apart:
                 sweep.pass_by(node)
+        elif node in waiting:
+            sweep.pass_by(node, runs=False)
         elif eligible(node):
-            sweep.take(node, node in apart and not is_unpacking(node))
+            sweep.take(node, node in apart and not is_unpacking(node), weights.get(node, ()))
         else:
             sweep.pass_by(node)
     return sorted((sorted(c.nodes) for c in (*sweep.closed, *sweep.open)), key=max)
@@ -79,11 +84,11 @@ class _Sweep:
         self.after_product: set[Storage] = set()
         """What follows from a matrix product within its own cluster."""
 
-    def pass_by(self, node: fx.Node) -> None:
+    def pass_by(self, node: fx.Node, runs: bool = True) -> None:
         used = (x for x in node.all_input_nodes if self.info.uses_data(node, x))
         reads = {storage for x in used for storage in storages(x)}
         unknown = has_unknown_effect(self.flow, node)
-        large = node.op.startswith("call") and not costs.is_small(node)
+        large = runs and node.op.startswith("call") and not costs.is_small(node)
         for cluster in list(self.open):
             if (
                 unknown
@@ -92,7 +97,7 @@ class _Sweep:
             ):
                 self._close(cluster)
 
-    def take(self, node: fx.Node, alone: bool) -> None:
+    def take(self, node: fx.Node, alone: bool, weight_steps: Iterable[fx.Node]) -> None:
         info, writes = self.info, self.flow.facts[node].writes
         reads = info.reads(node) | writes
         joined = [c for c in self.open if not alone and c.holds & reads and self._may_join(c, node)]
@@ -116,6 +121,9 @@ class _Sweep:
             self._close(joined.pop(0))
         cluster = self._merged(joined)
         self._add(cluster, node)
+        for step in weight_steps:  # its result takes no memory, and nothing writes to its sources
+            cluster.nodes.insert(0, step)
+            cluster.reads.pop(min(storages(step)), None)
         if any(self._writes_a_part(node, storage, cluster) for storage in writes):
             self._close(cluster)
 

@@ -121,10 +121,10 @@ class Glue(Pattern):
             return "it gathers whole rows, which ATen does at the speed of the memory"
         if tracked and about.ops & _NO_BACKWARD:
             return "its backward pass needs what only ATen's kernel saves"
-        if "bmm" in about.ops or (about.kind & Kind.PRODUCT and not self.takes_products):
-            return "it is a matrix product"
-        if about.kind & Kind.PRODUCT:
+        if about.kind & Kind.PRODUCT and self.takes_products:
             return products.why_by_library(info, node)
+        if about.kind & Kind.PRODUCT or "bmm" in about.ops:
+            return "it is a matrix product"
         if about.kind & Kind.REDUCE and not about.kind & Kind.IMAGE:
             widths = free_symbols(*example(info.sources(node)[0]).shape[-1:])
             if not (about.kind & Kind.GLUE or widths <= self._channels):
