@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from fuserope.kernels.codegen import intrinsics as aten
+from fuserope.kernels.target import triton_version
 
 HIDDEN = tl.constexpr(-60000.0)
 """A key with a lower bias has a weight of exactly zero beside one whose bias is above `OPEN`."""
@@ -17,6 +18,7 @@ OPEN = tl.constexpr(-1000.0)
 _LOG2E = tl.constexpr(1.4426950408889634)
 _LN2 = tl.constexpr(0.6931471805599453)
 _SCAN = tl.constexpr(1024)
+_PIPELINES_ANY_START = tl.constexpr(triton_version() < (3, 8))
 
 
 @triton.jit
@@ -186,12 +188,13 @@ def decode_attention(
     totals = tl.zeros([height, 1 if library == "efficient" else 4], tl.float32)
     result = tl.zeros([height, columns], tl.float32)
     # Triton 3.8 neither vectorises nor pipelines a loop whose start comes from another loop.
-    low, high = (first, end) if library == "cudnn" else (length * 0, end - first)
+    direct: tl.constexpr = library == "cudnn" and _PIPELINES_ANY_START
+    low, high = (first, end) if direct else (length * 0, end - first)
     for step in tl.range(aten.loop_bound(low), aten.loop_bound(high), tile, num_stages=stages):
         if library == "flash":
             start = (end - 1) // tile * tile - step
         else:
-            start = step if library == "cudnn" else first + step
+            start = step if direct else first + step
         place, key = start + tl.arange(0, tile)[:, None], start + tl.arange(0, tile)[None, :]
         keys = tl.load(k + place * k_row_stride, (place < length) & (channel < channels), 0.0)
         values = tl.load(v + place * v_row_stride, (place < length) & (column < channels), 0.0)
