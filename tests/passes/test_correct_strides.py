@@ -76,3 +76,13 @@ def test_a_vae_at_batch_1_keeps_its_bits(device):
     model = Decoder(16, 3, ("UpDecoderBlock2D",) * 2, (32, 32), layers_per_block=1)
     latents = torch.randn(1, 16, 4, 4, device=device).bfloat16()
     assert assert_exact(model.to(device, torch.bfloat16).eval(), latents).glue
+
+
+def test_an_einsum_with_an_axis_of_size_one():
+    def scores(q, k, bias):
+        return (torch.einsum("...qhd,...khd->...hqk", q, k) * bias).float() + 1
+
+    args = torch.randn(3, 1, 8, 4, 16), torch.randn(3, 1, 12, 4, 16), torch.randn(())
+    with watching() as (report, failures):
+        assert_exact(scores, *(x.bfloat16() for x in args))
+    assert report.glue and not failures

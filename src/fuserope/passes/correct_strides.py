@@ -103,9 +103,10 @@ def _follow_arguments(flow: Flow, node: fx.Node) -> None:
 
 
 def _is_safe_to_run(flow: Flow, node: fx.Node, trace: Trace) -> bool:
-    """Whether to run it on zeros: not if they may be invalid indices, nor a matrix product."""
+    """Whether to run it on zeros: not if they may be invalid indices, nor a plain product."""
     names, given = flow.facts[node].ops, tensors_of(*tensor_arguments(node))
-    if not (flow.facts[node].pure and names) or any(x.endswith("mm") for x in names):
+    product = any(x.endswith("mm") for x in names) and "permute" not in names  # `einsum` permutes
+    if not (flow.facts[node].pure and names) or product:
         return False
     if any("_scaled_dot" in name for name in names) and picks_attention_kernel(flow):
         return False
