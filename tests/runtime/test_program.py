@@ -67,3 +67,19 @@ def test_profilers_and_modes_see_the_op(device, full_calls):
     with Watcher():
         compiled(*args)
     assert "fuserope" in seen
+
+
+def test_equal_layers_work_out_a_new_length_once(device, full_calls):
+    def layers(x, cos, sin, short, long):
+        for table in (short, short, short, long):
+            x = rope(x.cumsum(0), cos, sin) * table[-8:]
+        return x
+
+    compiled = torch.compile(layers, backend="fuserope")
+    tables = torch.randn(16, device=device), torch.randn(24, device=device)
+    for tokens in (5, 6, 7):
+        x, *rest = arguments(device, tokens)
+        args = x[..., :8], *rest, *tables
+        full_calls.clear()
+        torch.testing.assert_close(compiled(*args), layers(*args))
+    assert len(full_calls) == 2 * 2  # a full call binds twice

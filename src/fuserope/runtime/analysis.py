@@ -80,7 +80,7 @@ def _site(flow: Flow, call: fx.Node, spare: fx.Node | None) -> CallSite:
         if not isinstance(x := example(node), Tensor):
             return "number"
         guarded = node.op == "placeholder" and not free_symbols(*x.shape, *x.stride())
-        return "fixed" if guarded else "tensor"
+        return repr(concrete((x.shape, x.stride()))) if guarded else "tensor"
 
     device, args = example(call.all_input_nodes[0]).device, _arguments(call)
     own = [n for n, x in enumerate(args) if len(x.users) == args.count(x) == 1]

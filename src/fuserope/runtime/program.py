@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -36,11 +36,12 @@ def program(module: fx.GraphModule, spec: RuntimeSpec, branching: bool = False) 
     graph, nodes = fx.Graph(), {node.name: node for node in module.graph.nodes}
     groups = {group[0]: group for group in spec.branches} if branching else {}
     copies: dict[fx.Node, fx.Node] = {}
+    sites: dict[Hashable, Run] = {}
     for node in nodes.values():
         if node.name in spec.sites:
             about = spec.sites[node.name]
             given = tuple(copies[nodes[name]] for name in about.given)
-            copies[node] = graph.call_function(_site(node, about, nodes), given)
+            copies[node] = graph.call_function(_site(node, about, nodes, sites), given)
         elif node.name in groups:
             products = [nodes[name] for name in groups[node.name]]
             operands = fx.map_arg(tuple(x.args for x in products), copies.__getitem__)
@@ -77,7 +78,10 @@ def _erase_if_unused(graph: fx.Graph, copies: dict[fx.Node, fx.Node], node: fx.N
         graph.erase_node(copies.pop(node))
 
 
-def _site(call: fx.Node, about: CallSite, nodes: dict[str, fx.Node]) -> Run:
+def _site(
+    call: fx.Node, about: CallSite, nodes: dict[str, fx.Node], sites: dict[Hashable, Run]
+) -> Run:
+    """Equal layers share one of the `sites`, so that only the first works out each new length."""
     given, graph = [nodes[name] for name in about.given], fx.Graph()
     owners = {x: place for place, x in enumerate(given)}
     copies = {node: graph.placeholder(f"x{place}") for place, node in enumerate(given)}
@@ -91,10 +95,14 @@ def _site(call: fx.Node, about: CallSite, nodes: dict[str, fx.Node]) -> Run:
     places = [owners[x] for x in call.args if isinstance(x, fx.Node)]
     op: Any = call.target
     views, kinds = functools.partial(_interpret, graph), list(about.given.values())
-    if not hasattr(op, "history"):
-        return site(op.runner, views, kinds, places, about.device, about.donor)
-    run = site(op.runner, lambda *x: views(*map(_detached, x)), kinds, places, about.device)
-    return op.history.around(run, op, about.donor)  # type: ignore[no-any-return]
+    if hasattr(op, "history"):
+        run = site(op.runner, lambda *x: views(*map(_detached, x)), kinds, places, about.device)
+        return op.history.around(run, op, about.donor)  # type: ignore[no-any-return]
+    numbers = {node: f"%{place}" for place, node in enumerate(graph.nodes)}
+    steps = [(x.target, fx.map_arg((x.args, x.kwargs), numbers.get)) for x in graph.nodes]
+    if (key := (op, repr(steps), *kinds, about.device, about.donor)) not in sites:
+        sites[key] = site(op.runner, views, kinds, places, about.device, about.donor)
+    return sites[key]
 
 
 def _detached(x: Any) -> Any:

@@ -48,12 +48,12 @@ def site(
     """`views` makes the op's arguments. Its tensors and numbers come from the places `owners`.
 
     For each argument of `views`, `given` says what tells its layout: "tensor", "number", or
-    "fixed" for a tensor whose layout is guarded. The result may take the memory of the `donor`.
+    other text for a tensor whose layout is guarded. The result may take the memory of the `donor`.
     """
     plan, layouts, sizes = runner.plan, dict[Any, Any](), alignments(runner.plan)
     names, outputs = [f"x{n}" for n in range(len(given))], range(len(plan.outputs))
     inputs, results = range(len(plan.inputs)), [f"y{n}" for n in outputs]
-    keys = {"tensor": "{0}.shape, {0}.stride(), ", "number": "{0}, ", "fixed": ""}
+    keys = {"tensor": "{0}.shape, {0}.stride(), ", "number": "{0}, "}
 
     def first(key: Any, *tensors: Any) -> Any:
         args = views(*tensors)
@@ -81,7 +81,7 @@ def site(
         allocations = [f"y0 = {names[owners[donor]]}.as_strided(*layout0[:2])"]
     source = _SOURCE.format(
         given=", ".join(names),
-        key="".join(keys[kind].format(name) for name, kind in zip(names, given)),
+        key="".join(keys.get(kind, "").format(name) for name, kind in zip(names, given)),
         offsets="".join(f"offset{n}, " for n in inputs),
         shapes="".join(f"layout{n}, " for n in outputs),
         addresses="; ".join(f"p{n} = {names[owners[n]]}.data_ptr()" for n in inputs),

@@ -40,7 +40,7 @@ class CallSite:
     views: tuple[str, ...]
     """Those between it and the tensors whose memory it uses."""
     given: Mapping[str, str]
-    """The nodes that it and the views take, each a "number", a "tensor", or one that is "fixed"."""
+    """The nodes that it and the views take, each a "number", a "tensor", or its fixed layout."""
     device: torch.device
     donor: int | None = None
     """The input whose memory the result takes over, or with autograd nodes, a gradient may."""
