@@ -14,6 +14,8 @@ from fuserope.runtime.user_code import MAX_SETBACKS
 from support.recordings import without_a_gpu
 from support.subclasses import Scaled, quantised
 
+triton = pytest.importorskip("triton")
+tl = triton.language
 FACTOR, CALLS, CACHE, SHIFT = 2, [], {}, torch.ones(())
 
 
@@ -68,6 +70,26 @@ def shifted(x):
     return x + SHIFT
 
 
+@op
+def nested(x):
+    factor = x.shape[0]
+
+    def times(y):
+        return y * factor
+
+    return torch.vmap(times)(x)
+
+
+def with_a_closure():
+    factor = 2
+    times = lambda y: y * factor  # noqa: E731
+
+    def enclosed(x):
+        return times(x)
+
+    return op(enclosed)
+
+
 def results(function, inputs, before=lambda _: None):
     CALLS.clear(), CACHE.clear(), random.seed(0), torch.manual_seed(0)
     return [(before(n), function(x))[1] for n, x in enumerate(inputs)]
@@ -83,7 +105,7 @@ def replays(function, device, count=6, before=lambda _: None):
     return report, sum(n for (_, why_not), n in report.calls.items() if not why_not)
 
 
-@pytest.mark.parametrize("function", [scaled, cached])
+@pytest.mark.parametrize("function", [scaled, cached, nested])
 def test_a_custom_op_replays_once_it_is_seen_to_change_nothing(function, device):
     assert replays(function, device)[1] == 4
 
@@ -102,6 +124,7 @@ def test_a_recording_ends_with_the_state_that_it_has_read(device, monkeypatch):
         (ticking, "calls `time`"),
         (random_in_python, "random"),
         (random_on_the_host, "random numbers on the CPU"),
+        (with_a_closure(), "`factor` from a closure"),
         (shifted, "a tensor that is not among its arguments"),
     ],
 )
@@ -135,3 +158,20 @@ def test_a_recording_follows_the_tensors_inside_a_subclass(kind, expected, devic
 def test_torchao_replays(kind, device):
     layer = quantised(nn.Sequential(nn.Linear(32, 32)).to(device, torch.bfloat16), kind)
     assert replays(layer, device)[1] == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_an_op_that_launches_a_triton_kernel_replays(device):
+    @triton.jit
+    def negate(x, y, block: tl.constexpr):
+        at = tl.program_id(0) * block + tl.arange(0, block)
+        tl.store(y + at, -tl.load(x + at))
+
+    @op
+    def launched(x):
+        y = torch.empty_like(x)
+        negate[lambda meta: (x.numel() // meta["block"],)](x, y, block=256)
+        return y
+
+    assert replays(launched, device)[1] == 4

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from types import FrameType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from types import CodeType, FrameType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -39,6 +39,8 @@ class Watch:
         self.problem: str | None = None
         """What the code does that no guard could stand for."""
         self._sources: dict[Any, tuple[Callable[[], Collection[Any]], list[Any]]] = {}
+        self._nested: set[CodeType] = set()
+        """Functions that a watched call defines. A frame does not give the cells of any other."""
         self._depth = 0
         """Of the calls inside an import, which runs once."""
 
@@ -92,11 +94,12 @@ class Watch:
 
     def _enter(self, frame: FrameType) -> None:
         code, variables = frame.f_code, frame.f_locals
+        self._nested.update(x for x in code.co_consts if isinstance(x, CodeType))
         _, paths, stored = read_code(code, code.co_freevars)
         for name, *attributes in (*paths, *((name,) for name in stored)):
             if name not in code.co_freevars:
                 self._follow(frame.f_globals, name, attributes)
-            elif _is_outer_constant(frame, name):
+            elif isinstance(variables.get(name), CONSTANTS) and code not in self._nested:
                 self._refuse(f"reads `{name}` from a closure")
             else:
                 self._follow({name: variables.get(name)}, name, attributes)
@@ -157,10 +160,3 @@ def _is_library(value: Any) -> bool:
     kind = value if isinstance(value, type) else type(value)
     package = _package(value.__name__ if isinstance(value, ModuleType) else kind.__module__)
     return package in _LIBRARIES
-
-
-def _is_outer_constant(frame: FrameType, name: str) -> bool:
-    """A frame does not give its cells. A comprehension's belong to a call that is watched."""
-    nested = frame.f_back and frame.f_code in frame.f_back.f_code.co_consts
-    inner = nested or frame.f_code.co_name.startswith("<")
-    return isinstance(frame.f_locals.get(name), CONSTANTS) and not inner

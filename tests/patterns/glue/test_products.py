@@ -70,6 +70,7 @@ def inputs(device, rows=(1, 1), inner=136, columns=40, dtype=torch.bfloat16):
 @pytest.fixture(autouse=True)
 def any_weights(monkeypatch):
     monkeypatch.setattr(rules, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr("fuserope.graph.rules.products.MIN_EXPERT_WEIGHTS", 1)
     with torch.no_grad():
         yield
 

@@ -15,6 +15,9 @@ from fuserope.ir.plan import MAX_COLUMNS, MAX_EXPERT_ROWS, MAX_KEYS, MAX_ROWS
 from fuserope.ir.sizes import Shape
 from fuserope.ir.values import Unsupported, Value
 
+MIN_EXPERT_WEIGHTS = 2**17
+"""A smaller matrix that an index picks may be the state of a decode step."""
+
 
 def _is_plain(out: Site, x: Operand) -> bool:
     return out.fake.is_floating_point() and x.fake.dtype == out.dtype
@@ -30,7 +33,8 @@ def _by_library(out: Site, op: str, *operands: Operand | int) -> Value:
 @rule(Kind.COMBINE, "bmm")
 def _bmm(out: Site, self: Operand, mat2: Operand) -> Value:
     _, rows, inner, columns = concrete((*self.fake.shape, mat2.fake.shape[2]))
-    if 1 in (rows, columns) and out.is_picked():
+    large = inner * rows * columns >= MIN_EXPERT_WEIGHTS and out.dtype.itemsize == 2
+    if large and 1 in (rows, columns) and out.is_picked():
         return _experts(out, self, mat2)
     thin = inner <= 2 or (1 in (rows, columns) and inner <= MAX_KEYS)
     if not (thin and inner and _is_plain(out, self)):
