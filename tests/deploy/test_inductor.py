@@ -90,3 +90,11 @@ def test_a_users_own_pass_runs_after_ours(as_option):
     with config.patch({} if as_option else theirs):
         assert_fuses(rope, *arguments(), options=INDUCTOR | (theirs if as_option else {}))
     assert ["fuserope.rope" in graph for graph in seen] == [True]
+
+
+def test_one_head_is_fused_although_its_fake_strides_are_not_eagers():
+    def one_head(x, cos, sin):
+        k = (cos[0] * rms(x[:, :, None])).transpose(1, 2)
+        return rope(k, cos[None, None], sin[None, None])
+
+    assert_fuses(one_head, *arguments(), count=1, options=INDUCTOR)

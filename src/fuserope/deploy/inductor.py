@@ -44,7 +44,7 @@ class InductorPass(CustomGraphPass):
         return [inline_definitions, *HOISTS, partial(fuse, checks=checks)]
 
     def __call__(self, graph: fx.Graph) -> None:
-        context = Context(replace(self.options, glue=False))
+        context = Context(replace(self.options, glue=False), for_inductor=True)
         module = graph.owning_module or fx.GraphModule({}, graph)
         passes = [*self._passes(graph), decompose]
         module = rewritten_copy(module, passes, context, write_in_place, differentiable=False)

@@ -19,6 +19,8 @@ class Context:
     batch: Batch | None = None
     """If set, the checks of the kernels wait until all passes have run."""
     remarks: list[Remark] = field(default_factory=list)
+    for_inductor: bool = False
+    """Inductor expects the strides of fake tensors from a region, even where eager has others."""
 
 
 Pass = Callable[[Flow, Context], None]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from fuserope.autograd.accumulation import Accumulation
 from fuserope.autograd.differentiate import differentiated
@@ -24,12 +24,14 @@ from fuserope.graph.node_info import GraphInfo, numel
 from fuserope.graph.operands import concrete
 from fuserope.graph.source_lines import location, module_path
 from fuserope.graph.trace import Mode, Tracer
+from fuserope.ir.plan import Plan
 from fuserope.ir.printer import format_plan
 from fuserope.ir.remarks import Missed, Reason
 from fuserope.ir.values import Unsupported
 from fuserope.kernels.custom_ops.library import short_name
 from fuserope.kernels.custom_ops.prepare import Request, prepare
-from fuserope.kernels.custom_ops.runner import KernelFailure, Operands
+from fuserope.kernels.custom_ops.runner import Eager, KernelFailure, Operands
+from fuserope.kernels.reference import restrided
 from fuserope.kernels.target import why_no_kernels
 from fuserope.options import Options
 from fuserope.passes.context import Context
@@ -85,6 +87,7 @@ class _Fuser:
         self.prepare = context.batch.prepare if context.batch else prepare
         self.pattern, self.leftovers, self.checks = pattern, leftovers, checks
         self.info, self.flow = pattern.info, pattern.flow
+        self.restrides = context.for_inductor
         self.grouping, self.editor = Grouping(pattern), Editor(self.flow)
         self.gradients = GradientRules(self.info)
 
@@ -148,15 +151,24 @@ class _Fuser:
         sizes = tuple(found.symbols.free.values())
         numbers = tuple(concrete(example(node)) for node in found.numbers)
         operands = Operands(found.device, found.plan.inputs, sizes, numbers)
-        original, calls_aten = lambda: found.original().run, self.pattern.calls_aten
+        nodes, calls_aten = (found.outline, self.restrides), self.pattern.calls_aten
+
+        def original() -> Eager:
+            run = found.original().run
+            return partial(_with_planned_strides, found.plan, run) if self.restrides else run
+
         try:
-            return self.prepare(Request(found.plan, operands, found.outline, original, calls_aten))
+            return self.prepare(Request(found.plan, operands, nodes, original, calls_aten))
         except Unsupported as problem:
             culprit = found.origins.get(problem.value) if problem.value else None
             drop = node_to_drop(self.info, found.region, culprit)
             raise Refusal(
                 Reason.UNSUPPORTED_INDEXING, str(problem), culprit or first, drop
             ) from None
+
+
+def _with_planned_strides(plan: Plan, run: Eager, *args: Any) -> list[Tensor]:
+    return [restrided(x, strides) for x, (_, strides, _) in zip(run(*args), plan.returned(args))]
 
 
 def node_to_drop(info: GraphInfo, region: Region, culprit: fx.Node | None) -> fx.Node:
