@@ -11,6 +11,7 @@ import torch
 from benchmarks import (
     decode,
     edges,
+    generation,
     glue,
     hoisting,
     loops,
@@ -40,6 +41,8 @@ SUITES = {
     "jobs": (whole_jobs.jobs, True),
     "other-jobs": (partial(whole_jobs.jobs, whole_jobs.OTHERS), True),
     "loops": (loops.jobs, True),
+    "generate": (generation.token_jobs, True),
+    "requests": (generation.request_jobs, True),
     "serving": (serving.jobs, False),
     "start-up": (start_up.jobs, True),
     "decode": (decode.jobs, True),

@@ -27,12 +27,16 @@ def compiled(function, contender, **settings):
     return compile_as(contender, copy, **{"dynamic": False, **settings})
 
 
+def wait():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
 def wall_us(calls, repeats, rounds=7, summary=statistics.median):
     """For each named call, the `summary` of `rounds` mean wall times, with queued GPU work.
 
     The calls take turns, in alternating order, so that a drifting clock treats them alike.
     """
-    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
     times = {name: [] for name in calls}
     for turn in range(rounds):
         for name in reversed(calls) if turn % 2 else calls:
@@ -48,28 +52,42 @@ def wall_us(calls, repeats, rounds=7, summary=statistics.median):
 
 def once_us(call):
     """The wall time of one long call, and its result."""
-    torch.cuda.synchronize()
+    wait()
     start, result = time.perf_counter(), call()
-    torch.cuda.synchronize()
+    wait()
     return (time.perf_counter() - start) * 1e6, result
 
 
 def peak_mb(call):
     """The most GPU memory that one call holds, beyond what was allocated before it."""
+    if DEVICE != "cuda":
+        return 0.0
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def kernel_times(call):
-    """The name and the microseconds of each kernel and copy that one call puts on the GPU."""
+def _gpu_events(call):
     if DEVICE != "cuda":
         return []
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         call()
         torch.cuda.synchronize()
-    return [(e.name, e.device_time) for e in profiler.events() if e.device_type.name == "CUDA"]
+    return [event for event in profiler.events() if event.device_type.name == "CUDA"]
+
+
+def kernel_times(call):
+    """The name and the microseconds of each kernel and copy that one call puts on the GPU."""
+    return [(event.name, event.device_time) for event in _gpu_events(call)]
+
+
+def busy_us(call):
+    """The time for which some kernel runs. Those that overlap count once."""
+    total = reached = 0
+    for start, end in sorted((e.time_range.start, e.time_range.end) for e in _gpu_events(call)):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
 
 
 def launches(call):
