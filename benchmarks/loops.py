@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import os
 import random
 from functools import partial
 
@@ -13,7 +12,7 @@ from benchmarks import timing
 from benchmarks.decode import hybrid_model
 from benchmarks.models import compare, compiled
 from benchmarks.networks import build, language_model
-from benchmarks.timing import DEVICE
+from benchmarks.timing import DEVICE, deterministic
 
 TOKENS = 256
 STEPS = 50
@@ -90,9 +89,7 @@ def endurance():
 
 def training_step(name):
     """Forward and backward with deterministic algorithms. The results are the gradients."""
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    deterministic()
     network, inputs = build(name)
     if "attention_mask" in inputs:  # or Inductor would get transformers' traced path to attention
         inputs["attention_mask"] = {"full_attention": None}

@@ -1,5 +1,6 @@
 """How time, launches and accuracy are measured."""
 
+import os
 import statistics
 import time
 import types
@@ -25,6 +26,13 @@ def compiled(function, contender, **settings):
     code, scope = function.__code__.replace(), function.__globals__
     copy = types.FunctionType(code, scope, None, function.__defaults__, function.__closure__)
     return compile_as(contender, copy, **{"dynamic": False, **settings})
+
+
+def deterministic():
+    """Makes eager repeat the bits of its gradients, for the rest of the process."""
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
 
 
 def wait():

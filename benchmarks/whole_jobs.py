@@ -1,6 +1,5 @@
 """What users run besides transformer blocks: losses, VAEs, convolutional nets and encoders."""
 
-import os
 from functools import partial
 
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 from benchmarks import models
 from benchmarks.cases import rand
 from benchmarks.networks import build, language_model
-from benchmarks.timing import compile_as
+from benchmarks.timing import compile_as, deterministic
 
 VOCABULARY = 151936
 LAST = dict(memory_format=torch.channels_last)
@@ -176,9 +175,7 @@ CONTENDERS = "eager", "inductor", "fuserope"
 
 def training_step(name):
     """Forward and backward, with deterministic algorithms so that eager repeats its bits."""
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    deterministic()
     network, inputs = build(name, models=MODELS)
     weights = list(network.requires_grad_(True).parameters())
 

@@ -1,11 +1,12 @@
-"""The benchmarks of `generate` run at tiny sizes, and find eager's bits."""
+"""The benchmarks of `generate` and of pipelines run at tiny sizes, and find eager's bits."""
 
 from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks import generation, parallel, results
+import fuserope
+from benchmarks import generation, parallel, pipelines, results
 
 TINY = 1, 64, 128, 4, 2, 16, 1000
 SAME_CODE = "token llama_1b:static:1", "token llama_8b:static:1"
@@ -34,3 +35,24 @@ def test_a_job(name):
     assert compiled is None and ours["contender"] == "fuserope" and ours["differ"] == 0
     assert ours["case"] in results.table(records)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and ours.get("graphs", 6) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [pipelines.image, pipelines.reinforcement])
+def test_a_pipeline(job):
+    policy = dict(num_hidden_layers=1, hidden_size=64, intermediate_size=64, vocab_size=99)
+    sizes = dict(
+        TEXT=dict(d_model=32, d_ff=32, num_heads=2, num_layers=1, vocab_size=1024),
+        TRANSFORMER=dict(
+            num_layers=1, num_single_layers=1, joint_attention_dim=32, num_attention_heads=1
+        ),
+        POLICY=pipelines.POLICY | policy,
+    )
+    sizes |= dict(VAE_WIDTHS=(32,) * 4, SIDE=2, WORDS=5, STEPS=2, GROUP=4, PROMPT=4, ANSWER=4)
+    with (
+        mock.patch.multiple(pipelines, CONTENDERS=["fuserope"], **sizes),
+        mock.patch.object(pipelines, "deterministic"),
+        fuserope.record() as report,
+    ):
+        _, (ours,) = job()
+    assert ours["differ"] == 0 and report.fused
