@@ -47,6 +47,7 @@ SUITES = {
     "requests": (generation.request_jobs, True),
     "serving": (serving.jobs, False),
     "start-up": (start_up.jobs, True),
+    "start-up-blocks": (start_up.block_jobs, True),
     "decode": (decode.jobs, True),
     "hoisting": (hoisting.jobs, True),
     "towers": (hoisting.zoo_jobs, True),

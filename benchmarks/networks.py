@@ -35,11 +35,11 @@ def qwen_image():
     return Model(num_layers=4), image_inputs(3584, img_shapes=[[(1, 64, 64)]])
 
 
-def z_image():
+def z_image(layers=3, refiners=1):
     from diffusers import ZImageTransformer2DModel as Model
 
     inputs = dict(x=[rand(16, 1, 128, 128)], t=rand(1).abs(), cap_feats=[rand(128, 2560)])
-    return Model(n_layers=3, n_refiner_layers=1), dict(inputs, return_dict=False)
+    return Model(n_layers=layers, n_refiner_layers=refiners), dict(inputs, return_dict=False)
 
 
 def wan():

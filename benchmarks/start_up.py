@@ -13,17 +13,26 @@ from benchmarks import timing
 from benchmarks.networks import build
 from benchmarks.timing import DEVICE
 
-DEPTHS = {"longcat": (10, 20), "qwen3_decode": (28,)}
+DEPTHS = {"longcat": (10, 20), "z_image": (30, 2), "qwen3_decode": (28,)}
 SAVEABLE = "TENSOR_MATCH", "SHAPE_ENV", "GLOBAL_STATE"
 """torch cannot save some of the other guards on a transformers model, under any backend."""
 
 
 @torch.no_grad()
-def first_result(name, backend):
+def first_result(name, backend, parts):
+    """With `blocks`, each layer is compiled on its own, as by `compile_repeated_blocks`."""
     network, inputs = build(name, *DEPTHS[name])
     kwargs = inputs() if callable(inputs) else inputs
     network(**kwargs)
-    return timing.once_us(lambda: torch.compile(network, backend=backend)(**kwargs))[0] / 1e6
+    lists = (x for x in network.children() if isinstance(x, torch.nn.ModuleList))
+    modules = [layer for layers in lists for layer in layers] if parts == "blocks" else [network]
+
+    def start():
+        for module in modules:
+            module.compile(backend=backend)
+        network(**kwargs)
+
+    return timing.once_us(start)[0] / 1e6
 
 
 @torch.no_grad()
@@ -66,21 +75,29 @@ def loading():
     yield [{"case": "artifact", "contender": f"{name} caches", "s": s} for name, s in found.items()]
 
 
-def measure(name, backend):
+def measure(name, backend, parts):
     """The backend `eager` is Dynamo alone. All run side by side, with 8 compile threads each."""
     records = []
     with tempfile.TemporaryDirectory() as folder:
-        for caches in ("empty", "warm")[: 1 + (backend == "fuserope")]:
-            s = seconds(folder, "first_result", name, backend)
-            records.append({"case": name, "contender": f"{backend}, {caches} caches", "s": s})
+        for caches in ("empty", "warm")[: 1 + (backend != "eager")]:
+            record = {"case": f"{name}, {parts}", "contender": f"{backend}, {caches} caches"}
+            records.append(record | {"s": seconds(folder, "first_result", name, backend, parts)})
     yield
     yield records
 
 
 def jobs():
     backends = "eager", "inductor", "fuserope"
-    starts = [partial(measure, name, backend) for name in DEPTHS for backend in backends]
-    return [*starts, partial(loading)]
+    whole = [
+        partial(measure, name, x, "whole") for name in ("longcat", "qwen3_decode") for x in backends
+    ]
+    return [*whole, partial(loading)]
+
+
+def block_jobs():
+    """Against Inductor on the repeated blocks, which is what diffusers recommends."""
+    cases = ("inductor", "blocks"), ("fuserope", "blocks"), ("fuserope", "whole")
+    return [partial(measure, name, *case) for name in ("longcat", "z_image") for case in cases]
 
 
 if __name__ == "__main__":
