@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fuserope
-from benchmarks import generation, parallel, pipelines, results
+from benchmarks import generation, networks, parallel, pipelines, results, start_up
 
 TINY = 1, 64, 128, 4, 2, 16, 1000
 SAME_CODE = "token llama_1b:static:1", "token llama_8b:static:1"
@@ -56,3 +56,14 @@ def test_a_pipeline(job):
     ):
         _, (ours,) = job()
     assert ours["differ"] == 0 and report.fused
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parts", ["whole", "blocks"])
+def test_a_first_result(parts, monkeypatch):
+    model = networks.language_model("qwen3", 2, 64, 64, 8, head_dim=8)
+    inputs = dict(input_ids=torch.arange(4, device=model.device)[None], use_cache=False)
+    monkeypatch.setattr(start_up, "build", lambda *_: (model, inputs))
+    with fuserope.record() as report:
+        assert start_up.first_result("qwen3_decode", "fuserope", parts) > 0
+    assert len(report.graphs) == 1 and report.fused

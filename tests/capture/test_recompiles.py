@@ -16,6 +16,7 @@ from fuserope.compat import recompiles
 
 from support.compare import reasons
 from support.programs import rope_qk
+from support.zoo import CASES
 
 DTYPES = torch.float32, torch.float64, torch.bfloat16
 
@@ -68,6 +69,41 @@ def test_graphs_for_guarded_values_do_not_count(fullgraph):
 
 def test_graphs_for_sizes_that_the_uncompiled_path_tests_do_not_count():
     assert graphs(by_size, [(torch.ones(n),) for n in (2, 5, 9, 3, 6, 20)], dynamic=True) == 3
+
+
+def test_graphs_for_what_the_uncompiled_path_reads_do_not_count():
+    def by_name(x, name):
+        if not torch.compiler.is_compiling():
+            return x * len(name)
+        return x
+
+    assert graphs(by_name, [(torch.ones(2), "a" * n) for n in range(1, 5)]) == 4
+
+
+def test_the_layers_of_a_library_model_share_a_graph():
+    model, inputs = CASES["qwen3"].build(torch.bfloat16, "cpu")
+    want = model(**inputs | {"use_cache": False})[0]
+    for layer in model.layers:
+        layer.compile(backend="fuserope")
+    with fuserope.record() as report:
+        assert torch.equal(model(**inputs | {"use_cache": False})[0], want)
+    assert len(report.graphs) == 1 < len(model.layers)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_hook_on_all_modules_sees_the_wrappers_of_kernels():
+    pytest.importorskip("kernels")
+
+    def scale(module, args, result):
+        return tuple(x * 3 for x in result) if type(module).__name__ == "Func" else None
+
+    model, inputs = CASES["qwen3"].build(torch.bfloat16, "cpu")
+    compiled = torch.compile(lambda: model(**inputs | {"use_cache": False})[0], backend="fuserope")
+    plain = compiled()
+    with nn.modules.module.register_module_forward_hook(scale):
+        got, want = compiled(), model(**inputs | {"use_cache": False})[0]
+    assert torch.equal(got, want) and not torch.equal(got, plain)
 
 
 def test_graphs_for_the_head_sizes_of_kernels_do_not_count():

@@ -26,6 +26,7 @@ from fuserope.compat.dynamo_patch import is_failed_op, is_graph_break, skip_fram
 from fuserope.compat.flex_attention import COMPILES_UNLESS_TRACED
 from fuserope.compat.frames import Frame
 from fuserope.compat.hooks import break_graph
+from fuserope.compat.module_guards import has_global_hooks
 from fuserope.compat.value_guards import GuardedValue
 from fuserope.graph.examples import example, tensors_in
 from fuserope.graph.source_lines import target_name
@@ -47,6 +48,9 @@ _SAME_VALUES = {
     COMPILES_UNLESS_TRACED,
 }
 """Functions whose traced path has the same bits, and whose uncompiled path cannot be traced."""
+_SKIPS_A_WRAPPER = "kernels._internals.layer.layer", "forward"
+"""Traced, it calls the same function without each layer's own wrapper, which only a hook on all
+modules can tell. Otherwise every layer that is compiled on its own would need a graph."""
 _ALWAYS_TESTS = "flex_attention_mask"
 """transformers' function that tests for padding without asking. Its test becomes a guard too."""
 _CHECKS_VALUES = re.compile(
@@ -88,6 +92,8 @@ class EagerPath:
         # transformers and kernels each replace a `ContextVar` by an attribute while traced.
         code = frame.code
         if (_module(frame), code.co_name) in _SAME_VALUES or "context_var" in code.co_names:
+            return False
+        if (_module(frame), code.co_name) == _SKIPS_A_WRAPPER and not has_global_hooks():
             return False
         lines, effect = branch_at(frame)
         if effect is Effect.NONE or (effect is Effect.RAISES and self.skips_checks):

@@ -22,7 +22,7 @@ from fuserope.compat.hooks import (
     may_break,
     variables,
 )
-from fuserope.compat.recompiles import own_size_guards
+from fuserope.compat.recompiles import own_guards
 from fuserope.compat.value_guards import guard_capturing, guard_value, is_capturing
 
 MAX_UNROLLED = 32
@@ -63,7 +63,7 @@ def _step(original: Any, paths: PathObserver, tx: Any) -> Any:
     if on_path and name == "FOR_ITER" and may_break(tx) and _length(tx.stack[-1]) > MAX_UNROLLED:
         break_graph(paths, "the uncompiled program runs a long loop here", tx.parent is None)
     try:
-        with own_size_guards(tx.output.shape_env) if on_path else nullcontext():
+        with own_guards(tx.output) if on_path else nullcontext():
             return original(tx)
     except (exc.Unsupported, exc.UserError, exc.SpeculationRestartAnalysis):
         if on_path:

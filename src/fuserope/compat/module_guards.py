@@ -141,6 +141,10 @@ def _has_history(graph: fx.Graph) -> bool:
     return any(isinstance(x, Tensor) and x.requires_grad and not x.is_leaf for x in values)
 
 
+def has_global_hooks() -> bool:
+    return any(_count_global_hooks())
+
+
 def _count_global_hooks() -> tuple[int, ...]:
     return (
         len(modules._global_forward_hooks),

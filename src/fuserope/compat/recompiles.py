@@ -1,8 +1,8 @@
 """Keeps the graphs that fuserope asks for out of Dynamo's recompile limit.
 
 A graph is *extra* if it was compiled because one of our guards rejected a call: a guarded value, a
-setting, a hook, or a size that a kernel or the uncompiled path depends on. Another backend may have
-needed no graph there, so it does not count. Nor does a graph whose static size has become dynamic.
+setting, a hook, a kernel's size, or what the uncompiled path reads. Another backend may have needed
+no graph there, so it does not count. Nor does a graph whose static size has become dynamic.
 """
 
 from __future__ import annotations
@@ -55,6 +55,8 @@ class GraphRecord:
     earlier: Sequence[GraphRecord]
     conditions: set[str] = field(default_factory=set)
     """Those of Dynamo's guards that are there for our sake, as Python source."""
+    guards: list[Any] = field(default_factory=list)
+    """Those that Dynamo has added on the uncompiled path. Once they are built, their code."""
     inputs: dict[str, Input] = field(default_factory=dict)
 
     @property
@@ -74,6 +76,16 @@ def own_size_guards(shapes: Any) -> Iterator[None]:
         added = (guard.expr for guard in shapes.guards[known:])
         traceable = (x for x in added if all(map(shapes.var_to_sources.get, x.free_symbols)))
         record.conditions.update(size_source(shapes, x) for x in traceable)
+
+
+@contextmanager
+def own_guards(output: Any) -> Iterator[None]:
+    """Take the guards that the block adds to an `OutputGraph`, and to its sizes, for ours."""
+    known = len(output.guards)
+    with own_size_guards(output.shape_env):
+        yield
+    if (record := compiling.get()) and len(output.guards) > known:
+        record.guards += list(output.guards)[known:]
 
 
 def install(is_ours: Callable[[Any], bool], give_up: Callable[[CodeType], None]) -> None:
@@ -108,6 +120,7 @@ def install(is_ours: Callable[[Any], bool], give_up: Callable[[CodeType], None])
         with setting(compiling, record), config.patch(limits):
             result = original(*args, **kwargs)
         if result.guarded_code:
+            record.guards = [code for guard in record.guards for code in guard.code_list or ()]
             result.guarded_code.guard_manager.fuserope_record = record
         return result
 
@@ -135,7 +148,7 @@ def _rejects(entry: Any, variables: Mapping[str, Any]) -> bool:
             if not eval(condition, scope):
                 return True
     failed = manager.check_verbose(dict(variables)).verbose_code_parts
-    return any(text.startswith(OWN_GUARD) for text in failed)
+    return any(text.startswith((OWN_GUARD, *_record(entry).guards)) for text in failed)
 
 
 def _run_uncompiled(compile_id: Any) -> Any:
