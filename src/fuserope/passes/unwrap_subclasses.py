@@ -68,6 +68,11 @@ def _is_unwrappable(value: Any) -> bool:
     return all(type(x) is FakeTensor and has_address(x) for x in parts(value).values())
 
 
+def _makes_a_subclass(flow: Flow, node: fx.Node) -> bool:
+    """As each op on an activation of a subclass does. A view of a weight makes none."""
+    return any(map(is_wrapper, tensors_of(node))) and not storages(node) <= flow.facts[node].reads
+
+
 class _Unwrapper:
     def __init__(self, flow: Flow, context: Context) -> None:
         self.flow, self.remarks, self.editor = flow, context.remarks, Editor(flow)
@@ -82,7 +87,7 @@ class _Unwrapper:
         for node in inputs:
             self.parts[node] = [self._part(node, path, first) for path in parts(example(node))]
         for node in nodes:
-            if node in flow.facts and self._takes_known_subclasses(node):
+            if self._takes_known_subclasses(node) and not _makes_a_subclass(flow, node):
                 self._unwrap(node)
         added = set(flow.graph.nodes).difference(nodes)
         self.editor.erase_dead([*added, *self.parts], self.parts)
@@ -103,7 +108,8 @@ class _Unwrapper:
         given = tensor_arguments(node)
         others = (example(x) for x in node.all_input_nodes if x not in given)
         return (
-            any(x in self.parts for x in given)
+            node in self.flow.facts
+            and any(x in self.parts for x in given)
             and all(x in self.parts or type(example(x)) is FakeTensor for x in given)
             and all(map(is_plain_data, others))
             and is_tensor_call(node)
