@@ -13,6 +13,8 @@ from torch import Tensor
 from fuserope.compat.versions import private
 
 is_wrapper = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
+_NOT_COMPILING: dict[str, Any] = {"_is_compiling_flag": False, "_IS_COMPILING": "fuserope.unset"}
+"""`is_compiling` reads a flag, or in torch 2.16 a thread's value under the key that this names."""
 
 
 def is_local_wrapper(tensor: Any) -> bool:
@@ -55,6 +57,6 @@ def rebuilt(tensor: Any, make: Callable[[Tensor], Tensor], size: Callable[[Any],
 @contextmanager
 def as_uncompiled() -> Iterator[None]:
     """Let subclasses handle their calls, and hear that nothing is being compiled."""
-    uncompiled = mock.patch.object(torch.compiler, "_is_compiling_flag", False)
-    with uncompiled, torch._C._EnableTorchFunction():
+    names = {name: x for name, x in _NOT_COMPILING.items() if hasattr(torch.compiler, name)}
+    with mock.patch.multiple("torch.compiler", **names), torch._C._EnableTorchFunction():
         yield
