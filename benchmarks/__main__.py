@@ -44,6 +44,7 @@ SUITES = {
     "loops": (loops.jobs, True),
     "pipelines": (pipelines.jobs, True),
     "generate": (generation.token_jobs, True),
+    "decoders": (generation.decoder_jobs, True),
     "requests": (generation.request_jobs, True),
     "serving": (serving.jobs, False),
     "start-up": (start_up.jobs, True),

@@ -28,6 +28,15 @@ MODELS = {
     "fp8": ("llama", 4, 2048, 8192, 32, 8, 64, 128256),
     "int8": ("llama", 4, 2048, 8192, 32, 8, 64, 128256),
 }
+DECODERS = {
+    "gemma3_1b": ("gemma3_text", 12, 1152, 6912, 4, 1, 256, 262144),
+    "phi3_mini": ("phi3", 12, 3072, 8192, 32, 32, 96, 32064),
+    "smollm2_360m": ("llama", 12, 960, 2560, 15, 5, 64, 49152),
+    "qwen3.5_2b": ("qwen3_5_text", 8, 2048, 6144, 8, 2, 256, 248320),
+    "whisper_large": ("whisper", 8, 1280, 5120, 20, 20, 64, 51866),
+    "lora": ("qwen3", 8, 1024, 3072, 16, 8, 128, 151936),
+}
+"""Other kinds of decoder, at their widths and with fewer layers."""
 PROMPT, SHORT, LONG, PREFILL = 128, 16, 144, 4096
 """The tokens of a prompt, of a short and a long answer, and of a long prompt."""
 REQUESTS = 200
@@ -35,14 +44,34 @@ CONTENDERS = "eager", "inductor", "fuserope"
 SAMPLING = dict(do_sample=True, temperature=0.7, top_p=0.9)
 
 
-def build(name):
+def _whisper(layers, width, inner, heads, _, __, vocabulary):
+    from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+    sizes = dict(decoder_layers=layers, decoder_ffn_dim=inner, decoder_attention_heads=heads)
+    sizes |= dict(encoder_layers=1, encoder_attention_heads=heads, max_target_positions=512)
+    config = WhisperConfig(
+        d_model=width, vocab_size=vocabulary, pad_token_id=0, decoder_start_token_id=1, **sizes
+    )
+    return WhisperForConditionalGeneration._from_config(config, dtype=torch.bfloat16)
+
+
+def _decoder(family, *sizes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    family, *sizes = MODELS[name]
-    config = AutoConfig.for_model(family, **dict(zip(SIZES, sizes)))
+    config = AutoConfig.for_model(family, **dict(zip(SIZES, sizes)), pad_token_id=None)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def build(name):
+    family, *sizes = (MODELS | DECODERS)[name]
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = _whisper(*sizes) if family == "whisper" else _decoder(family, *sizes)
+    if name == "lora":
+        from peft import LoraConfig, inject_adapter_in_model
+
+        adapter = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+        inject_adapter_in_model(adapter, model)
     if name in ("fp8", "int8"):
         from torchao import quantization as ao
 
@@ -50,7 +79,7 @@ def build(name):
         fp8 = partial(ao.Float8DynamicActivationFloat8WeightConfig, granularity=scales)
         kind = fp8 if name == "fp8" else ao.Int8WeightOnlyConfig
         ao.quantize_(model.model, kind(set_inductor_config=False))
-    return model
+    return model.eval()
 
 
 def contenders(cache):
@@ -75,6 +104,8 @@ class Server:
 
     def request(self, batch, length, tokens, padded=True, **settings):
         """Later rows are padded on the left. A static cache has room for a long answer."""
+        from transformers import GenerationMixin
+
         arange = partial(torch.arange, device=DEVICE)
         prompt = arange(batch * length).view(batch, length) * 7 % 997 + 1
         mask = (arange(length) >= arange(batch)[:, None] % 5 * padded).long()
@@ -82,8 +113,12 @@ class Server:
         def stop(ids, *_, **__):
             return torch.full([len(ids)], ids.shape[1] >= length + tokens, device=DEVICE)
 
-        return self.model.generate(
-            prompt, attention_mask=mask, max_new_tokens=LONG, min_new_tokens=LONG,
+        inputs = dict(inputs=prompt, attention_mask=mask)
+        if self.model.config.is_encoder_decoder:
+            sound = arange(batch * 80 * 3000).view(batch, 80, -1).sin().bfloat16()
+            inputs = dict(inputs=sound, decoder_input_ids=prompt)
+        return GenerationMixin.generate(
+            self.model, **inputs, max_new_tokens=LONG, min_new_tokens=LONG,
             stopping_criteria=[stop], **self.settings | settings,
         )  # fmt: skip
 
@@ -134,7 +169,8 @@ def token(job):
     yield
     times = {x: [] for x in servers}
     for x in ["eager", *list(servers)[1:] * 4]:
-        times[x].append((us(x, PROMPT, LONG) - us(x, PROMPT, SHORT)) / (LONG - SHORT))
+        long = 2 * SHORT if x == "eager" else LONG
+        times[x].append((us(x, PROMPT, long) - us(x, PROMPT, SHORT)) / (long - SHORT))
     for x, server in servers.items():
         records[x]["us"] = statistics.median(times[x])
         if "compile_config" in server.settings:
@@ -262,6 +298,10 @@ def token_jobs():
     static = [f"{name}:static:1" for name in MODELS if name != "draft"]
     jobs = [*static, "qwen3_0.6b:static:16", "qwen3_0.6b:dynamic:1"]
     return [*(partial(token, job) for job in jobs), partial(prefill, "fp8")]
+
+
+def decoder_jobs():
+    return [partial(token, f"{name}:static:1") for name in DECODERS]
 
 
 def request_jobs():

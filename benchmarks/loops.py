@@ -1,4 +1,4 @@
-"""Whole models in their loops: `generate`, denoising, a training step, and a long-lived server."""
+"""Whole models in their loops: denoising, a training step, and a long-lived server."""
 
 import gc
 import itertools
@@ -9,36 +9,12 @@ import psutil
 import torch
 
 from benchmarks import timing
-from benchmarks.decode import hybrid_model
 from benchmarks.models import compare, compiled
 from benchmarks.networks import build, language_model
 from benchmarks.timing import DEVICE, deterministic
 
-TOKENS = 256
 STEPS = 50
 CONTENDERS = "eager", "inductor", "fuserope"
-
-
-def generate(family):
-    """The time of `TOKENS` steps, and the logits of all of them."""
-    from transformers import AutoModelForCausalLM, CompileConfig
-
-    body = build("qwen3_decode", 28)[0] if family == "qwen3-0.6b" else hybrid_model()
-    prompt = torch.arange(3, 19, device=DEVICE)[None]
-
-    def contender(backend):
-        with torch.device(DEVICE):
-            model = AutoModelForCausalLM.from_config(body.config, dtype=torch.bfloat16).eval()
-        model.model, model.lm_head.weight = body, body.embed_tokens.weight
-        settings = {"compile_config": CompileConfig(backend=backend)}
-        return lambda: model.generate(
-            prompt, min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False,
-            cache_implementation="static", output_logits=True, return_dict_in_generate=True,
-            **{"disable_compile": True} if backend == "eager" else settings,
-        ).logits  # fmt: skip
-
-    calls = {backend: contender(backend) for backend in CONTENDERS[1:]}
-    yield from compare(f"generate, {family}", calls, contender("eager")(), 1, 6, profiled=False)
 
 
 def denoise():
@@ -105,6 +81,5 @@ def training_step(name):
 
 
 def jobs():
-    generations = [partial(generate, family) for family in ("qwen3-0.6b", "qwen3.5")]
     training = [partial(training_step, name) for name in ("qwen3_prefill", "longcat")]
-    return [*generations, *training, partial(denoise), partial(endurance)]
+    return [*training, partial(denoise), partial(endurance)]

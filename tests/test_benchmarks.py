@@ -8,15 +8,19 @@ import torch
 import fuserope
 from benchmarks import generation, networks, parallel, pipelines, results, start_up
 
-TINY = 1, 64, 128, 4, 2, 16, 1000
+TINY = 64, 128, 4, 2, 16, 1000
+LAYERS = {"qwen3_5_text": 4}  # only the fourth has attention
 SAME_CODE = "token llama_1b:static:1", "token llama_8b:static:1"
-JOBS = {parallel.describe(x): x for x in generation.token_jobs() + generation.request_jobs()}
+SUITES = generation.token_jobs, generation.decoder_jobs, generation.request_jobs
+JOBS = {parallel.describe(job): job for jobs in SUITES for job in jobs()}
 
 
 @pytest.fixture(autouse=True)
 def tiny():
-    models = {name: (family, *TINY) for name, (family, *_) in generation.MODELS.items()}
-    sizes = dict(MODELS=models, PROMPT=12, SHORT=3, LONG=7, PREFILL=16, REQUESTS=8)
+    sizes = dict(PROMPT=12, SHORT=3, LONG=7, PREFILL=16, REQUESTS=8)
+    for table in ("MODELS", "DECODERS"):
+        models = getattr(generation, table).items()
+        sizes[table] = {name: (x, LAYERS.get(x, 1), *TINY) for name, (x, *_) in models}
     with (
         mock.patch.multiple(generation, CONTENDERS=("eager", "fuserope"), **sizes),
         mock.patch("torchao.quantization.quant_api._check_hardware_support"),  # CPUs run fp8 too
