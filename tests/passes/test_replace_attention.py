@@ -263,7 +263,7 @@ def test_a_cache_of_a_new_length_is_checked_without_a_compile(cudnn):
 @pytest.mark.gpu
 def test_cudnn_keeps_a_single_row_and_the_report_says_so(cudnn):
     report = assert_exact(attend, *operands("cuda", "window", 1, 320))
-    assert not calls(report) and "the order of cuDNN is not known" in reason(report)
+    assert not calls(report) and "can change between runs" in reason(report)
 
 
 @pytest.mark.gpu

@@ -277,7 +277,7 @@ def test_what_fits_in_eager_runs(replays, one_more_gigabyte):
     sizes = [80_000] * 3 + [430_000] * 3 + [80_000] * 3  # 160 MB, and 880 MB
     for rows in sizes:
         assert (compiled(torch.ones(rows, device="cuda"), calls) == 256).all()
-    assert calls[0] == len(sizes) and len(replays) == 4
+    assert calls[0] == len(sizes) and len(replays) == 2 + 0 + 3
 
 
 @pytest.mark.gpu
@@ -293,3 +293,14 @@ def test_a_replay_counts_only_the_writes_that_eager_counts():
         before = [x._version for x in args]
         compiled(*args)
         assert [x._version > old for x, old in zip(args, before)] == [False, False, True]
+
+
+def test_a_counter_needs_no_recording_of_its_own(replays):
+    def step(x, count, scale):
+        return x.sin() * scale, count + 1, scale + 1
+
+    compiled, x = graphed(step, dynamic=True), torch.ones(4, device="cuda")
+    for count, scale in zip(range(5, 13), [2] * 4 + [3] * 4):
+        y, *numbers = compiled(x, count, scale)
+        assert torch.equal(y, x.sin() * scale) and numbers == [count + 1, scale + 1]
+    assert len(replays) == 6

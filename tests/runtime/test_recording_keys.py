@@ -10,6 +10,7 @@ import fuserope
 from fuserope.runtime import program
 from fuserope.runtime.cuda_graphs import Replays
 from fuserope.runtime.recordings import MAX_RECORDINGS
+from fuserope.runtime.results import Results
 from fuserope.runtime.spec import CudaGraphSpec, InputMemory, RuntimeSpec
 
 from support.recordings import without_a_gpu
@@ -112,3 +113,19 @@ def test_a_statement_that_runs_out_of_memory_drops_the_recordings_and_runs_again
     room[0] = 0
     with pytest.raises(torch.OutOfMemoryError):
         run(torch.zeros(1))
+
+
+def test_a_counter_is_no_part_of_the_key(monkeypatch):
+    def step(x, count, scale):
+        return x.sin() * scale, count + 1, scale + 1
+
+    pool = without_a_gpu(monkeypatch)
+    compiled = torch.compile(step, backend="fuserope", mode="reduce-overhead", dynamic=True)
+    for count, scale in zip(range(5, 13), [2] * 4 + [3] * 4):
+        assert compiled(torch.ones(4), count, scale)[1:] == (count + 1, scale + 1)
+    assert pool.made == 2
+
+
+def test_a_replay_counts_on_from_its_own_arguments():
+    results = Results([7], (8, 8), counters=[(1, 0, 1)])
+    assert results([20], results.allocate()) == (8, 21)

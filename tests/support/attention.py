@@ -103,8 +103,10 @@ def efficient(tiles, scale, narrow):
         total = total * decay
         for of_warp in np.hsplit(weights, len(values) // 32):
             total = total + near_sum(sum(by_thread(of_warp)))
-        if in_memory:
-            alpha = inverse(total) if count == len(tiles) else np.float32(1)
+        if in_memory and count < len(tiles):
+            result = fma(decay, result, tensor_cores(narrow(weights), values, 0, 8))
+        elif in_memory:
+            alpha = inverse(total)
             result = fma(alpha, tensor_cores(narrow(weights), values, 0, 8), alpha * decay * result)
         else:
             result = tensor_cores(narrow(weights), values, result * decay, 8)

@@ -28,7 +28,6 @@ def without_a_gpu(monkeypatch):
     pool.take_turn = pool.is_too_large = bool
     monkeypatch.setattr(cuda_graphs, "_Recording", Rerun)
     monkeypatch.setattr(cuda_graphs, "pool_of", lambda _: pool)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(analysis, "_graphed_device", lambda _: torch.device("cpu"))
     monkeypatch.setattr(FakeTensor, "is_cpu", False, raising=False)
     return pool

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fuserope.compat.launcher import create_stream, early_launches
+from fuserope.compat.launcher import copy_bytes, create_stream
 
 
 def is_static_input(node: fx.Node) -> bool:
@@ -55,7 +55,6 @@ def recording(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream)
             gc.disable()
             stack.callback(gc.enable)
         stack.enter_context(torch.cuda.stream(stream))
-        stack.enter_context(early_launches())
         _begin(graph, pool)
         try:
             yield
@@ -79,6 +78,24 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> N
         torch.zeros(1, device=stream.device)
         spare.capture_end()
         raise
+
+
+def copier(like: Tensor) -> Callable[[Tensor, Tensor], None]:
+    """`copy_` into a tensor that is laid out `like` this, in a third of the host time if it can."""
+    direct = like.is_cuda and like.is_contiguous() and not torch.version.hip
+    shape, size, device = like.shape if direct else None, like.nbytes, like.get_device()
+
+    def copy(target: Tensor, source: Tensor) -> None:
+        dense = source.shape == shape and source.is_contiguous()
+        if not (dense and copy_bytes(target.data_ptr(), source.data_ptr(), size, device)):
+            target.copy_(source.detach())
+
+    return copy
+
+
+def stream_handle(device: torch.device) -> int:
+    """Tells the current stream in less time than `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def unowned(x: Tensor) -> Tensor:

@@ -28,37 +28,57 @@ _C_TYPES: dict[str, Any] = {
     "O": ctypes.c_void_p,
 }
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_PREFERRED_CARVEOUT = 9
 _NON_BLOCKING = 1
 Launcher = Callable[..., None]
 
 
 class _Early(threading.local):
-    active = False
+    is_constant: Callable[[int], object] | None = None
 
 
 _early = _Early()
 
 
 @contextmanager
-def early_launches() -> Iterator[None]:
+def early_launches(is_constant: Callable[[int], object]) -> Iterator[None]:
     """Our kernels may start before the one ahead has ended, and then wait for it themselves.
 
-    Such a launch costs more host time, so it is for the recording of a CUDA graph.
+    Such a launch costs more host time, so it is for the recording of a CUDA graph, which starts
+    only after all earlier work has ended. `is_constant` tells the addresses that nothing in the
+    graph writes. A kernel that reads any other before its wait is launched in the usual way.
     """
-    _early.active = True
+    _early.is_constant = is_constant
     try:
         yield
     finally:
-        _early.active = False
+        _early.is_constant = None
+
+
+def with_more_shared_memory(compiled: Any, size: int) -> Any:
+    """Has each launch of a kernel that Triton has `compiled` add at least `size` bytes.
+
+    The sum is an odd multiple of 128. The loaders ask for over 48 KB only if it is more, and do not
+    count the 128 static bytes of such a kernel.
+    """
+    from triton.compiler.compiler import make_backend
+
+    total = compiled.metadata.shared + size
+    compiled.metadata = compiled.metadata._replace(shared=total + (128 - total) % 256)
+    compiled.packed_metadata = make_backend(compiled.metadata.target).pack_metadata(
+        compiled.metadata
+    )
+    return compiled
 
 
 def static_launcher(
-    compiled: Any, types: Iterable[str], device: int, watched: Launcher
+    compiled: Any, types: Iterable[str], device: int, watched: Launcher, early: Sequence[int]
 ) -> Launcher | None:
     """Launches through torch's own launcher, which needs no C compiler. None where it cannot.
 
     The result takes the number of programs, then arguments of the Triton `types`. torch's launcher
     calls none of Triton's launch hooks, so `watched` takes over while a profiler has set one.
+    `early` has the places of the pointers that the kernel reads before its wait.
     """
     from triton.knobs import runtime
 
@@ -72,13 +92,15 @@ def static_launcher(
     function, run = _load(file, metadata.name, shared, device), _STATIC._launch_kernel
     stream = torch._C._cuda_getCurrentRawStream
     waits = "griddepcontrol.wait" in compiled.asm["ptx"]
+    if early:  # so that the next kernel finds room beside it
+        _driver().cuFuncSetAttribute(ctypes.c_void_p(function), _PREFERRED_CARVEOUT, 100)
 
     def launch(programs: int, *args: Any) -> None:
         # Each is a chain of hooks, unless the user has assigned a function or None.
         enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
             watched(programs, *args)
-        elif waits and _early.active:
+        elif waits and (fixed := _early.is_constant) and all(fixed(args[n]) for n in early):
             _launch_early(function, programs, warps, shared, codes, args + unused, stream(device))
         else:
             run(function, programs, 1, 1, warps, shared, codes, args + unused, stream(device))
@@ -124,6 +146,18 @@ def _launch_early(
     start = _driver().cuLaunchKernelEx
     if error := start(ctypes.byref(config), ctypes.c_void_p(function), pointers, None):
         raise RuntimeError(f"cuLaunchKernelEx has failed with error {error}")
+
+
+def copy_bytes(target: int, source: int, size: int, device: int) -> bool:
+    """Queues a copy between two addresses on the current stream. False if the driver refuses."""
+    return not _memcpy()(target, source, size, torch._C._cuda_getCurrentRawStream(device))
+
+
+@functools.cache
+def _memcpy() -> Any:
+    function = _driver().cuMemcpyDtoDAsync_v2
+    function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+    return function
 
 
 def create_stream() -> int:

@@ -135,8 +135,8 @@ class _Launches:
         return values.tensor_input(len(self.layouts) - 1, layout.shape, layout.dtype)
 
     def _schedule(self, stores: list[Write]) -> list[Section]:
-        tiled = self.target.backend != "cpp"
-        return schedule(stores, self.layouts, self.hints, self.plan.device, self.structure, tiled)
+        device = self.plan.device
+        return schedule(stores, self.layouts, self.hints, device, self.structure, self.target)
 
     def _emit(self, sections: list[Section]) -> list[Program]:
         if self.target.backend == "cpp":

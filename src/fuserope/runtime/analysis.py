@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -236,6 +237,7 @@ def capturing(flow: Flow, device: torch.device) -> CudaGraphSpec:
     written, inputs = [], flow.graph.find_nodes(op="placeholder")
     inner = [(n, name) for n, x in enumerate(inputs) for name in parts(example(x)) if name]
     windows = any("as_strided" in target_name(node) for node in flow.graph.nodes)
+    counters = tuple(_counters(flow, inputs))
     for position, node in enumerate([*inputs, *(inputs[n] for n, _ in inner)]):
         value = example(node)
         if changes := flow.is_written(node):
@@ -243,7 +245,7 @@ def capturing(flow: Flow, device: torch.device) -> CudaGraphSpec:
         if is_wrapper(value):
             places["bound"] += [position] if position >= len(inputs) else []
         elif not isinstance(value, Tensor):
-            places["numbers"].append(position)
+            places["numbers"] += [position] * all(position != x[1] for x in counters)
         elif value.is_cpu:
             places["on_host"].append(position)
         else:
@@ -258,7 +260,27 @@ def capturing(flow: Flow, device: torch.device) -> CudaGraphSpec:
         location=location(flow.graph.output_node().prev),
         parts=tuple(inner),
         user_code=tuple(x.name for x in flow.graph.nodes if _runs_user_code(flow, x)),
+        counters=counters,
     )
+
+
+def _counters(flow: Flow, inputs: Sequence[fx.Node]) -> Iterator[tuple[int, int, int]]:
+    """The integers that the graph only counts on, as a sliding window does with its length."""
+    output = flow.graph.output_node()
+    tensors = tensors_in([example(node) for node in flow.graph.nodes])
+    sizes = free_symbols(*(n for x in tensors for n in (*x.shape, *x.stride())))
+
+    def counts(node: fx.Node) -> bool:
+        adds = node.target in (operator.add, operator.iadd) and type(node.args[1]) is int
+        return adds and set(node.users) == {output}
+
+    for position, node in enumerate(inputs):
+        number = example(node)
+        free = isinstance(number, torch.SymInt) and sizes.isdisjoint(free_symbols(number))
+        if free and all(map(counts, node.users)):
+            for place, result in enumerate(output.args[0]):  # type: ignore[arg-type]
+                if result in node.users:
+                    yield place, position, result.args[1]  # type: ignore[union-attr,misc]
 
 
 def _may_repeat(x: Tensor) -> bool:

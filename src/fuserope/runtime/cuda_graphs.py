@@ -18,8 +18,15 @@ import torch
 from torch import Tensor
 
 from fuserope.compat.autograd import in_dual_level
-from fuserope.compat.cuda_graphs import allocate_workspaces, private_stream, recording, unowned
-from fuserope.compat.dispatch import is_watched, mark_written, same_addresses, version_of
+from fuserope.compat.cuda_graphs import (
+    allocate_workspaces,
+    copier,
+    private_stream,
+    recording,
+    unowned,
+)
+from fuserope.compat.dispatch import current_index, is_watched, same_addresses, version_of
+from fuserope.compat.launcher import early_launches
 from fuserope.compat.value_guards import is_capturing
 from fuserope.conditions import MAX_ALIGNMENT, alignment
 from fuserope.ir.remarks import Missed, Reason
@@ -52,11 +59,14 @@ class _Recording:
         with _RECORDING, recording(self.graph, pool.handle, streams[0]):
             for place in spec.capturing.copied:
                 given[place] = _blank_like(args[place])
-            returned = run(*given[: len(given) - len(spec.capturing.parts)])
+            read = {*spec.capturing.bound, *spec.capturing.copied} - {*spec.capturing.written}
+            constants = Spans.of([given[place] for place in read])
+            with early_launches(lambda address: constants.meet(address, 1)):
+                returned = run(*given[: len(given) - len(spec.capturing.parts)])
         del others  # they have kept the pool alive
         pool.bytes += torch.cuda.memory_reserved() - before
-        self.buffers = [(place, unowned(given[place])) for place in spec.capturing.copied]
-        self.results = Results(given, returned)
+        self.buffers = [(n, copier(given[n]), unowned(given[n])) for n in spec.capturing.copied]
+        self.results = Results(given, returned, spec.capturing.counters)
         self.written = [place for place, old in versions.items() if version_of(args[place]) != old]
         """The analysis names all that may be written. Autograd must hear only of those that are."""
         plain = set(spec.capturing.written).intersection(spec.capturing.bound)
@@ -68,8 +78,8 @@ class _Recording:
         return any(self.writes.meet(args[place].data_ptr(), n) for place, n in self.lengths)
 
     def replay(self, args: Sequence[Any], copies: list[Tensor]) -> Any:
-        for place, buffer in self.buffers:
-            buffer.copy_(args[place].detach())
+        for place, copy, buffer in self.buffers:
+            copy(buffer, args[place])
         self.graph.replay()
         return self.results(args, copies)
 
@@ -103,16 +113,18 @@ class Replays:
         self.run, self.for_recording = run, functools.cache(for_recording)
         self.runtime, self.spec, self.broken = spec, spec.capturing, ""
         self.recordings, self.overlaps = Recordings[_Recording](), overlap_test(spec.inputs or ())
-        self.bound = list(self.spec.bound)
+        self.bound, self.current_index = list(self.spec.bound), current_index(self.spec.device)
         self.latest: tuple[list[Any], bytes, bytes] = [], b"", b""
         """The addresses in the last call: by position, packed, and their alignments."""
 
     def __call__(self, *args: Any) -> Any:
-        with torch.cuda.device(self.spec.device.index):
-            if not (why_not := self._why_never()):
-                given = [*args, *(part(args[place]) for place, part in self.parts)]
-                with (pool := pool_of(self.spec.device)).lock:
-                    why_not, results = self._replay(key := self._key(given), given, pool)
+        if self.current_index() != self.spec.device.index:
+            with torch.cuda.device(self.spec.device):
+                return self(*args)
+        if not (why_not := self._why_never()):
+            given = [*args, *[part(args[place]) for place, part in self.parts]]
+            with (pool := pool_of(self.spec.device)).lock:
+                why_not, results = self._replay(key := self._key(given), given, pool)
         count_call(self.spec.location, why_not)
         if why_not is _WATCHED and self.user_code:
             return self.user_code.run_watched(key.sizes, args)
@@ -135,7 +147,7 @@ class Replays:
         if found.writes_to_a_copied(args):
             return OVERLAP, None
         pool.take_turn()
-        mark_written([args[n] for n in found.written])
+        torch.autograd.graph.increment_version([args[n] for n in found.written])
         try:
             copies = found.results.allocate()
         except torch.OutOfMemoryError:  # the unrecorded run drops the recordings
@@ -149,7 +161,7 @@ class Replays:
             alignments,
             *map(_alignment, map(pick, spec.copied)),
             *map(repr, map(pick, spec.numbers)),
-            *(repr(args[place].item()) for place in spec.on_host),
+            *[repr(args[place].item()) for place in spec.on_host],
             torch.is_inference_mode_enabled(),
             self.user_code and self.user_code.version(),
         )

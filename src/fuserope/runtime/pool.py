@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from fuserope.compat.cuda_graphs import stream_handle
+
 MAX_SHARE = 1 / 4
 """Of the memory that no tensor uses. Code outside our calls cannot make the pool give way."""
 
@@ -32,8 +34,8 @@ class Pool:
         self.handle, self.bytes = torch.cuda.graph_pool_handle(), 0
 
     def take_turn(self) -> None:
-        if (stream := torch.cuda.current_stream()) != self.latest:
-            stream.wait_stream(self.latest)
+        if stream_handle(self.device) != self.latest.cuda_stream:
+            (stream := torch.cuda.current_stream()).wait_stream(self.latest)
             self.latest = stream
 
     def is_too_large(self) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuserope.compat.cuda_graphs import unowned
+from fuserope.compat.cuda_graphs import copier, unowned
+from fuserope.compat.dispatch import allocator
 from fuserope.compat.tracing import storage_key
 
 _Maker = Callable[[Sequence[Any], list[Tensor]], Any]
@@ -19,24 +20,33 @@ _Maker = Callable[[Sequence[Any], list[Tensor]], Any]
 class Results:
     """Made from what the recorded run has taken and returned. It keeps none of that alive."""
 
-    def __init__(self, args: Sequence[Any], returned: Sequence[Any]) -> None:
+    def __init__(
+        self, args: Sequence[Any], returned: Sequence[Any], counters: Sequence[tuple[int, int, int]]
+    ) -> None:
         self.kind: Any = type(returned)
+        self.counters = counters
         self.sources: dict[int, Tensor] = {}
         """The recording's memory that the results show, by storage."""
         distinct = {id(value): value for value in returned}
         self.order = [list(distinct).index(id(value)) for value in returned]
         users = Counter(storage_key(x) for x in distinct.values() if isinstance(x, Tensor))
         self.makers = [self._maker(value, args, users) for value in distinct.values()]
+        self.layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in self.sources.values()]
+        self.copiers = [(copier(x), x) for x in self.sources.values()]
+        self.empty = allocator(self.copiers[0][1].device) if self.copiers else None
 
     def allocate(self) -> list[Tensor]:
         """Before the replay, so that a lack of memory shows while nothing is written yet."""
-        return [x.new_empty_strided(x.shape, x.stride()) for x in self.sources.values()]
+        return [self.empty(*layout) for layout in self.layouts] if self.empty else []
 
     def __call__(self, args: Sequence[Any], copies: list[Tensor]) -> Any:
-        for copy, source in zip(copies, self.sources.values()):
-            copy.copy_(source)
+        for target, (copy, source) in zip(copies, self.copiers):
+            copy(target, source)
         values = [make(args, copies) for make in self.makers]
-        return self.kind(values[place] for place in self.order)
+        results = [values[place] for place in self.order]
+        for place, position, step in self.counters:
+            results[place] = args[position] + step
+        return self.kind(results)
 
     def _maker(self, value: Any, args: Sequence[Any], users: Counter[int]) -> _Maker:
         if isinstance(value, (int, float, torch.Size, type(None))):

@@ -31,6 +31,8 @@ class CudaGraphSpec:
     """The plain tensors of subclasses, by argument and attribute. Their positions come last."""
     user_code: tuple[str, ...] = ()
     """The nodes that run a custom op or a subclass."""
+    counters: tuple[tuple[int, int, int], ...] = ()
+    """A result, an integer that no kernel depends on, and what the result adds to that."""
 
 
 @dataclass(frozen=True)

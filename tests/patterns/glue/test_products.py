@@ -204,7 +204,7 @@ def test_short_and_long_prompts_share_a_graph(kernel_device):
 @pytest.mark.parametrize("arch", [80, 90, 100])
 def test_only_a_prefetch_comes_before_the_wait(arch, monkeypatch):
     monkeypatch.setattr(rules, "runs_kernels", lambda device: True)
-    plan = cuda_plan(gated, *inputs("cpu", (1, 1), 1024, 3072), pattern=Glue)
+    plan = cuda_plan(dequantised, *quantised_inputs("cpu", (1, 1), 1024, 3072), pattern=Glue)
     (program,) = programs(plan, target := Target("cuda", arch))
     before, wait, _ = kernel_of(program).compile(target).asm["ptx"].partition("griddepcontrol.wait")
     assert bool(wait) == ("prefetch.L2" in before) == (arch >= 90)
@@ -217,8 +217,8 @@ def test_neither_a_mask_nor_a_bias_changes_the_order_of_a_short_sum(monkeypatch)
 
     monkeypatch.setattr(rules, "runs_kernels", lambda device: True)
     x, _, w, _, bias = inputs("cpu", (2, 1), 128, 64)
-    (program,) = programs(cuda_plan(masked, x, x > 0, w, bias, pattern=Glue), Target("cuda", 90))
-    compiled = kernel_of(program).compile(Target("cuda", 90))
+    (program,) = programs(cuda_plan(masked, x, x > 0, w, bias, pattern=Glue), Target("cuda", 80))
+    compiled = kernel_of(program).compile(Target("cuda", 80))
     assert keeps_the_order_of_its_dots(compiled) and "arith.addf" in compiled.asm["ttgir"]
 
 

@@ -132,9 +132,10 @@ def _efficient_tile(scores, values, largest, total, result, apart: tl.constexpr,
     sums = _added_upwards(tl.zeros([height * warps, 4], tl.float32), _by_thread(weights, warps))
     total = _added_upwards(total * decay, tl.reshape(_near_sum(sums), [height, 1, warps]))
     if apart:
-        factor = tl.where(is_last, _inverse(total), 1.0)
+        factor = _inverse(total)
         product = _dot_by_eights(weights, values, tl.zeros_like(result))
-        result = aten.fma(factor, product, factor * decay * result)
+        last = aten.fma(factor, product, factor * decay * result)
+        result = tl.where(is_last, last, aten.fma(decay, result, product))
     else:
         result = _dot_by_eights(weights, values, result * decay)
     return largest, total, result
@@ -152,15 +153,15 @@ def decode_attention(
     library: tl.constexpr, tile: tl.constexpr,
     heads: tl.constexpr, group: tl.constexpr, rows: tl.constexpr, channels: tl.constexpr,
     height: tl.constexpr, mask_height: tl.constexpr, width: tl.constexpr, columns: tl.constexpr,
-    stages: tl.constexpr, waits: tl.constexpr,
+    stages: tl.constexpr, waits: tl.constexpr, ahead: tl.constexpr,
 ):  # fmt: skip
     """A program gives `columns` channels of one head, or of one of its `splits`.
 
     `height` and `width` are powers of two. A load takes `width` channels of Q or K. The arguments
-    after `length` are FlashAttention's, which takes no mask.
+    after `length` are FlashAttention's, which takes no mask. Before its wait for the kernel ahead,
+    it reads the mask, and asks for up to `ahead` visible keys and values to be in the L2 cache.
     """
     if waits:
-        tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     blocks: tl.constexpr = (channels + columns - 1) // columns
     program, length = tl.program_id(0), tl.cast(length, tl.int32)
@@ -172,9 +173,9 @@ def decode_attention(
     row, channel = tl.arange(0, height)[:, None], tl.arange(0, width)[None, :]
     column = program % blocks * columns + tl.arange(0, columns)[None, :]
     q += batch * q_batch_stride + head * q_head_stride + row * q_row_stride + channel
-    k += batch * k_batch_stride + head // group * k_head_stride + channel
-    v += batch * v_batch_stride + head // group * v_head_stride + column
-    query, first, end = tl.load(q, (row < rows) & (channel < channels), 0.0), length * 0, length
+    k += batch * k_batch_stride + head // group * k_head_stride
+    v += batch * v_batch_stride + head // group * v_head_stride
+    first, end = length * 0, length
     if mask is not None:
         mask_row = tl.arange(0, mask_height)[:, None]
         mask += batch * mask_batch_stride + head * mask_head_stride + mask_row * mask_row_stride
@@ -182,6 +183,15 @@ def decode_attention(
     if splits is not None:
         share = tl.cdiv(tl.cdiv(length, tile), splits) * tile
         first, end = split * share, tl.minimum(split * share + share, length)
+    if waits:
+        if ahead:
+            count = tl.minimum(end - first, ahead)
+            begin = first + count * (program % blocks) // blocks
+            count = first + count * (program % blocks + 1) // blocks - begin
+            aten.prefetch(k + begin * k_row_stride, (k_row_stride == channels) * count * channels)
+            aten.prefetch(v + begin * v_row_stride, (v_row_stride == channels) * count * channels)
+        tl.extra.cuda.gdc_wait()
+    k, v, query = k + channel, v + column, tl.load(q, (row < rows) & (channel < channels), 0.0)
 
     apart: tl.constexpr = library == "efficient" and channels > tile
     largest = tl.full([height, 1], float("-inf"), tl.float32)
@@ -196,14 +206,14 @@ def decode_attention(
         else:
             start = step if direct else first + step
         place, key = start + tl.arange(0, tile)[:, None], start + tl.arange(0, tile)[None, :]
-        keys = tl.load(k + place * k_row_stride, (place < length) & (channel < channels), 0.0)
-        values = tl.load(v + place * v_row_stride, (place < length) & (column < channels), 0.0)
+        keys = tl.load(k + place * k_row_stride, (place < end) & (channel < channels), 0.0)
+        values = tl.load(v + place * v_row_stride, (place < end) & (column < channels), 0.0)
         if library == "efficient":
             scores = _dot_by_eights(query, tl.trans(keys), tl.zeros([height, tile], tl.float32))
             for skip in tl.static_range(width, channels, width):
                 inside = skip + channel < channels
                 piece = tl.load(q + skip, (row < rows) & inside, 0.0)
-                keys = tl.load(k + place * k_row_stride + skip, (place < length) & inside, 0.0)
+                keys = tl.load(k + place * k_row_stride + skip, (place < end) & inside, 0.0)
                 scores = _dot_by_eights(piece, tl.trans(keys), scores)
         else:
             scores = aten.dot(query, tl.trans(keys), tl.zeros([height, tile], tl.float32))

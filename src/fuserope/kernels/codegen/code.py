@@ -27,6 +27,10 @@ class Program:
     programs: str
     warps: int
     int64_offsets: bool
+    shared: int = 0
+    """The bytes of shared memory that it uses beyond what Triton knows of."""
+    early: frozenset[int] = frozenset()
+    """The buffers that it reads before its wait for the kernel ahead."""
 
 
 class Code:
@@ -39,6 +43,7 @@ class Code:
         self.numbers: set[int] = set()
         self.sizes: dict[str, str] = {}
         """Host code for each size parameter, and the parameter's name."""
+        self.shared, self.early = 0, set[int]()
         self._depth = 1
         self._counts: Counter[str] = Counter()
 

@@ -145,3 +145,15 @@ def flushing_product(a, b):
         text: tl.constexpr = "mul.rn.ftz.f32 $0, $1, $2;"
         result = tl.inline_asm_elementwise(text, "=r,r,r", [a, b], a.dtype, True, 1)
     return result
+
+
+@triton.jit
+def prefetch(pointer, count):
+    """One thread asks for `count` elements to be in the L2 cache, if they are aligned vectors."""
+    size = tl.cast(count, tl.int32) * (pointer.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+    tl.inline_asm_elementwise(
+        """{ .reg .pred p; .reg .b32 t, u; cvt.u32.u64 t, $1; and.b32 t, t, 15; mov.u32 u, %tid.x;
+        or.b32 t, t, u; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }""",
+        "=&r,l,r", [pointer, size], tl.int32, False, 1,
+    )  # fmt: skip

@@ -84,10 +84,10 @@ class TritonArithmetic:
 
     def cast(self, x: str, source: torch.dtype, target: torch.dtype) -> str:
         if self.interpreted and source == torch.bfloat16:
-            x = self._use(Helper("from_bf16({})", _FROM_BF16), x)
+            x = self.use(Helper("from_bf16({})", _FROM_BF16), x)
             return x if target == torch.float32 else f"{x}.to({type_name(target)})"
         if self.interpreted and target == torch.bfloat16:
-            return self._use(Helper("to_bf16({})", _TO_BF16), x)
+            return self.use(Helper("to_bf16({})", _TO_BF16), x)
         text = f"{x if x.isidentifier() else f'({x})'}.to({type_name(target)})"
         if not source.is_floating_point and source.itemsize >= target.itemsize >= 4:
             # Triton merges an integer's conversion with a narrowing that follows, and so drops a
@@ -102,7 +102,7 @@ class TritonArithmetic:
             return self.cast(x, source, target)
         name = f"to_{TYPE_NAMES[target]}"
         code = _ROUND.format(name=name, kind=_KINDS[target], dtype=type_name(target))
-        return self._use(Helper(name + "({})", code), x)
+        return self.use(Helper(name + "({})", code), x)
 
     def operation(self, op: str, args: list[str], dtype: torch.dtype) -> str:
         if dtype.itemsize != 2 or op == "select":
@@ -110,7 +110,7 @@ class TritonArithmetic:
         if op in ("add", "sub", "mul") and self._packs(dtype):
             name, single = f"{op}_{TYPE_NAMES[dtype]}", f"{op}.rn.{_KINDS[dtype]}"
             code = _PACKED.format(name=name, single=single, dtype=type_name(dtype))
-            return self._use(Helper(name + "({}, {})", code), *args)
+            return self.use(Helper(name + "({}, {})", code), *args)
         widened = [self.cast(x, dtype, torch.float32) for x in args]
         return self.rounded(self._from_entry(op, widened, torch.float32), torch.float32, dtype)
 
@@ -130,9 +130,9 @@ class TritonArithmetic:
         entry = PRIMITIVES[op]
         assert isinstance(entry, Arithmetic | Logic)
         text = next(entry.triton[case] for case in self.cases(dtype) if case in entry.triton)
-        return self._use(text, *args)
+        return self.use(text, *args)
 
-    def _use(self, text: str | Helper, *args: str) -> str:
+    def use(self, text: str | Helper, *args: str) -> str:
         """Fill `args` into `text`, and note the definition that it needs."""
         if isinstance(text, Helper):
             self._helpers[text.definition] = None

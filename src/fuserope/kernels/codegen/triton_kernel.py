@@ -11,6 +11,7 @@ from fuserope.ir.sizes import Hints, Size, span
 from fuserope.kernels.codegen.code import Code, Program
 from fuserope.kernels.codegen.triton_matrices import MatrixPrinter
 from fuserope.kernels.codegen.triton_products import ProductPrinter
+from fuserope.kernels.codegen.triton_rings import RingPrinter, reserve_rings
 from fuserope.kernels.codegen.triton_section import SectionPrinter
 from fuserope.kernels.codegen.triton_walks import WalkPrinter
 from fuserope.kernels.schedule import tiling
@@ -19,6 +20,8 @@ from fuserope.kernels.target import Target
 
 # Leaves room for the padding of the last tile.
 _INT32_LIMIT = 2**31 - 2**22
+_FEW_WARPS = 2**11
+"""Such a kernel takes less time than the start of the next, which need not wait for its turn."""
 
 
 def emit(
@@ -33,8 +36,12 @@ def emit(
     printer = kind(layouts, hints, target, int64_offsets)
     code = printer.code
     code.line("program = tl.program_id(0)" + (".to(tl.int64)" if int64_offsets else ""))
+    reserve_rings(printer, sections)
     if not any(section.dots for section in sections):
-        printer.wait()
+        tiles = (hints.of(tiling.covered(*x)) / x[1] for x in zip(sections, heights))
+        if few := sum(tiles) * warps <= _FEW_WARPS:
+            printer.start_next()
+        printer.wait(sections if few else ())
     if shares := tiling.round_shares(sections, heights):
         grid = _in_rounds(printer, sections, heights, shares)
     else:
@@ -46,8 +53,9 @@ def emit(
     head = f"@triton.jit\ndef {name}({', '.join(parameters)}):"
     source = f"{printer.arithmetic.preamble}\n\n{head}\n{body}\n"
     typed = tuple((slot, layouts[slot].dtype) for slot in buffers)
+    arguments = typed, tuple(numbers), tuple(code.sizes)
     return Program(
-        name, source, typed, tuple(numbers), tuple(code.sizes), grid, warps, int64_offsets
+        name, source, *arguments, grid, warps, int64_offsets, code.shared, frozenset(code.early)
     )
 
 
@@ -64,8 +72,10 @@ def _one_after_another(
         end = total if total.isdigit() or number == len(sections) - 1 else code.host_value(total)
         with _branch(code, f"program < {end}", number, len(sections)):
             if not section.dots and any(other.dots for other in sections):
-                printer.wait(early=True)
-            walker = ProductPrinter if section.dots else WalkPrinter
+                printer.wait([section], then_start=True)
+            walker = (
+                RingPrinter if section.rings else ProductPrinter if section.dots else WalkPrinter
+            )
             own = walker(printer) if section.tile else printer
             own.section(section, height, "program" if start == "0" else f"(program - {start})")
         start = end

@@ -44,7 +44,7 @@ class ProductPrinter(WalkPrinter):
                 self.memory.firsts[dot.attrs.columns] = first
             if dot.attrs.prefetched and self.arithmetic.target.launches_early:
                 self._prefetch(dot, WARP * section.tile.warps)
-        self.wait(early=True)
+        self.wait([section], then_start=True)
 
     def _prefetch(self, dot: Expr, threads: int) -> None:
         """Each thread asks for one part of a row, if those are whole, aligned vectors."""

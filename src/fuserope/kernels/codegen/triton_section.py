@@ -8,6 +8,7 @@ from fuserope.ir import sizes
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Var
 from fuserope.ir.plan import Layout
+from fuserope.ir.primitives.entry import Helper
 from fuserope.ir.sizes import Hints, product
 from fuserope.ir.values import toposort
 from fuserope.kernels.codegen.code import Code
@@ -18,6 +19,22 @@ from fuserope.kernels.schedule.lanes import lanes_of
 from fuserope.kernels.schedule.sections import Assignment, Section
 from fuserope.kernels.schedule.threads import LANE_OPS
 from fuserope.kernels.target import Target
+
+_MAX_PREFETCH = 2**15
+_PREFETCH = Helper(
+    "prefetch({}, {})",
+    '''
+@triton.jit
+def prefetch(pointer, size):
+    """By the first thread of every 64th program, if the address is aligned."""
+    tl.inline_asm_elementwise(
+        """{ .reg .pred p; .reg .b32 t, u; cvt.u32.u64 t, $1; and.b32 t, t, 15; mov.u32 u, %tid.x;
+        or.b32 t, t, u; or.b32 t, t, $3; setp.eq.u32 p, t, 0; mov.u32 $0, 0;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=&r,l,r,r", [pointer, size, tl.program_id(0) % 64], tl.int32, False, 1
+    )
+''',
+)
 
 
 def lane_width(term: Expr) -> int:
@@ -61,14 +78,27 @@ class SectionPrinter:
         self._body(section)
         self.memory.assert_indices()
 
-    def wait(self, early: bool = False) -> None:
-        """For the kernel before; see `early_launches`. With `early`, the next may then start."""
+    def wait(self, prefetched: Sequence[Section], then_start: bool = False) -> None:
+        """For the kernel ahead; see `early_launches`.
+
+        The vectors of some sections, such as a norm's weight, are first asked into the L2 cache.
+        That sees every write, so it needs no wait.
+        """
+        if not self.arithmetic.target.launches_early:
+            return
+        slots = {x.attrs.slot for section in prefetched for x in section.terms if x.op == "load"}
+        for slot, layout in ((slot, self.memory.layouts[slot]) for slot in sorted(slots)):
+            size = sizes.span(layout.shape, layout.strides) * layout.dtype.itemsize
+            if len(layout.shape) == 1 and isinstance(size, int) and 16 <= size <= _MAX_PREFETCH:
+                operands = self.code.buffer(slot), str(size // 16 * 16)
+                self.code.line(self.arithmetic.use(_PREFETCH, *operands))
+        self.code.line("tl.extra.cuda.gdc_wait()  # for the kernel before; see `early_launches`")
+        if then_start:
+            self.start_next()
+
+    def start_next(self) -> None:
         if self.arithmetic.target.launches_early:
-            self.code.line(
-                "tl.extra.cuda.gdc_wait()  # for the kernel before; see `early_launches`"
-            )
-            if early:
-                self.code.line("tl.extra.cuda.gdc_launch_dependents()")
+            self.code.line("tl.extra.cuda.gdc_launch_dependents()")
 
     def _body(self, section: Section) -> None:
         # All loads come first: the compiler cannot move one above a store that might alias it.

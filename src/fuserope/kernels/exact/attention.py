@@ -36,6 +36,8 @@ def checked(
         return theirs, "its operands broadcast, or have two head sizes"
     library = attention_library(q, k, v, mask)
     name = LIBRARIES.get(library, f"the {library} backend")
+    if library == "cudnn" and q.shape[2] == 1:
+        return theirs, "for one query row, cuDNN adds in an order that can change between runs"
     if q.itemsize != 2 or not (order := order_on_device(library, q, k)):
         return theirs, f"the order of {name} is not known for this dtype, GPU and number of queries"
     strides = theirs(q, k, v, mask).stride()

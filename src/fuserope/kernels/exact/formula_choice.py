@@ -10,7 +10,7 @@ import torch
 from fuserope.ir.plan import Plan
 from fuserope.ir.primitives import formulas
 from fuserope.ir.sizes import Hints
-from fuserope.ir.values import Unsupported, Value, viewed
+from fuserope.ir.values import Unsupported, Value, toposort, viewed
 from fuserope.kernels.exact.cpu_formulas import reads_other_dtypes
 from fuserope.kernels.exact.probes import Probe, candidates
 from fuserope.kernels.lower import BY_ATEN, Lowered, lower
@@ -57,8 +57,12 @@ def regime(plan: Plan, hints: Hints, device: torch.device) -> Hashable:
 
 
 def _sums_misaligned_rows(value: Value, misaligned: Set[int]) -> bool:
-    """Whether it reduces a misaligned input, which ATen or cuBLAS adds in another order."""
-    slots = {x.attrs.slot for x in map(viewed, value.args) if x.op == "input"}
+    """Whether it reduces a misaligned input, which ATen or cuBLAS adds in another order.
+
+    A product's kernel copies whole vectors, also of an input that eager would have copied first.
+    """
+    read = toposort(value.args) if value.op in formulas.PRODUCTS else map(viewed, value.args)
+    slots = {x.attrs.slot for x in read if x.op == "input"}
     sums = value.op in (*formulas.REDUCTIONS, *formulas.PRODUCTS)
     return sums and not slots.isdisjoint(misaligned)
 

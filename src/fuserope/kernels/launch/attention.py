@@ -19,6 +19,8 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 MAX_QUERIES = 16
 _PROGRAMS = 128
 """With fewer, a head's channels are shared out, though each program then reads all keys."""
+_PREFETCHED = 2**23
+"""The most elements of the cache that a launch asks into the L2 cache."""
 
 
 def requests_for(
@@ -53,13 +55,14 @@ def requests_for(
     constants |= {"height": height, "mask_height": height if strides[-2] else 1}
     constants["group"] = heads // k.shape[1]
     constants["stages"] = _stages(order, channels + -channels % width + columns, programs, target)
+    constants["ahead"] = _PREFETCHED // (2 * batch * k.shape[1] * channels * order.splits)
     numbers = [scale, converted_number(masked_score, q.dtype), length]
     if order.library == "flash":  # it multiplies in float64
         numbers.append(converted_number(scale, torch.float32) * math.log2(math.e))
     splits = (order.splits, *_scratch(order, q)) if order.splits > 1 else ()
     arguments = q, k, v, out, mask, *strides, *numbers, *splits
     constants = dict.fromkeys(decode_attention.arg_names[len(arguments) :]) | constants
-    first = LaunchRequest(decode_attention, programs, arguments, constants, 4)
+    first = LaunchRequest(decode_attention, programs, arguments, constants, 4, frozenset({"mask"}))
     if not splits:
         return [first]
     combined, constants = (out, *out.stride()[:3], *splits), {"lanes": combining_lanes(channels)}

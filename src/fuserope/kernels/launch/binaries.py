@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from fuserope.compat.launcher import static_launcher
+from fuserope.compat.launcher import static_launcher, with_more_shared_memory
 from fuserope.kernels.launch import worker
 from fuserope.kernels.target import Target, interpreting
 
@@ -42,11 +42,16 @@ class Kernel:
     warps: int
     constants: Mapping[str, Any] = field(default_factory=dict)
     """Arguments that are compiled in. A launch omits those that follow all of `signature`."""
+    shared: int = 0
+    """The bytes of shared memory that its inline assembly uses, after Triton's own."""
+    early: frozenset[str] = frozenset()
+    """The pointers that it reads before its wait for the kernel ahead."""
 
     def compile(self, target: Target) -> Any:
         """Compile for `target`, which needs no GPU."""
         settings = self.signature, self.aligned, self.constants, self.warps
-        return worker.build(self.function, *settings, target.backend, target.arch)
+        compiled = worker.build(self.function, *settings, target.backend, target.arch)
+        return with_more_shared_memory(compiled, self.shared) if self.shared else compiled
 
     def load(self, device: torch.device) -> Launch:
         """Make the kernel ready to run. A launch needs `device` current, and takes its stream.
@@ -89,7 +94,8 @@ class Kernel:
             given = {**self.constants, **dict(zip((names[position] for position in passed), args))}
             _loaded(compiled, device)[programs, 1, 1](*map(given.get, names))
 
-        launch = static_launcher(compiled, types, device, by_triton)
+        early = [n for n, position in enumerate(passed) if names[position] in self.early]
+        launch = static_launcher(compiled, types, device, by_triton, early)
         if launch is None:
             kept, constants = _loaded(compiled, device), self._trailing().values()
             return lambda programs, *args: kept[programs, 1, 1](*args, *constants)

@@ -142,7 +142,9 @@ def signature_of(
 
 def kernel_of(program: Program, misaligned: Set[int] = frozenset()) -> Kernel:
     function = function_from_source(program.source, program.name)
-    return Kernel(function, *signature_of(program, misaligned), program.warps)
+    early = frozenset(f"buffer{slot}" for slot in program.early)
+    signature = signature_of(program, misaligned)
+    return Kernel(function, *signature, program.warps, shared=program.shared, early=early)
 
 
 def _load(program: Program, device: torch.device, misaligned: Set[int]) -> Launch:

@@ -33,6 +33,8 @@ class LaunchRequest(NamedTuple):
     """Absent tensors and unit strides are compiled in. The last argument must be neither."""
     constants: Mapping[str, Any]
     warps: int
+    early: frozenset[str] = frozenset()
+    """See `Kernel`."""
 
     def kernel(self) -> Kernel:
         named = zip(self.function.arg_names, self.arguments)
@@ -40,12 +42,13 @@ class LaunchRequest(NamedTuple):
         signature = {name: kind for name, (kind, _) in traits.items() if isinstance(kind, str)}
         fixed = {name: kind for name, (kind, _) in traits.items() if name not in signature}
         aligned = frozenset(name for name in signature if traits[name][1])
-        return Kernel(self.function, signature, aligned, self.warps, fixed | dict(self.constants))
+        constants = fixed | dict(self.constants)
+        return Kernel(self.function, signature, aligned, self.warps, constants, early=self.early)
 
 
 def load(request: LaunchRequest) -> Launch:
     """The kernel for `request`, and for any other with the same types and alignment."""
-    function, programs, arguments, constants, warps = request
+    function, programs, arguments, constants, warps, _ = request
     if programs > MAX_PROGRAMS:
         raise ValueError(f"the batch needs {programs} programs, and one launch has {MAX_PROGRAMS}")
     device: torch.device = arguments[0].device

@@ -43,6 +43,8 @@ def build(
     hints = {(names.index(name),): [["tt.divisibility", 16]] for name in sorted(aligned)}
     options = {"num_warps": warps, "enable_fp_fusion": False}
     options |= {"debug": "tl.device_assert" in function.src, "sanitize_overflow": False}
+    if "ring_memory(" in function.src:  # or ptxas saves registers for programs that cannot fit
+        options["maxnreg"] = 168
     options["enable_reflect_ftz"] = False  # or libdevice flushes denormals, which ATen keeps
     gpu = GPUTarget(backend, arch, 64 if str(arch).startswith("gfx9") else 32)
     return triton.compile(ASTSource(function, types, dict(constants), hints), gpu, options)

@@ -30,7 +30,7 @@ def attention_order(
     (batch, heads, rows, channels), (_, key_heads, length, _) = q, k
     if library not in LIBRARIES or arch < 80:
         return None
-    if library == "cudnn":  # it has another kernel for a single row
+    if library == "cudnn":  # its warps add their sums for a single row in the order they arrive
         return AttentionOrder(library, 128) if rows > 1 else None
     if library == "efficient":
         return AttentionOrder(library, 64 if channels <= 64 else 128)

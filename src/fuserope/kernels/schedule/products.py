@@ -2,6 +2,7 @@
 
 A program holds all rows and a few columns of the result. It computes the left factor itself, one
 tile at a time, while it streams its part of the weight. All slices share one loop.
+From Hopper on, plain weights go through `rings` instead.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import torch
 from fuserope.ir import expr
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Index
-from fuserope.ir.sizes import Hints, Size, ceil_divide, product
+from fuserope.ir.sizes import Hints, Size, ceil_divide, next_power_of_two, product
 from fuserope.ir.values import Unsupported, Value, is_product, row_length
 from fuserope.kernels.schedule.loops import WalkEvaluator, padded, position
 from fuserope.kernels.schedule.tiles import TileShape
@@ -43,19 +44,21 @@ class Dot(NamedTuple):
 
 def product_tile(products: Sequence[Value], launch: Sequence[Value], hints: Hints) -> TileShape:
     """For the `products` of one section, among those of its `launch`."""
-    rows, height = products[0].shape[0], 1
-    while not any(map(_is_batched, products)) and hints.less(height, rows):
-        height *= 2
-    chains, streams = (
-        sum(x.attrs.order.count for x in products),
-        _weights(launch, hints) > PREFETCHED,
-    )
+    height, chains = height_of(products, hints), sum(x.attrs.order.count for x in products)
+    streams = weight_count(launch, hints) > PREFETCHED
     width, looped, stages = 16, 256, 3 if streams or height >= 8 else 5
-    if streams and chains <= 2 and hints.of(sum(map(_columns, launch))) >= _MANY_COLUMNS:
+    if streams and chains <= 2 and hints.of(sum(map(column_count, launch))) >= _MANY_COLUMNS:
         width, looped, stages = 32, 128, 4
     while looped > 32 and 2 * chains * (stages - 1) * (width + height) * looped > _SHARED_BYTES:
         looped, stages = (looped, stages - 1) if stages > 3 else (looped // 2, stages)
     return TileShape(height, width, 2, looped, stages)
+
+
+def height_of(products: Sequence[Value], hints: Hints) -> int:
+    rows, height = products[0].shape[0], 1
+    while not any(map(_is_batched, products)) and hints.less(height, rows):
+        height *= 2
+    return height
 
 
 def _is_batched(value: Value) -> bool:
@@ -63,16 +66,16 @@ def _is_batched(value: Value) -> bool:
     return value.args[0].args[1].op != "expand"
 
 
-def _columns(value: Value) -> Size:
+def column_count(value: Value) -> Size:
     return value.shape[1] * (value.shape[0] if _is_batched(value) else 1)
 
 
-def _weights(products: Sequence[Value], hints: Hints) -> int:
-    return hints.of(sum(_columns(x) * row_length(x) for x in products))
+def weight_count(products: Sequence[Value], hints: Hints) -> int:
+    return hints.of(sum(column_count(x) * row_length(x) for x in products))
 
 
 class ProductEvaluator(WalkEvaluator):
-    """`columns` is the walk along the columns of the result."""
+    """`columns` is the walk along the result's. Unless `tile` loops, a slice is one tile."""
 
     def __init__(
         self, hints: Hints, device: str, tile: TileShape, columns: Walk, launch: Sequence[Value]
@@ -80,7 +83,7 @@ class ProductEvaluator(WalkEvaluator):
         rows = TileShape(tile.height, _RESIDENT // tile.height, tile.warps)
         super().__init__(hints, device, partial(rows.width_for, hints))
         self.tile, self.columns = tile, columns
-        self.prefetched = _weights(launch, hints) <= PREFETCHED
+        self.prefetched = weight_count(launch, hints) <= PREFETCHED
 
     def reduction(self, value: Value, at: Index) -> Expr:
         if not is_product(value):
@@ -92,9 +95,10 @@ class ProductEvaluator(WalkEvaluator):
         row = row.renamed(dict(zip(self.columns.vars, columns.vars)))
         place = position(sum(map(Affine.of, at[0].vars | at[1].vars), Affine()))
         bounds = order.bounds(product(extents)) if order.count > 1 else [(0, product(extents))]
-        turns, sums = ceil_divide(bounds[0][1], self.tile.looped), []
+        tile = self.tile.looped or _whole(bounds[0][1])
+        turns, sums = ceil_divide(bounds[0][1], tile), []
         for start, stop in bounds:
-            walk = Walk(ALONG, extents, self.tile.looped, turns, start, stop)
+            walk = Walk(ALONG, extents, tile, turns, start, stop)
             index = row.renamed(dict(zip(row.vars, walk.vars))).index
             factors = (self._factor(x, index, walk, order.dtype) for x in value.args[0].args)
             about, binds = Dot(walk, columns, self.prefetched), (*walk.vars, *columns.vars)
@@ -106,3 +110,9 @@ class ProductEvaluator(WalkEvaluator):
         term = expr.cast(self.element(value, at), dtype)
         plain = term.op == "load" and not term.vars.isdisjoint(walk.vars)
         return term if plain else padded(walk, term, expr.number(0, dtype))
+
+
+def _whole(length: Size) -> int:
+    if not isinstance(length, int):
+        raise Unsupported("the length of its sum is dynamic")
+    return max(next_power_of_two(length), 32)

@@ -18,7 +18,7 @@ from fuserope.ir.elements import Evaluator
 from fuserope.ir.expr import Expr
 from fuserope.ir.index import Affine, Index, Split, Var
 from fuserope.ir.plan import Layout, Write
-from fuserope.ir.sizes import Hints, Shape, Size, ceil_divide, product
+from fuserope.ir.sizes import Hints, Shape, Size, ceil_divide, next_power_of_two, product
 from fuserope.ir.structure import Structure
 from fuserope.ir.values import Unsupported, Value, is_product, toposort
 from fuserope.kernels.schedule.cascades import LoopEvaluator
@@ -34,6 +34,7 @@ from fuserope.kernels.schedule.pieces import (
     walking_order,
 )
 from fuserope.kernels.schedule.products import ProductEvaluator, product_tile
+from fuserope.kernels.schedule.rings import Ring, ring_tile, rings_of
 from fuserope.kernels.schedule.statistics import TileEvaluator
 from fuserope.kernels.schedule.steps import (
     MatrixEvaluator,
@@ -51,6 +52,7 @@ from fuserope.kernels.schedule.walks import (
     with_indices,
 )
 from fuserope.kernels.schedule.wide_rows import MAX_LOADS, RowShape, is_wide, row_shape
+from fuserope.kernels.target import Target
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Section:
     grid: tuple[Walk, ...] = ()
     """If its tile lies on walks, those that the programs share out, from the slowest."""
     tile: TileShape | None = None
+    rings: tuple[Ring, ...] = ()
+    """If its products run through these, and not through `tl.dot`."""
 
     @property
     def row_count(self) -> Size:
@@ -93,10 +97,10 @@ def schedule(
     hints: Hints,
     device: str,
     structure: Structure,
-    tiled: bool,
+    target: Target,
 ) -> list[Section]:
-    """Group the stores into sections. Unless `tiled`, lanes become loops of any length."""
-    matrices = structure is Structure.MATRICES
+    """Group the stores into sections. In C++, lanes become loops of any length."""
+    matrices, tiled = structure is Structure.MATRICES, target.backend != "cpp"
     windows = WindowEvaluator(hints, device) if tiled and structure is Structure.WINDOWS else None
     evaluator = windows or Evaluator(hints, device)
     wide = [] if matrices else list(filter(is_wide, toposort(store.value for store in stores)))
@@ -114,7 +118,12 @@ def schedule(
             alone = not (statistic or piece.reduces) and width > MAX_RUN
             groups[extents, statistic, width if alone else 0].append(piece)
     products = list(filter(is_product, toposort(store.value for store in stores)))
-    sections = [_walking_section(group, hints, device, products) for group in walking.values()]
+    sections = [
+        _product_section(group, products, layouts, hints, device, target)
+        if group[0].axes and group[0].axes.products
+        else _walking_section(group, hints, device)
+        for group in walking.values()
+    ]
     for (extents, statistic, _), group in groups.items():
         sums = [piece for piece in group if piece.reduces]
         if matrices and sums and sums[0].rows and isinstance(sums[0].rows[-1].extent, int):
@@ -162,18 +171,39 @@ def _walking_key(piece: Piece, axes: Axes) -> Hashable:
     return piece.reduces, axes.square, axes.products, *extents
 
 
+def _product_section(
+    group: list[Piece],
+    launch: Sequence[Value],
+    layouts: Sequence[Layout],
+    hints: Hints,
+    device: str,
+    target: Target,
+) -> Section:
+    """`launch` has the products of all sections."""
+    own = [x for x in launch if group[0].axes and x in group[0].axes.products]
+    if target.launches_early:
+        with suppress(Unsupported):
+            tile = ring_tile(own, launch, hints)
+            section = _walking_section(group, hints, device, tile, launch)
+            rings = rings_of(section.dots, tile, own, launch, layouts, hints, target.shared_memory)
+            warps = max(next_power_of_two(sum(len(ring.chains) for ring in rings)), tile.warps)
+            return replace(section, rings=rings, tile=tile._replace(warps=warps))
+    return _walking_section(group, hints, device, product_tile(own, launch, hints), launch)
+
+
 def _walking_section(
-    group: list[Piece], hints: Hints, device: str, products: Sequence[Value] = ()
+    group: list[Piece],
+    hints: Hints,
+    device: str,
+    tile: TileShape | None = None,
+    products: Sequence[Value] = (),
 ) -> Section:
     """`products` are those of the whole launch."""
     first = group[0].axes
     assert first
     reduces = any(piece.reduces for piece in group) and not first.products
     values = toposort(piece.store.value for piece in group) if reduces else ()
-    if first.products:
-        tile = product_tile([x for x in products if x in first.products], products, hints)
-    else:
-        tile = tile_shape(first, [x for x in values if x.op == "reduce"], hints)
+    tile = tile or tile_shape(first, [x for x in values if x.op == "reduce"], hints)
 
     def walk(role: str, variables: Sequence[Var], size: int) -> Walk:
         extents = tuple(var.extent for var in variables)

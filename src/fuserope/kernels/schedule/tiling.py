@@ -28,6 +28,7 @@ def choose(
     blocks = [_block(section, hints) if section.column else None for section in sections]
     warps, vector = _shape(sections[work.index(max(work))], layouts, hints)
     warps = max((block[1] for block in blocks if block), default=warps)
+    warps = max([warps, *(x.tile.warps for x in sections if x.tile and x.rings)])
 
     def height(section: Section) -> int:
         # One vector per thread keeps every load of the tile in one layout.
