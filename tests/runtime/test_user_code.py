@@ -175,3 +175,12 @@ def test_an_op_that_launches_a_triton_kernel_replays(device):
         return y
 
     assert replays(launched, device)[1] == 4
+
+
+def test_a_lambda_may_use_the_tensors_of_its_call(device):
+    @op
+    def with_grid(x):
+        y = x * 2
+        return y + (lambda: x.numel() + y.numel())()
+
+    assert replays(with_grid, device)[1] == 4

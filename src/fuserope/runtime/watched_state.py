@@ -9,6 +9,7 @@ from __future__ import annotations
 import copyreg
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -99,6 +100,8 @@ class Watch:
         for name, *attributes in (*paths, *((name,) for name in stored)):
             if name not in code.co_freevars:
                 self._follow(frame.f_globals, name, attributes)
+            elif isinstance(variables.get(name), Tensor) and self._is_local(frame, name):
+                continue
             elif isinstance(variables.get(name), CONSTANTS) and code not in self._nested:
                 self._refuse(f"reads `{name}` from a closure")
             else:
@@ -106,6 +109,14 @@ class Watch:
         for given in map(variables.get, code.co_varnames[: code.co_argcount]):
             if isinstance(given, Tensor | type):
                 self._add(given if isinstance(given, type) else type(given))
+
+    def _is_local(self, frame: FrameType, name: str) -> bool:
+        """Whether a watched call, which still runs, has made the cell `name`, as for a grid."""
+        for caller, _ in traceback.walk_stack(frame) if frame.f_code in self._nested else ():
+            if any(frame.f_code is x for x in caller.f_code.co_consts):
+                own = name in caller.f_code.co_cellvars
+                return own and caller.f_locals.get(name) is frame.f_locals[name]
+        return False
 
     def _follow(self, scope: Mapping[str, Any], name: str, attributes: list[str]) -> None:
         self._note((id(scope), name), lambda: [scope.get(name)])
