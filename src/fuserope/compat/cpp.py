@@ -52,7 +52,7 @@ def build(
 
     Raises `OSError` if the compiler fails.
     """
-    function = _library(source)[name]
+    function = library(source)[name]
     function.restype = None
     function.argtypes = [
         ctypes.c_int,
@@ -63,13 +63,13 @@ def build(
     return function
 
 
-def _library(source: str) -> ctypes.CDLL:
+def library(source: str, load: Callable[[str], ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ())
     command = [str(compiler()), *_FLAGS, *instructions, "-x", "c++", "-", "-o"]
     key = hashlib.sha256(repr((platform.machine(), command, source)).encode()).hexdigest()
     if folder := cache_folder():
         with suppress(OSError):
-            return ctypes.CDLL(str(folder / f"{key}.so"))
+            return load(str(folder / f"{key}.so"))
         folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         file = Path(scratch, f"{key}.so")
@@ -83,4 +83,4 @@ def _library(source: str) -> ctypes.CDLL:
             )
         except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
             raise OSError(f"{error} {error.stderr!r:.2000}") from None
-        return ctypes.CDLL(str(file.replace(folder / file.name) if folder else file))
+        return load(str(file.replace(folder / file.name) if folder else file))

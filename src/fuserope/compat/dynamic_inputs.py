@@ -2,7 +2,8 @@
 
 A tensor that a function reads for the first time, such as a cache after the prompt, is dynamic
 where it has a size that has varied. Under `dynamic=True`, sizes that are equal by chance get
-symbols of their own, and a float of a module is a constant until it changes.
+symbols of their own, and a float of a module is a constant until it changes. A size that
+does vary is read without Dynamo's wrapper.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from fuserope.compat.versions import private
 
 auto_dynamic = private("torch._dynamo.pgo.auto_dynamic")
 _symbol_config = private("torch.fx.experimental._config")
+_sources = private("torch._dynamo.source")
 NEEDED = "torch._dynamo.pgo:auto_dynamic", "torch.fx.experimental._config:use_duck_shape"
 
 
@@ -74,7 +76,20 @@ def _wrap_float(original: Any, _: Any, self: Any, value: float) -> Any:
     return result
 
 
+def _load_size(original: Any, _: Any, self: Any, codegen: Any) -> None:
+    """Dynamo's wrapper hides the call from `__torch_function__`, at ten times its host time."""
+    output = codegen.tx.output
+    plain = type(output.input_source_to_var.get(self.base)) is variables.TensorVariable
+    if not plain or self.idx is None or output.torch_function_mode_stack:
+        return original(self, codegen)  # type: ignore[no-any-return]
+    method = _sources.AttrSource(self.base, self.prop.method_name())
+    codegen.add_push_null(lambda: method.reconstruct(codegen))
+    codegen.append_output(codegen.create_load_const(self.idx))
+    codegen.call_function(1, False)
+
+
 HOOKS = {
+    "torch._dynamo.source:TensorPropertySource.reconstruct(self, codegen)": _load_size,
     "torch._dynamo.variables:builder.record_automatic_dynamic(tx, name, e)": _record_sizes,
     "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat(self, value)": _wrap_float,
 }

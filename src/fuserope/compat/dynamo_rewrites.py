@@ -15,8 +15,11 @@ from torch import fx
 from fuserope.compat.hooks import FUNCTION_CALL, PathObserver, break_graph, variables
 from fuserope.compat.tracing import unset_fake_temporarily
 
-CONFIG = {"enable_dynamo_decompositions": False, "use_numpy_random_stream": True}
-"""The first would split `add_`, `addcmul_`, `addcdiv_` and two foreach ops."""
+CONFIG = {
+    "enable_dynamo_decompositions": False,  # of `add_`, `addcmul_`, `addcdiv_` and two foreach ops
+    "use_numpy_random_stream": True,
+    "record_runtime_overhead": False,  # two calls for a range in the profiler
+}
 
 _RANDOM = "Dynamo would freeze this draw of the `random` module, or round it to float32"
 _ARITHMETIC = re.compile("i?(add|sub|mul|truediv|floordiv|mod|pow)")

@@ -3,20 +3,24 @@
 It ignores a hook that is added after compiling, and a `forward` that is replaced on a class. It
 skips a tensor while the dict that holds it is unchanged, and so misses `.half()`, `.to(...)` and
 `.data = ...`. Its own guards for these cost several times as much as the function generated here.
+While none of the dicts of a deep model changes, that function need not walk its modules.
 """
 
 from __future__ import annotations
 
+import operator
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules import module as modules
 
+from fuserope.compat import dict_watcher
 from fuserope.compat.artifacts import is_packaging
+from fuserope.compat.guard_code import FrameFunction, Variables
 from fuserope.compat.tracing import pytree
 from fuserope.compat.value_guards import make_guard
 
@@ -26,30 +30,33 @@ NEEDED = (
     "torch._dynamo.source:LocalSource",
 )
 _ARGUMENT = re.compile(r"L\['\w+'\](\[('\w+'|\d+)\])*")
-_VARIABLE = re.compile(r"___v\d+")
+MIN_WATCHED = 128
+"""With fewer hook tables and weights, walking to them takes no longer."""
 Sizes = Sequence[Sequence[int | None]]
 
 
 def guard_modules(output: Any) -> None:
     """Add the guard to the `OutputGraph` of a frame that has been traced."""
     hooks: dict[str, None] = {}
-    tensors, kinds, zeros, names = {}, set(), [], _Variables(output)
+    tensors, kinds, conditions, names = {}, set(), [], Variables(output)
     has_backward = torch.is_grad_enabled() or _has_history(output.graph)
     for guard in output.guards:
         source, kind = guard.originating_source, guard.create_fn_name()
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.member.endswith("_hooks"):
             if has_backward or "backward" not in source.member:
                 attributes = names.define(f"{names.of(source.base)}.__dict__")
-                hooks[f"{attributes}[{source.member!r}]"] = None
+                hooks[names.define(f"{attributes}[{source.member!r}]")] = None
             kinds.add(type(names.value(source.base)))
         elif kind == "TENSOR_MATCH" and not isinstance(source, torch._dynamo.source.LocalSource):
             tensor = names.value(source)
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
-                tensors[id(tensor)] = source, tensor
+                tensors[id(tensor)] = source
         elif kind in ("CONSTANT_MATCH", "EQUALS_MATCH") and _ARGUMENT.fullmatch(source.name):
             number = names.value(source)  # Dynamo takes -0.0 for 0.0
-            zeros += [f"repr({source.name}) == '{number}'"] * (type(number) is float and not number)
-    conditions = [*(f"not {table}" for table in hooks), *zeros]
+            if type(number) is float and not number:
+                conditions.append(f"repr({source.name}) == '{number}'")
+    if not (tensors or hooks or conditions):
+        return
     scope: dict[str, Any] = {"___count_global_hooks": _count_global_hooks}
     if hooks:
         conditions.append(f"___count_global_hooks() == {_count_global_hooks()}")
@@ -57,80 +64,61 @@ def guard_modules(output: Any) -> None:
         forwards = [(kind, kind.forward) for kind in kinds]
         scope["___same_classes"] = lambda: all(kind.forward is old for kind, old in forwards)
         conditions.append("___same_classes()")
-    if tensors:
-        layouts = [output.input_source_to_sizes_strides[x] for x, _ in tensors.values()]
-        sizes, strides = ([_static(x[key]) for x in layouts] for key in ("size", "stride"))
-        scope["___same_metadata"] = _SameMetadata(sizes, strides)
-        conditions.append(
-            f"___same_metadata({', '.join(names.of(x) for x, _ in tensors.values())})"
-        )
-    if conditions:
-        text = "fuserope expects the same hooks, `forward`s, kinds of weights and signs of zeros"
-        scope = {"___same_modules": _Conditions(names.body(" and ".join(conditions)), scope)}
-        output.guards.add(make_guard(["___same_modules(L, G)"], text, scope))
+    sources = sorted(tensors.values(), key=lambda x: not names.is_held(names.of(x)))
+    layouts = [output.input_source_to_sizes_strides[x] for x in sources]
+    sizes, strides = ([_static(x[key]) for x in layouts] for key in ("size", "stride"))
+    scope["___same_metadata"] = _SameMetadata(sizes, strides)
+
+    def function(tables: Iterable[str], weights: Iterable[str]) -> FrameFunction:
+        metadata = [f"___same_metadata({', '.join(weights)})"] * bool(tensors)
+        parts = [*(f"not {table}" for table in tables), *conditions, *metadata]
+        return FrameFunction(names.body(" and ".join(parts)), scope)
+
+    weights = list(map(names.of, sources))
+    check: Callable[..., bool] = (whole := function(hooks, weights))
+    if sum(map(names.is_held, [*hooks, *weights])) >= MIN_WATCHED and not is_packaging():
+        others = ["*held", *filterfalse(names.is_held, weights)]
+        rest = function(filterfalse(names.is_held, hooks), others)
+        check = _Watched(whole, rest, names, hooks, weights)
+    text = "fuserope expects the same hooks, `forward`s, kinds of weights and signs of zeros"
+    output.guards.add(make_guard(["___same_modules(L, G)"], text, {"___same_modules": check}))
 
 
-class _Variables:
-    """Gives a variable to each of Dynamo's sources, and to each step of the path to it.
+class _Watched:
+    """Does the `whole` check, or only its `rest` while no dict of the modules has changed.
 
-    Dynamo would find those common steps in the text of a guard, in seconds for a deep model.
+    The rest gets those of the `weights` that such dicts hold. Equal models share the guard.
     """
 
-    def __init__(self, output: Any) -> None:
-        self.values = {**_builtins(), "L": output.local_scope, "G": output.global_scope}
-        self.names: dict[str, str] = {}
-        self.code: dict[str, str] = {}
-
-    def of(self, source: Any) -> str:
-        if (code := source.name) not in self.names:
-            base = getattr(source, "base", None)
-            if base is not None and base.name in code:
-                code = code.replace(base.name, self.of(base), 1)
-            self.names[source.name] = self.define(code)
-        return self.names[source.name]
-
-    def define(self, code: str) -> str:
-        if code not in self.names:
-            name = self.names[code] = f"___v{len(self.code)}"
-            self.code[name], self.values[name] = code, eval(code, self.values)
-        return self.names[code]
-
-    def value(self, source: Any) -> Any:
-        return self.values[self.of(source)]
-
-    def body(self, result: str) -> list[str]:
-        """The lines of a function that returns `result`. Only what it uses twice is assigned."""
-        uses = Counter(_VARIABLE.findall(result))
-        for name, code in reversed(self.code.items()):
-            uses.update(_VARIABLE.findall(code) if uses[name] else ())
-
-        def spelled(code: str) -> str:
-            return _VARIABLE.sub(
-                lambda x: x[0] if uses[x[0]] > 1 else spelled(self.code[x[0]]), code
-            )
-
-        shared = [f"{name} = {spelled(code)}" for name, code in self.code.items() if uses[name] > 1]
-        return [*shared, f"return {spelled(result)}"]
-
-
-class _Conditions:
-    """A function of a frame's locals and globals, which an artifact can hold."""
-
-    def __init__(self, body: list[str], scope: dict[str, Any]) -> None:
-        self.parts, names = (body, scope), _builtins() | scope
-        exec("\n    ".join(["def hold(L, G):", *body]), names)
-        self.hold = names["hold"]
-
-    def __reduce__(self) -> Any:
-        return type(self), self.parts
+    def __init__(
+        self,
+        whole: FrameFunction,
+        rest: FrameFunction,
+        names: Variables,
+        hooks: Iterable[str],
+        weights: Iterable[str],
+    ) -> None:
+        tables, held = (list(filter(names.is_held, x)) for x in (hooks, weights))
+        roots, dicts = names.dicts_around([*tables, *held])
+        key = "".join(f"id({root}), " for root in roots)
+        parts = f"[{', '.join(dicts + tables)}], [{', '.join(held)}]"
+        self.key, self.parts = (FrameFunction(names.body(x), {}).hold for x in (key, parts))
+        self.whole, self.rest = whole.hold, rest.hold
+        self.changes, self.weights = -1, dict[Any, Callable[[], tuple[Any, ...]]]()
 
     def __call__(self, *frame: Any) -> bool:
-        return bool(self.hold(*frame))
-
-
-def _builtins() -> dict[str, Any]:
-    """The functions that the name of a source may call."""
-    return dict(torch._dynamo.guards._get_closure_vars())
+        if self.changes != (changes := dict_watcher.changes.value):
+            self.changes, self.weights = changes, {}  # they may change in every call
+        elif borrow := self.weights.get(key := self.key(*frame)):
+            weights = borrow()
+            if dict_watcher.changes.value == changes:
+                return bool(self.rest(*frame, weights))
+        elif dict_watcher.can_watch() and self.whole(*frame):
+            dict_watcher.watch(dicts := self.parts(*frame)[0])
+            again, weights = self.parts(*frame)  # another thread may have been at work
+            if all(map(operator.is_, dicts, again)) and self.whole(*frame):
+                self.weights[key] = dict_watcher.borrowed(weights, changes)
+        return bool(self.whole(*frame))
 
 
 def _has_history(graph: fx.Graph) -> bool:
