@@ -56,6 +56,7 @@ SUITES = {
     "recognition": (recognition.jobs, True),
     "cpu": (regions.cpu_jobs, False),
 }
+CHARTED = "generate", "models", "jobs"
 WITHOUT_GPU = {"recognition", "cpu"}
 
 
@@ -101,7 +102,7 @@ def main():
         print(results.sweep_summary(swept))
     if on_cpu := found["suites"].get("cpu"):
         print(results.cpu_summary(on_cpu))
-    if charted := [r for name in ("models", "jobs") for r in found["suites"].get(name, [])]:
+    if charted := [r for name in CHARTED for r in found["suites"].get(name, [])]:
         results.chart(charted, found["machine"], options.out / "models.png")
     notice(f"wrote {options.out}" + "".join(f"\nfailed: {name}" for name in found["failed"]))
     return bool(found["failed"])

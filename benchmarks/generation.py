@@ -40,6 +40,9 @@ DECODERS = {
 PROMPT, SHORT, LONG, PREFILL = 128, 16, 144, 4096
 """The tokens of a prompt, of a short and a long answer, and of a long prompt."""
 REQUESTS = 200
+MAX_KEYS = 256
+"""cuDNN's attention repeats its bits for one query row if there are so few keys, grouped heads and
+few sequences. For other jobs it is turned off."""
 CONTENDERS = "eager", "inductor", "fuserope"
 SAMPLING = dict(do_sample=True, temperature=0.7, top_p=0.9)
 
@@ -128,19 +131,19 @@ class Server:
             *request, **settings, output_logits=True, return_dict_in_generate=True
         ).logits
 
-    def host_us(self, *request):
-        """The host's median time in a step that transformers has compiled."""
+    def steps_us(self, call):
+        """The host's time in each step of `call` that transformers has compiled."""
         step, times = self.model.get_compiled_call(self.settings["compile_config"]), []
 
         def timed(*args, **kwargs):
             start, result = time.perf_counter(), step(*args, **kwargs)
-            times.append(time.perf_counter() - start)
+            times.append(1e6 * (time.perf_counter() - start))
             return result
 
         self.model.get_compiled_call = lambda _: timed
-        self.request(*request)
+        call()
         del self.model.get_compiled_call
-        return 1e6 * statistics.median(times)
+        return times
 
 
 def token(job):
@@ -151,6 +154,8 @@ def token(job):
     name, cache, batch = job.split(":")
     torch._dynamo.config.recompile_limit = 64
     model, batch = build(name), int(batch)
+    *_, heads, key_heads, _, _ = (MODELS | DECODERS)[name]
+    torch.backends.cuda.enable_cudnn_sdp(heads > key_heads)
     servers = {x: Server(model, x, cache) for x in contenders(cache)}
     records = {x: {"case": job, "contender": x} for x in servers}
 
@@ -162,9 +167,10 @@ def token(job):
     for x in servers:
         extra = (us(x, PROMPT + n, SHORT) - us(x, PROMPT + n, SHORT) for n in (37, 5, 190, 64))
         records[x]["new_s"] = max(extra) / 1e6
-    want = servers["eager"].logits(batch, PROMPT, LONG)  # its static cache has grown like theirs
+    request = batch, min(PROMPT, MAX_KEYS - LONG), LONG
+    want = servers["eager"].logits(*request)  # its static cache has grown like theirs
     for x, server in servers.items():
-        records[x]["differ"] = timing.accuracy(server.logits(batch, PROMPT, LONG), want)["differ"]
+        records[x]["differ"] = timing.accuracy(server.logits(*request), want)["differ"]
     del want
     yield
     times = {x: [] for x in servers}
@@ -174,7 +180,8 @@ def token(job):
     for x, server in servers.items():
         records[x]["us"] = statistics.median(times[x])
         if "compile_config" in server.settings:
-            records[x]["host_us"] = server.host_us(batch, PROMPT, LONG)
+            steps = server.steps_us(partial(server.request, batch, PROMPT, LONG))
+            records[x]["host_us"] = statistics.median(steps)
     for x, server in servers.items():
         few, more = (timing.busy_us(partial(server.request, batch, PROMPT, n)) for n in (2, 6))
         records[x]["gpu_us"] = (more - few) / 4
@@ -192,47 +199,45 @@ def prefill(name):
 def stream(name):
     """Requests of random lengths, whose results are kept, so that no cache gets an old address.
 
-    It compares the first quarter with the last. The memory is what grew between their ends,
-    beyond the results.
+    It compares the first quarter with the last. The memory is what grew between their ends, beyond
+    the results. Each prompt has come before, since cuDNN keeps a plan for its length, in eager too.
     """
     model, draw, kept = build(name), random.Random(0), []
     ours, eager = (Server(model, x, "static") for x in ("fuserope", "eager"))
-    for length in (PROMPT, PROMPT + 1):
+    sizes = [(draw.randint(2, 2 * PROMPT), draw.randint(SHORT, LONG)) for _ in range(REQUESTS)]
+    for length in (PROMPT, 2 * PROMPT):
         ours.request(1, length, SHORT)
+    for length in {length for length, _ in sizes}:
+        ours.request(1, length, 1)
 
-    def serve(count):
-        steps = 0
-        for _ in range(count):
-            length, tokens = draw.randint(2, 2 * PROMPT), draw.randint(SHORT, LONG)
-            kept.append(ours.request(1, length, tokens, return_dict_in_generate=True))
-            steps += tokens
-        return steps
+    def serve(requests):
+        kept.extend(ours.request(1, *x, return_dict_in_generate=True) for x in requests)
 
-    def token_us_and_mb(count):
-        us, steps = timing.once_us(partial(serve, count))
+    def quarter(requests):
+        us = timing.once_us(partial(serve, requests))[0] / sum(tokens for _, tokens in requests)
         gc.collect()
-        torch.cuda.empty_cache()
         caches = (value for result in kept for value in result.values() if hasattr(value, "layers"))
         results = sum(2 * layer.keys.nbytes for cache in caches for layer in cache.layers)
-        held = torch.cuda.memory_reserved() + psutil.Process().memory_info().rss
-        return us / steps, (held - results) / 1e6
+        return us, psutil.Process().memory_info().rss / 1e6, timing.held_mb() - results / 1e6
 
     yield
     with fuserope.record() as report:
-        first, _, _, last = (token_us_and_mb(REQUESTS // 4) for _ in range(4))
+        first, _, _, last = (quarter(sizes[n::4]) for n in range(4))
     replays = sum(count for (_, why_not), count in report.calls.items() if why_not is None)
     record = {"case": f"{REQUESTS} requests", "contender": "fuserope"}
+    record |= {"replayed": replays / max(report.calls.total(), 1)}
+    record |= {"first_us": first[0], "last_us": last[0]}
+    record |= {"host_mb": last[1] - first[1], "gpu_mb": last[2] - first[2]}
+    record["recording_us"] = min(ours.steps_us(partial(serve, [(PROMPT, 8)]))[0] for _ in range(3))
     room = 2 * PROMPT + LONG  # the size of a static cache changes eager's own bits
-    record |= timing.accuracy(
-        *(x.logits(1, PROMPT, LONG, max_cache_len=room) for x in (ours, eager))
-    )
-    record |= {"replayed": replays / max(report.calls.total(), 1), "first_us": first[0]}
-    yield [record | {"last_us": last[0], "grown_mb": last[1] - first[1]}]
+    logits = (x.logits(1, PROMPT, SHORT, max_cache_len=room) for x in (ours, eager))
+    yield [record | timing.accuracy(*logits)]
 
 
 def kinds(name):
     """The graphs that single, batched and padded requests of many lengths compile."""
     model, draw = build(name), random.Random(0)
+    torch.backends.cuda.enable_cudnn_sdp(False)
     ours, eager = (Server(model, x, "dynamic") for x in ("fuserope", "eager"))
     shapes = [(1, False), (2, False), (4, True), (16, False), (1, False), (8, True)] * 3
     requests = [(batch, draw.randint(6, PROMPT), SHORT, padded) for batch, padded in shapes]

@@ -79,7 +79,7 @@ def cpu_summary(records):
 def chart(records, machine, path):
     from matplotlib.figure import Figure
 
-    cases = {name: case for name, case in by_case(records).items() if "eager" in case}
+    cases = {name: case for name, case in by_case(records).items() if {"eager", *BARS} <= {*case}}
     figure = Figure(figsize=(9, 1.1 + 0.3 * len(cases)), dpi=130, layout="constrained")
     times, bits = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     for offset, (name, colour) in zip((-0.2, 0.2), BARS.items()):
@@ -89,7 +89,7 @@ def chart(records, machine, path):
         bars = times.barh(places, shares, 0.38, color=colour, label=name)
         if name in OURS:
             times.bar_label(bars, fmt="%.2f", fontsize=8, padding=2, color=colour)
-        labels = [f"{share:.2g}%" if share < 99 else "100%" for share in changed]
+        labels = [f"{share:.2g}%" if share < 10 else f"{share:.0f}%" for share in changed]
         bars = bits.barh(places, changed, 0.38, color=colour)
         bits.bar_label(bars, [x if x != "0%" else "none" for x in labels], fontsize=8, padding=2)
     times.set_yticks(range(len(cases)), list(cases))

@@ -76,6 +76,13 @@ def peak_mb(call):
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
+def held_mb():
+    """The GPU memory of tensors and of CUDA graphs' pools, without the gaps between tensors."""
+    segments = torch.cuda.memory_snapshot() if DEVICE == "cuda" else []
+    sizes = (x["total_size" if any(x["segment_pool_id"]) else "allocated_size"] for x in segments)
+    return sum(sizes) / 1e6
+
+
 def _gpu_events(call):
     if DEVICE != "cuda":
         return []

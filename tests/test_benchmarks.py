@@ -28,6 +28,7 @@ def tiny():
         torch.no_grad(),
     ):
         yield
+    torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 @pytest.mark.slow
