@@ -119,10 +119,10 @@ def test_a_counter_is_no_part_of_the_key(monkeypatch):
     def step(x, count, scale):
         return x.sin() * scale, count + 1, scale + 1
 
-    pool = without_a_gpu(monkeypatch)
+    pool, x = without_a_gpu(monkeypatch), torch.ones(4)  # its alignment is in the key
     compiled = torch.compile(step, backend="fuserope", mode="reduce-overhead", dynamic=True)
     for count, scale in zip(range(5, 13), [2] * 4 + [3] * 4):
-        assert compiled(torch.ones(4), count, scale)[1:] == (count + 1, scale + 1)
+        assert compiled(x, count, scale)[1:] == (count + 1, scale + 1)
     assert pool.made == 2
 
 
