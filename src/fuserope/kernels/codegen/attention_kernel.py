@@ -257,7 +257,7 @@ def decode_attention(
         tl.store(parts + part * channels + column, result, (row < rows) & (column < channels))
         logsumexp = aten.fma(largest, scale, aten.log2(total) * _LN2)
         parts += tl.num_programs(0) // blocks * rows * channels + part
-        writes = (row < rows) & (program % blocks == 0)
+        writes = row + program % blocks * rows < rows  # in the first block alone
         tl.store(parts, tl.where(total == 0, float("-inf"), logsumexp), writes)
 
 
@@ -287,7 +287,9 @@ def combine_splits(
         for offset in tl.static_range(8):  # so that the loads overlap
             live = splits > start + offset
             logsumexp = tl.load(logsumexps + start + offset, live, float("-inf"))
-            part = tl.load(parts + (start + offset) * channels, live & (column < channels))
+            part = tl.load(
+                parts + (start + offset) * channels, column < tl.where(live, channels, 0)
+            )
             result = tl.where(live, aten.fma(aten.exp(logsumexp - overall), part, result), result)
     out += program // rows // heads * out_batch_stride + program // rows % heads * out_head_stride
     aten.store(out + program % rows * out_row_stride + column, result, column < channels)
