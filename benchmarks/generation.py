@@ -230,7 +230,7 @@ def stream(name):
     record |= {"host_mb": last[1] - first[1], "gpu_mb": last[2] - first[2]}
     record["recording_us"] = min(ours.steps_us(partial(serve, [(PROMPT, 8)]))[0] for _ in range(3))
     room = 2 * PROMPT + LONG  # the size of a static cache changes eager's own bits
-    logits = (x.logits(1, PROMPT, SHORT, max_cache_len=room) for x in (ours, eager))
+    logits = (x.logits(1, PROMPT, LONG, max_cache_len=room) for x in (ours, eager))
     yield [record | timing.accuracy(*logits)]
 
 

@@ -81,7 +81,7 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> N
 
 
 def copier(like: Tensor) -> Callable[[Tensor, Tensor], None]:
-    """`copy_` into a tensor that is laid out `like` this, in a third of the host time if it can."""
+    """`copy_` into a tensor that is laid out `like` this, without the dispatcher if it can."""
     direct = like.is_cuda and like.is_contiguous() and not torch.version.hip
     shape, size, device = like.shape if direct else None, like.nbytes, like.get_device()
 

@@ -77,7 +77,7 @@ def _wrap_float(original: Any, _: Any, self: Any, value: float) -> Any:
 
 
 def _load_size(original: Any, _: Any, self: Any, codegen: Any) -> None:
-    """Dynamo's wrapper hides the call from `__torch_function__`, at ten times its host time."""
+    """Dynamo's wrapper hides the call from `__torch_function__`, which costs host time."""
     output = codegen.tx.output
     plain = type(output.input_source_to_var.get(self.base)) is variables.TensorVariable
     if not plain or self.idx is None or output.torch_function_mode_stack:
