@@ -147,10 +147,13 @@ def test_a_weight_of_another_alignment_goes_to_cublas():
 
 
 @pytest.mark.gpu
-def test_replays_repeat_their_bits_and_follow_a_weight_that_was_just_written():
-    def step(x, gain, w, v, bias):
-        w.copy_(-w * 1.0)
-        return residual_block(x, gain, w, v, bias)
+@pytest.mark.parametrize("written", [0, 2], ids=["tokens", "weight"])
+def test_replays_repeat_their_bits_and_follow_what_was_just_written(written):
+    """Weights that the step leaves alone are loaded before the wait for the kernel ahead."""
+
+    def step(*args):
+        args[written].copy_(-args[written] * 1.0)
+        return residual_block(residual_block(*args), *args[1:])
 
     ours = inputs("cuda", (1, 1), 1024, 3072)
     theirs = [x.clone() for x in ours]
