@@ -55,7 +55,7 @@ def _correct(flow: Flow, changed: set[fx.Node], measured: _Measured) -> None:
                 set_example(node, fx.map_arg(body.graph.output_node().args[0], example))
             flow.refresh(node)
         elif stale := not changed.isdisjoint(node.all_input_nodes):
-            _follow_arguments(flow, node)
+            stale = _follow_arguments(flow, node)
             flow.refresh(node)
         if (trace := flow.facts[node].trace) and _is_safe_to_run(flow, node, trace):
             if (key := (id(trace), flow.is_tracked(node))) not in measured:
@@ -81,8 +81,11 @@ def _correct_body(caller: fx.Node, body: Flow, changed: set[fx.Node], measured: 
     return not changed.isdisjoint(body.graph.output_node().all_input_nodes)
 
 
-def _follow_arguments(flow: Flow, node: fx.Node) -> None:
-    """Run it again on fake values. A `reshape` or a `contiguous` may now copy, or no longer do."""
+def _follow_arguments(flow: Flow, node: fx.Node) -> bool:
+    """Runs it again on fake values, and returns whether its own may have changed.
+
+    A `reshape` or a `contiguous` may now copy, or no longer do.
+    """
     facts, old = flow.facts[node], tensors_of(node)
     reads = frozenset[Storage]().union(*map(storages, node.all_input_nodes))
     if is_unpacking(node):
@@ -95,11 +98,15 @@ def _follow_arguments(flow: Flow, node: fx.Node) -> None:
         if storages(node) & facts.reads or any(storage_key(x) in reads for x in tensors_in(new)):
             set_example(node, new)
         else:
-            for fake, like in zip(old, tensors_in(new)):
-                set_strides(fake, like.stride())
+            pairs = [(x, like.stride()) for x, like in zip(old, tensors_in(new))]
+            moved = [(x, strides) for x, strides in pairs if repr(x.stride()) != repr(strides)]
+            for fake, strides in moved:
+                set_strides(fake, strides)
+            return bool(moved)
     elif storages(node) & facts.reads - reads:
         why = "fake tensors have other strides than real ones here, and may alias otherwise"
         raise Untraceable(node, Reason.UNSUPPORTED_TENSOR, why, "Make its argument contiguous.")
+    return True
 
 
 def _is_safe_to_run(flow: Flow, node: fx.Node, trace: Trace) -> bool:
