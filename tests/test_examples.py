@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-TOPICS = "inspecting", "testing", "decode", "deploying"
+TOPICS = "inspecting", "decode", "deploying"
 PAGES = [ROOT / "README.md", *(ROOT / f"docs/{topic}.md" for topic in TOPICS)]
 SCRIPTS = sorted((ROOT / "examples").glob("*.py"))
 NO_HUB = re.compile("couldn't connect|LocalEntryNotFoundError|ConnectError|OfflineModeIsEnabled")

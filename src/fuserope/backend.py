@@ -21,7 +21,7 @@ from fuserope.compat.versions import warn_if_untested
 from fuserope.deploy.inductor import compile_with_inductor
 from fuserope.graph.source_lines import missed
 from fuserope.ir.remarks import Location, Missed, Reason
-from fuserope.kernels.launch.builders import warm_up
+from fuserope.kernels.launch.builders import hash_triton, warm_up
 from fuserope.options import Options, split_options
 from fuserope.passes.context import Context
 from fuserope.passes.pipeline import compile_passes, run_passes, undone_on_error
@@ -153,3 +153,4 @@ def register() -> None:
     recompiles.install(_is_ours, _report_uncompiled)
     warn_on_export(_is_ours)
     accelerate_patch.install(NAMES)
+    hash_triton()

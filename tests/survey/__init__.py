@@ -1,1 +1,1 @@
-"""Compares every model family that builds at a tiny size with eager; see docs/survey.md."""
+"""Compares every model family that builds at a tiny size with eager; see docs/coverage.md."""

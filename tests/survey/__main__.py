@@ -17,7 +17,7 @@ from support.workers import TIMED_OUT, run_all
 from survey.trial import EXACT, LIBRARIES, NOT_TRIED, STEPS, WRONG, families, quiet_trial, verdict
 
 ROOT = Path(__file__).parents[2]
-PAGE, MARK = ROOT / "docs/survey.md", "## Results"
+PAGE, MARK = ROOT / "docs/coverage.md", "## Results"
 NOT_RUN = "not run"
 
 
@@ -31,7 +31,7 @@ def parse_arguments():
     add("--again", nargs="+", default=[], choices=[WRONG, EXACT, NOT_TRIED], help="these verdicts")
     add("--family-seconds", type=float, default=120, help="processor time for one step of a family")
     add("--seconds", type=float, default=float("inf"), help="time for the whole run")
-    add("--page", action="store_true", help="rewrite the results in docs/survey.md")
+    add("--page", action="store_true", help="rewrite the results in docs/coverage.md")
     return parser.parse_args()
 
 

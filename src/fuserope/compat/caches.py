@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
@@ -37,11 +37,21 @@ def cache_folder() -> Path | None:
 def triton_key() -> Future[str]:
     """Triton hashes its library of some 400 MB before it first looks into its cache.
 
-    A call begins that in another thread. Never wait for it: a forked process lacks that thread.
+    A call begins that in another thread.
     """
     from triton.runtime import cache
 
     return ThreadPoolExecutor(1).submit(cache.triton_key)
+
+
+def finish_triton_key() -> None:
+    """Waits for a hash that has begun, since Triton would start it over."""
+    if triton_key.cache_info().currsize:
+        wait([triton_key()])
+
+
+if sys.platform != "win32":  # a forked process lacks the thread
+    os.register_at_fork(after_in_child=triton_key.cache_clear)
 
 
 def compile_threads() -> int:

@@ -12,7 +12,7 @@ from fuserope.compat.caches import triton_key
 from fuserope.kernels.custom_ops import batch
 from fuserope.kernels.custom_ops.runner import Runner
 from fuserope.kernels.exact import verify
-from fuserope.kernels.launch import builders
+from fuserope.kernels.launch import builders, pool
 from fuserope.kernels.launch.executable import kernel_of
 from fuserope.kernels.target import Target
 from fuserope.testing import assert_fuses, assert_glue, assert_refuses
@@ -77,12 +77,14 @@ def test_a_builder_fills_the_cache_that_this_process_reads(hashed, monkeypatch, 
     if hashed:  # not Triton's own, so the two meet only if the builder has taken it over
         key.set_result("another key")
         monkeypatch.setattr(triton.runtime.cache, "triton_key", key.result)
-    monkeypatch.setattr(builders, "triton_key", lambda: key)
+    monkeypatch.setattr(pool, "triton_key", lambda: key)
+    monkeypatch.setattr(pool, "keep", pool.end)
+    pool.end_idle()
     (region,), target = assert_fuses(rope, *arguments("cpu")).fused, Target("cuda", 90)
     (program,) = programs(runner_of(region).plan, target)
-    with triton.knobs.cache.scope(), builders.Builders() as pool:
+    with triton.knobs.cache.scope(), builders.Builders() as workers:
         triton.knobs.cache.dir = str(tmp_path)
-        pool.start(program, target).result()
+        workers.start(program, target).result()
         built = list(tmp_path.rglob("*.cubin"))
         kernel_of(program).compile(target)
     assert len(built) == 1 and built == list(tmp_path.rglob("*.cubin"))
@@ -94,6 +96,7 @@ def test_triton_is_hashed_ahead_only_once_a_gpu_is_in_use(on_a_gpu, monkeypatch)
     triton_key.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_initialized", lambda: on_a_gpu)
+        patch.setattr(builders, "AHEAD", 0)
         builders.warm_up()
     assert triton_key.cache_info().currsize == on_a_gpu
     assert triton_key().result() == triton.runtime.cache.triton_key()

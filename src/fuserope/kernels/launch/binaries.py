@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from fuserope.compat.caches import finish_triton_key
 from fuserope.compat.launcher import static_launcher, with_more_shared_memory
 from fuserope.kernels.launch import worker
 from fuserope.kernels.target import Target, interpreting
@@ -49,7 +50,7 @@ class Kernel:
 
     def compile(self, target: Target) -> Any:
         """Compile for `target`, which needs no GPU."""
-        settings = self.signature, self.aligned, self.constants, self.warps
+        settings = self.signature, self.aligned, self.constants, self.warps, self.shared
         compiled = worker.build(self.function, *settings, target.backend, target.arch)
         return with_more_shared_memory(compiled, self.shared) if self.shared else compiled
 
@@ -68,6 +69,7 @@ class Kernel:
         """Like `compile`, but a damaged entry in Triton's cache is passed over."""
         import triton
 
+        finish_triton_key()
         with _TRITON_LOCK, ExitStack() as stack:
             try:
                 compiled = self.compile(target)

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import json
-import os
-import signal
 import subprocess
-import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import torch
 
-from fuserope.compat.caches import compile_threads, triton_key
+from fuserope.compat.caches import cache_folder, compile_threads, triton_key
 from fuserope.kernels.codegen.code import Program
-from fuserope.kernels.launch import worker
+from fuserope.kernels.launch import pool
 from fuserope.kernels.launch.executable import signature_of
 from fuserope.kernels.target import HAS_TRITON, Target
 
 MAX_WORKERS = 16
+AHEAD = 8
+"""About as many kernels as a transformer block has."""
 MAX_SECONDS = 60
 """For one kernel. Once a worker has run out of time, no further build is started."""
 
@@ -30,84 +28,64 @@ def has_threads() -> bool:
     return threading.main_thread().is_alive()
 
 
-def _can_spawn() -> bool:
-    """Whether `sys.executable` can run a worker. In a frozen or embedding app it cannot."""
-    is_python = Path(sys.executable or "").name.lower().startswith("python")
-    return is_python and not getattr(sys, "frozen", False) and Path(worker.__file__).is_file()
+def hash_triton() -> bool:
+    """Starts on Triton's cache key if a GPU is in use, and returns whether one is."""
+    if in_use := HAS_TRITON and torch.cuda.is_initialized() and has_threads():
+        triton_key()
+    return in_use
 
 
 def warm_up() -> None:
-    """Starts to compute Triton's cache key, which the first kernel would have to wait for."""
-    if HAS_TRITON and torch.cuda.is_initialized() and has_threads():
-        triton_key()
+    """Starts what the first kernel would wait for. Workers are needed only with empty caches."""
+    if hash_triton() and pool.can_spawn() and not ((kept := cache_folder()) and kept.exists()):
+        pool.start_ahead(min(compile_threads() - 1, AHEAD))
 
 
 class Builders(ExitStack):
-    """A pool of workers. What it fails to build is built in this process, when it is needed."""
+    """Hands kernels to workers. What they fail to build is built in this process, when needed."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.count = min(compile_threads(), MAX_WORKERS)
-        self._threads = ThreadPoolExecutor(self.count)
-        self._processes: dict[int, subprocess.Popen[str]] = {}
+        self._threads = ThreadPoolExecutor(min(compile_threads(), MAX_WORKERS))
+        self._busy: set[subprocess.Popen[str]] = set()
         self._builds: dict[str, Future[None]] = {}
-        self._working = _can_spawn()
+        self._working = pool.can_spawn()
         self.callback(self._stop)
 
     def start(self, program: Program, target: Target) -> Future[None]:
         """Start a build. Its future ends when the kernel is cached, or the pool has given up."""
+        import triton
+
         if program.source not in self._builds:
             signature, aligned = signature_of(program)
-            settings = signature, sorted(aligned), dict[str, int](), program.warps
-            job = json.dumps([program.source, program.name, *settings, target.backend, target.arch])
+            settings = signature, sorted(aligned), dict[str, int](), program.warps, program.shared
+            kernel = program.source, program.name, *settings, target.backend, target.arch
+            job = json.dumps([triton.knobs.cache.dir, *kernel])
             self._builds[program.source] = self._threads.submit(self._build, job)
         return self._builds[program.source]
 
     def _build(self, job: str) -> None:
         if not self._working:
             return
-        thread = threading.get_ident()
-        with suppress(OSError), ExitStack() as stack:
-            if thread not in self._processes or self._processes[thread].poll() is not None:
-                self._processes[thread] = _spawn()
-            process = self._processes[thread]
-            assert process.stdin and process.stdout
-            timer = threading.Timer(MAX_SECONDS, self._give_up, [process])
+        with suppress(OSError):
+            self._busy.add(process := pool.take())
+            timer, built = threading.Timer(MAX_SECONDS, self._give_up, [process]), False
             timer.start()
-            stack.callback(timer.cancel)
-            print(job, file=process.stdin, flush=True)
-            process.stdout.readline()
+            try:
+                assert process.stdin and process.stdout
+                print(job, file=process.stdin, flush=True)
+                built = self._working and bool(process.stdout.readline())
+            finally:
+                timer.cancel()
+                self._busy.remove(process)
+                (pool.keep if built else pool.end)(process)
 
     def _give_up(self, process: subprocess.Popen[str]) -> None:
-        """Kills the worker, and its children, which may hold its pipes open."""
         self._working = False
-        if sys.platform != "win32" and process.returncode is None:
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
+        pool.kill(process)
 
     def _stop(self) -> None:
         self._working = False
-        for process in list(self._processes.values()):
-            self._give_up(process)
+        for process in list(self._busy):
+            pool.kill(process)
         self._threads.shutdown(cancel_futures=True)
-        for process in self._processes.values():  # one may have been starting just then
-            self._give_up(process)
-            with suppress(OSError):
-                process.communicate()
-
-
-def _spawn() -> subprocess.Popen[str]:
-    import triton
-
-    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": triton.knobs.cache.dir}
-    known = [key.result()] if (key := triton_key()).done() else []
-    return subprocess.Popen(
-        [sys.executable, worker.__file__, *known],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=os.environ | settings,
-        text=True,
-        start_new_session=True,
-    )

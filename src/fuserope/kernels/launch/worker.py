@@ -30,10 +30,14 @@ def build(
     aligned: Iterable[str],
     constants: Mapping[str, Any],
     warps: int,
+    shared: int,
     backend: str,
     arch: int | str,
 ) -> Any:
-    """Compiles `function` for a GPU, which need not be present, with no contracted products."""
+    """Compiles `function` for a GPU, which need not be present, with no contracted products.
+
+    `shared` is the memory that its inline assembly uses.
+    """
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -43,7 +47,7 @@ def build(
     hints = {(names.index(name),): [["tt.divisibility", 16]] for name in sorted(aligned)}
     options = {"num_warps": warps, "enable_fp_fusion": False}
     options |= {"debug": "tl.device_assert" in function.src, "sanitize_overflow": False}
-    if "ring_memory(" in function.src:  # or ptxas saves registers for programs that cannot fit
+    if shared:  # or ptxas saves registers for programs that cannot fit
         options["maxnreg"] = 168
     options["enable_reflect_ftz"] = False  # or libdevice flushes denormals, which ATen keeps
     gpu = GPUTarget(backend, arch, 64 if str(arch).startswith("gfx9") else 32)
@@ -55,7 +59,8 @@ if __name__ == "__main__":
 
     if len(sys.argv) > 1:  # the parent has hashed Triton already
         triton.runtime.cache.triton_key = lambda: sys.argv[1]
+    triton.runtime.cache.triton_key()
     for line in sys.stdin:
-        text, kernel, *settings = json.loads(line)
+        triton.knobs.cache.dir, text, kernel, *settings = json.loads(line)
         build(define(text, kernel), *settings)
         print(flush=True)
