@@ -37,7 +37,13 @@ def retype(tensor):
     tensor.data = tensor.data.double()
 
 
+def swap_attributes(module, other):
+    module.__dict__, other.__dict__ = other.__dict__, module.__dict__
+    return other
+
+
 CHANGES = {
+    "__dict__": lambda m: swap_attributes(m.act, hooked(nn.Tanh())),
     "hook": lambda m: hooked(m.act),
     "hook in a list": lambda m: hooked(m.listed[0]),
     "table is updated": lambda m: m.act._forward_hooks.update(hooked(nn.Tanh())._forward_hooks),
@@ -84,7 +90,7 @@ def warm(*models):
 def test_a_change_after_many_calls_is_noticed(change, walks):
     model, x = nn.Sequential(Block(), Block()), torch.rand(4)
     before, run = model(x), warm(model)
-    CHANGES[change](model[1])
+    _alive = CHANGES[change](model[1])
     for _ in range(2):
         torch.testing.assert_close(run(model, x), model(x), rtol=0, atol=0)
     assert walks and model(x).tolist() != before.tolist()
@@ -114,7 +120,7 @@ def test_the_guard_keeps_no_weight_alive(walks):
 def test_nothing_is_borrowed_after_a_change():
     assert dict_watcher.can_watch()
     dict_watcher.watch([holder := {"item": [1]}])
-    borrow = dict_watcher.borrowed([holder["item"]], dict_watcher.changes.value)
+    borrow = dict_watcher.borrowed([holder["item"]], [], dict_watcher.changes.value)
     assert borrow() == ([1],)
     del holder
     assert borrow() == (None,)

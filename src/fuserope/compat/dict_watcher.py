@@ -21,6 +21,8 @@ extern "C" {
 void* PyTuple_New(std::ptrdiff_t);
 int PyTuple_SetItem(void*, std::ptrdiff_t, void*);
 void Py_IncRef(void*);
+void Py_DecRef(void*);
+void* PyObject_GenericGetDict(void*, void*);
 int PyDict_AddWatcher(int (*)(int, void*, void*, void*));
 int PyDict_Watch(int, void*);
 
@@ -34,9 +36,14 @@ void watch(void** dicts, std::ptrdiff_t size) {
   for (std::ptrdiff_t i = 0; i < size; i++) PyDict_Watch(watcher, dicts[i]);
 }
 
-void* if_unchanged(std::uint64_t seen, void** items, std::ptrdiff_t size) {
+void* if_unchanged(std::uint64_t seen, void** owners, void** items, std::ptrdiff_t size) {
   void* found = PyTuple_New(size);  // first, since it may collect garbage
   if (!found) return nullptr;
+  for (; *owners && seen == *changes; owners += 2) {  // no watcher sees a new __dict__
+    void* attributes = PyObject_GenericGetDict(owners[0], nullptr);
+    *changes += attributes != owners[1];
+    Py_DecRef(attributes);
+  }
   for (std::ptrdiff_t i = 0; i < size; i++) {
     void* item = seen == *changes ? items[i] : items[size];
     Py_IncRef(item);
@@ -62,7 +69,7 @@ def _functions() -> ctypes.CDLL | None:
         return None
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(changes))  # dicts outlive this module
     made.watch.argtypes, made.watch.restype = (ctypes.c_void_p, ctypes.c_ssize_t), None
-    made.if_unchanged.argtypes = ctypes.c_uint64, ctypes.c_void_p, ctypes.c_ssize_t
+    made.if_unchanged.argtypes = ctypes.c_uint64, *[ctypes.c_void_p] * 2, ctypes.c_ssize_t
     made.if_unchanged.restype = ctypes.py_object
     return made
 
@@ -76,15 +83,21 @@ def watch(dicts: Sequence[dict[Any, Any]]) -> None:
     functions.watch(_addresses(dicts), len(dicts))
 
 
-def borrowed(items: Sequence[object], seen: int) -> Callable[[], tuple[Any, ...]]:
+def borrowed(
+    items: Sequence[object], owners: Sequence[object], seen: int
+) -> Callable[[], tuple[Any, ...]]:
     """Gives the `items` of watched dicts while `changes` is still `seen`, and `None`s after that.
 
-    It does not keep them alive.
+    A new `__dict__` of one of the `owners`, which are such items too, counts as a change. Nothing
+    is kept alive.
     """
     functions: Any = _functions()
-    return functools.partial(functions.if_unchanged, seen, _addresses([*items, None]), len(items))
+    pairs = _addresses(x for owner in owners for x in (owner, vars(owner)))
+    arrays = pairs, _addresses([*items, None])
+    return functools.partial(functions.if_unchanged, seen, *arrays, len(items))
 
 
 def _addresses(objects: Iterable[object]) -> ctypes.Array[ctypes.c_void_p]:
+    """With a null pointer at the end."""
     ids = list(map(id, objects))
-    return (ctypes.c_void_p * len(ids))(*ids)
+    return (ctypes.c_void_p * (len(ids) + 1))(*ids)

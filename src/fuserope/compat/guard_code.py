@@ -67,6 +67,11 @@ class Variables:
                     break
         return list(roots), list(dicts)
 
+    def owners_of(self, dicts: Iterable[str]) -> list[str]:
+        """The modules whose attributes these are, as far as dicts hold them."""
+        codes = filter(_ATTRIBUTES.fullmatch, (self.code[name] for name in dicts))
+        return list(filter(self.is_held, (code.partition(".")[0] for code in codes)))
+
     def value(self, source: Any) -> Any:
         return self.values[self.of(source)]
 

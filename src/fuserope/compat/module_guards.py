@@ -101,7 +101,8 @@ class _Watched:
         tables, held = (list(filter(names.is_held, x)) for x in (hooks, weights))
         roots, dicts = names.dicts_around([*tables, *held])
         key = "".join(f"id({root}), " for root in roots)
-        parts = f"[{', '.join(dicts + tables)}], [{', '.join(held)}]"
+        lists = dicts + tables, held, names.owners_of(dicts)
+        parts = ", ".join(f"[{', '.join(x)}]" for x in lists)
         self.key, self.parts = (FrameFunction(names.body(x), {}).hold for x in (key, parts))
         self.whole, self.rest = whole.hold, rest.hold
         self.changes, self.weights = -1, dict[Any, Callable[[], tuple[Any, ...]]]()
@@ -115,9 +116,9 @@ class _Watched:
                 return bool(self.rest(*frame, weights))
         elif dict_watcher.can_watch() and self.whole(*frame):
             dict_watcher.watch(dicts := self.parts(*frame)[0])
-            again, weights = self.parts(*frame)  # another thread may have been at work
+            again, weights, owners = self.parts(*frame)  # another thread may have been at work
             if all(map(operator.is_, dicts, again)) and self.whole(*frame):
-                self.weights[key] = dict_watcher.borrowed(weights, changes)
+                self.weights[key] = dict_watcher.borrowed(weights, owners, changes)
         return bool(self.whole(*frame))
 
 
