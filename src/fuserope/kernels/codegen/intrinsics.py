@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from fuserope.kernels.codegen.triton_section import PREFETCH_PTX
 from fuserope.kernels.target import interpreting
 
 # The interpreter has no libdevice, truncates where it should round to bfloat16, and mishandles
 # bfloat16's denormals.
 INTERPRETED = tl.constexpr(interpreting())
+_PREFETCH = tl.constexpr(PREFETCH_PTX)
 
 
 @triton.jit
@@ -151,9 +153,4 @@ def flushing_product(a, b):
 def prefetch(pointer, count):
     """One thread asks for `count` elements to be in the L2 cache, if they are aligned vectors."""
     size = tl.cast(count, tl.int32) * (pointer.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
-    tl.inline_asm_elementwise(
-        """{ .reg .pred p; .reg .b32 t, u; cvt.u32.u64 t, $1; and.b32 t, t, 15; mov.u32 u, %tid.x;
-        or.b32 t, t, u; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;
-        @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }""",
-        "=&r,l,r", [pointer, size], tl.int32, False, 1,
-    )  # fmt: skip
+    tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [pointer, size], tl.int32, False, 1)

@@ -21,18 +21,20 @@ from fuserope.kernels.schedule.threads import LANE_OPS
 from fuserope.kernels.target import Target
 
 _MAX_PREFETCH = 2**15
+PREFETCH_PTX = (
+    "{ .reg .pred p; .reg .b32 t, u; cvt.u32.u64 t, $1; and.b32 t, t, 15; mov.u32 u, %tid.x; "
+    "or.b32 t, t, u; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p; "
+    "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }"
+)
+"""The first thread asks for `$2` bytes at `$1` to be in the L2 cache, if those are aligned."""
 _PREFETCH = Helper(
     "prefetch({}, {})",
-    '''
+    f'''
 @triton.jit
 def prefetch(pointer, size):
-    """By the first thread of every 64th program, if the address is aligned."""
-    tl.inline_asm_elementwise(
-        """{ .reg .pred p; .reg .b32 t, u; cvt.u32.u64 t, $1; and.b32 t, t, 15; mov.u32 u, %tid.x;
-        or.b32 t, t, u; or.b32 t, t, $3; setp.eq.u32 p, t, 0; mov.u32 $0, 0;
-        @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
-        "=&r,l,r,r", [pointer, size, tl.program_id(0) % 64], tl.int32, False, 1
-    )
+    """By every 64th program."""
+    size = tl.where(tl.program_id(0) % 64 == 0, size, 0)
+    tl.inline_asm_elementwise("{PREFETCH_PTX}", "=&r,l,r", [pointer, size], tl.int32, False, 1)
 ''',
 )
 
