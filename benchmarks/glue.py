@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import regions
-from benchmarks.cases import Region, rand, weights
+from benchmarks.cases import Region, weights
+from benchmarks.networks import rand
 
 ROWS = 1, 64, 4096, 32768
 MAX_ELEMENTS = 2**27

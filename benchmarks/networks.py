@@ -4,8 +4,11 @@ from inspect import signature
 
 import torch
 
-from benchmarks.cases import rand
 from benchmarks.timing import DEVICE
+
+
+def rand(*shape, dtype=torch.bfloat16):
+    return torch.randn(*shape, dtype=dtype)
 
 
 def image_inputs(width, **others):

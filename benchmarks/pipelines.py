@@ -6,9 +6,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.cases import rand
 from benchmarks.models import compare
-from benchmarks.networks import build, ids
+from benchmarks.networks import build, ids, rand
 from benchmarks.timing import DEVICE, compile_as, deterministic
 
 CONTENDERS = "eager", "inductor", "fuserope"

@@ -6,8 +6,8 @@ import torch
 
 import fuserope
 from benchmarks import timing
-from benchmarks.cases import rand
 from benchmarks.glue import rms
+from benchmarks.networks import rand
 from fuserope.check.timing import copy_floor_us, device_us, input_sets
 
 HEADS, GROUPS, SIZE, BLOCK = 32, 8, 128, 16

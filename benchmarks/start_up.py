@@ -1,5 +1,6 @@
 """Seconds until a model at full depth gives its first result, in a new process."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -8,7 +9,6 @@ from functools import partial
 
 import torch
 
-import fuserope  # noqa: F401  registers the backend in a source tree
 from benchmarks import timing
 from benchmarks.networks import build
 from benchmarks.timing import DEVICE
@@ -28,6 +28,8 @@ def first_result(name, backend, parts):
     modules = [layer for layers in lists for layer in layers] if parts == "blocks" else [network]
 
     def start():
+        if backend == "fuserope":  # as its entry point does, which a source tree lacks
+            importlib.import_module("fuserope")
         for module in modules:
             module.compile(backend=backend)
         network(**kwargs)
@@ -38,6 +40,7 @@ def first_result(name, backend, parts):
 @torch.no_grad()
 def artifact(step, path):
     """Saves a Qwen3-0.6B, or loads it. Returns the seconds from the load to the first result."""
+    importlib.import_module("fuserope")
     network = build("qwen3_decode", 28)[0]
     tokens = torch.arange(3, 67, device=DEVICE)[None]
     torch._dynamo.config.enable_aot_compile = True

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import cases, regions
-from benchmarks.cases import Region, half_tables, qk, rand, rope_halves, weights
+from benchmarks.cases import Region, half_tables, qk, rope_halves, weights
+from benchmarks.networks import rand
 
 TOKENS = (1, 16, 256, 2048, 16384, 131072)
 HEAD_SIZES = (64, 72, 80, 96, 128, 256)

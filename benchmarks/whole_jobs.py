@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import models
-from benchmarks.cases import rand
-from benchmarks.networks import build, language_model
+from benchmarks.networks import build, language_model, rand
 from benchmarks.timing import compile_as, deterministic
 
 VOCABULARY = 151936
