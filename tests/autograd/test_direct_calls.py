@@ -124,3 +124,20 @@ def test_a_loss_goes_backward_in_one_call_without_float32_logits(reduction, devi
     wide = []
     assert is_fused(assert_as_eager(scenario, loss))
     assert wide == [True, False]
+
+
+def masked(x, ids, mask):
+    return torch.where(mask[:, :8], (x * 1.5 + 1) * x, x) * x
+
+
+def log_probs(x, ids, mask):
+    return (x * 1.5).log_softmax(-1).gather(-1, ids[:, 4:6]) * 2
+
+
+@pytest.mark.parametrize("function", [masked, log_probs])
+def test_a_saved_mask_or_index_that_is_a_slice(function, device):
+    def scenario(run):
+        x, ids = leaves(device)[0], torch.randint(8, (6, 16), device=device)
+        return [grad(run(x, ids, ids > 3).square().sum(), x) for _ in range(3)]
+
+    assert is_fused(assert_as_eager(scenario, function))

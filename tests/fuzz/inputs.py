@@ -112,6 +112,8 @@ def _new_arguments(p, number):
     if p.has_classes:
         *rows, classes = given["q"].shape
         given["pos"] = torch.randint(classes, rows, generator=generator).to(p.device)
+    if p.layout in ("gaps", "packed"):
+        given["pos"] = torch.stack([given["pos"], 0 * given["pos"]], -1)[..., 0]
     given["inv"] = torch.rand(D, generator=generator).to(p.device)
     given["cu"] = torch.randint(1, 9, (4,), generator=generator).cumsum(0).int().to(p.device)
     if call.overlap and call.outer != "train":

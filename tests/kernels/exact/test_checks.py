@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fuserope.conditions import layout
 from fuserope.ir import values
 from fuserope.ir.attributes import Order
 from fuserope.ir.primitives import PRIMITIVES
@@ -149,3 +150,11 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_address():
         0,
         4,
     ]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16])
+@pytest.mark.parametrize("view", [lambda x: x[1:, 3:7], lambda x: x[:1].expand(3, 16), torch.t])
+def test_a_sample_has_the_layout_of_its_tensor(view, dtype):
+    (sample,) = noise_like([x := view(torch.randint(2, (4, 16)).to(dtype))], seed=0)
+    assert layout(sample) == layout(x) and sample.data_ptr() != x.data_ptr()
+    assert torch.equal(sample, x) != dtype.is_floating_point

@@ -33,15 +33,19 @@ def random_numbers(count: int, dtype: torch.dtype, generator: torch.Generator, s
 
 
 def noise_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
-    """Random tensors with the strides and alignment of these. Integers and masks are copied."""
+    """Random tensors with the strides and alignment of these. Integers and masks are copied.
+
+    A call site takes the layout of its first call for granted, so no gap may close in a copy.
+    """
     generator = torch.Generator(tensors[0].device).manual_seed(seed)
 
     def noise(x: Tensor) -> Tensor:
-        if not (x.is_floating_point() or x.is_complex()):
-            return x.clone()
-        shift = alignment(x) % MAX_ALIGNMENT // x.itemsize
-        data = random_numbers(max(span(x.shape, x.stride()), 0), x.dtype, generator, seed)
-        return x.new_empty(shift + len(data))[shift:].copy_(data).as_strided(x.shape, x.stride())
+        shift, count = alignment(x) % MAX_ALIGNMENT // x.itemsize, max(span(x.shape, x.stride()), 0)
+        if x.is_floating_point() or x.is_complex():
+            data = random_numbers(count, x.dtype, generator, seed)
+        else:
+            data = x.as_strided([count], [1])
+        return x.new_empty(shift + count)[shift:].copy_(data).as_strided(x.shape, x.stride())
 
     return list(map(noise, tensors))
 
