@@ -1,6 +1,5 @@
 """How time, launches and accuracy are measured."""
 
-import os
 import statistics
 import time
 import types
@@ -30,7 +29,6 @@ def compiled(function, contender, **settings):
 
 def deterministic():
     """Makes eager repeat the bits of its gradients, for the rest of the process."""
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False
 

@@ -81,11 +81,11 @@ def test_kinds(kind, ops):
 
 
 def test_the_advice_names_cudnn_only_where_it_ran(gpu_ops):
-    cuda, setting = torch.device("cuda"), "set torch.backends.cuda.enable_cudnn_sdp(False)"
-    assert advice_on_repeating(gpu_ops, cuda).startswith(setting)
+    setting = "set torch.backends.cuda.enable_cudnn_sdp(False)"
+    assert advice_on_repeating(gpu_ops).startswith(setting)
     assert advice_on_difference(gpu_ops, inductor=False).startswith(setting)
-    others = advice_on_repeating(gpu_ops[1:], cuda)
-    assert "cudnn" not in others and "CUBLAS_WORKSPACE_CONFIG" in others
+    others = advice_on_repeating(gpu_ops[1:])
+    assert "cudnn" not in others and "use_deterministic_algorithms" in others
 
 
 def test_the_advice_names_no_setting_that_is_set(deterministic):

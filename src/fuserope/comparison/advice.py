@@ -11,12 +11,11 @@ from fuserope.report.measurements import OpTime
 _NO_CUDNN = "set torch.backends.cuda.enable_cudnn_sdp(False), as cuDNN's attention can vary"
 
 
-def advice_on_repeating(ops: Sequence[OpTime], device: torch.device) -> str:
+def advice_on_repeating(ops: Sequence[OpTime]) -> str:
     """What to set so that eager gives the same bits each time."""
     steps = [_NO_CUDNN] * _has_cudnn_attention(ops)
     if not torch.are_deterministic_algorithms_enabled():
-        workspace = " with CUBLAS_WORKSPACE_CONFIG=:4096:8" * (device.type == "cuda")
-        steps.append(f"set torch.use_deterministic_algorithms(True){workspace}")
+        steps.append("set torch.use_deterministic_algorithms(True)")
     elif torch.is_deterministic_algorithms_warn_only_enabled():
         steps.append("set torch.use_deterministic_algorithms(True) without warn_only")
     steps.append("look for a clock, a generator or other state that the call does not own")

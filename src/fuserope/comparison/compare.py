@@ -109,7 +109,7 @@ def _compare(ours: _Side, eager: _Side, compile_kwargs: Mapping[str, Any]) -> Re
     if what:
         if among_eager := _compare_bits(ours, eager)[1]:
             what, repeats = among_eager.replace("the compiled run", "a second run"), False
-            advice = advice_on_repeating(costs[0].ops, eager.device)
+            advice = advice_on_repeating(costs[0].ops)
         else:
             advice = advice_on_difference(costs[0].ops, uses_inductor(compile_kwargs))
         difference = _located(what, ours, eager, compile_kwargs if repeats else None)
