@@ -1,5 +1,4 @@
 import logging
-import os
 import sys
 
 import pytest
@@ -15,7 +14,6 @@ from support.variants import forget_verdicts
 
 # Where these are installed, transformers calls them in eager instead of its own PyTorch code.
 sys.modules.update(fla=None, causal_conv1d=None)
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
 # pytest listens to each logger that does not propagate. torch would then trace every compile.
 logging.getLogger("torch.__trace").propagate = True
 

@@ -89,6 +89,6 @@ def test_the_advice_names_cudnn_only_where_it_ran(gpu_ops):
 
 
 def test_the_advice_names_no_setting_that_is_set(deterministic):
-    assert "torch." not in advice_on_repeating([], torch.device("cpu"))
+    assert "torch." not in advice_on_repeating([])
     torch.use_deterministic_algorithms(True, warn_only=True)
-    assert "without warn_only" in advice_on_repeating([], torch.device("cpu"))
+    assert "without warn_only" in advice_on_repeating([])

@@ -190,8 +190,7 @@ def test_it_can_be_inside_the_users_own_graph():
     assert torch.equal(result, model(x))
 
 
-def test_deterministic_algorithms_do_not_fill_the_inputs(replays, monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+def test_deterministic_algorithms_do_not_fill_the_inputs(replays):
     model = block()
     compiled = graphed(model)
     torch.use_deterministic_algorithms(True)

@@ -24,7 +24,6 @@ def run_all(function, tasks, jobs, task_seconds, seconds=float("inf")):
     """
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     context, end = multiprocessing.get_context("spawn"), time.monotonic() + seconds
     waiting, workers, running = list(reversed(tasks)), {}, {}

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuserope.conditions import layout
+from fuserope.conditions import alignment
 from fuserope.ir import values
 from fuserope.ir.attributes import Order
 from fuserope.ir.primitives import PRIMITIVES
@@ -156,5 +156,6 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_address():
 @pytest.mark.parametrize("view", [lambda x: x[1:, 3:7], lambda x: x[:1].expand(3, 16), torch.t])
 def test_a_sample_has_the_layout_of_its_tensor(view, dtype):
     (sample,) = noise_like([x := view(torch.randint(2, (4, 16)).to(dtype))], seed=0)
-    assert layout(sample) == layout(x) and sample.data_ptr() != x.data_ptr()
+    assert sample.stride() == x.stride() and sample.data_ptr() != x.data_ptr()
+    assert min(alignment(sample), 16) == min(alignment(x), 16)
     assert torch.equal(sample, x) != dtype.is_floating_point
