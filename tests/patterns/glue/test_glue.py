@@ -172,3 +172,13 @@ def test_a_row_of_many_loads_gets_few_tiles(name, kernel_device, monkeypatch):
     with_formulas(assert_glue, glue.ALL[name], *args, count=1, outside=0)
     plan = cuda_plan(glue.ALL[name], *(x.cpu() for x in args), pattern=Glue)
     assert sum(x.source.count("tl.load") for x in programs(plan, Target("cuda", 90))) <= 12
+
+
+@pytest.mark.parametrize(("kind", "count"), [("channels_last", 1), ("contiguous_format", 2)])
+def test_a_norm_joins_the_bias_of_channels_that_come_last(kind, count, device):
+    def block(x, bias, gain):
+        rows = (x * 2 + bias[:, None, None]).permute(0, 2, 3, 1).contiguous()
+        return torch.layer_norm(rows, (96,), gain, bias)
+
+    x = torch.randn(4, 96, 28, 28, device=device).to(memory_format=getattr(torch, kind))
+    assert_glue(block, x.bfloat16(), *torch.randn(2, 96, device=device).bfloat16(), count=count)

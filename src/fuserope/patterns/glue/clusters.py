@@ -11,7 +11,7 @@ node that needs a cluster's result, or changes what the cluster reads, closes it
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -41,6 +41,8 @@ class _Cluster:
     """The memory that it makes or writes."""
     small: bool = True
     transposed: bool = False
+    layouts: set[Hashable] = field(default_factory=set)
+    """Of its large tensors. With only one, rows that are contiguous in a view are so in all."""
     reduces: bool = False
     factors: set[Storage] = field(default_factory=set)
     """The memory that its matrix products read."""
@@ -161,7 +163,8 @@ class _Sweep:
                 return False
         elif about.kind & Kind.PRODUCT:
             return products.fits_prologue(sources) and (cluster.small or bool(cluster.factors))
-        if (cluster.transposed and costs.reduces_rows(info, node)) or (
+        transposes = cluster.transposed and len(cluster.layouts) > 1
+        if (transposes and costs.reduces_rows(info, node)) or (
             cluster.reduces and costs.touches_transposed(info, node)
         ):
             return False
@@ -202,6 +205,7 @@ class _Sweep:
             merged.holds |= part.holds
             merged.small &= part.small
             merged.transposed |= part.transposed
+            merged.layouts |= part.layouts
             merged.reduces |= part.reduces
             merged.factors |= part.factors
         self.open.append(merged)
@@ -226,6 +230,7 @@ class _Sweep:
             self.depth[storage], self.free_repeats[storage] = depth, spare
         cluster.small &= all(map(costs.is_small, (node, *info.sources(node))))
         cluster.transposed |= not multiplies and costs.touches_transposed(info, node)
+        cluster.layouts |= set() if multiplies else costs.large_layouts(info, node)
         cluster.reduces |= costs.reduces_rows(info, node)
 
     def _writes_a_part(self, node: fx.Node, storage: Storage, cluster: _Cluster) -> bool:

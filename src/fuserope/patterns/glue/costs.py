@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor, fx
@@ -82,6 +83,11 @@ def touches_transposed(info: GraphInfo, node: fx.Node) -> bool:
     return any(map(is_transposed, tensors_of(node, *info.sources(node))))
 
 
+def large_layouts(info: GraphInfo, node: fx.Node) -> set[Hashable]:
+    tensors = tensors_of(node, *info.sources(node))
+    return {_layout(x) for x in tensors if distinct_elements(x) >= LARGE}
+
+
 def reduces_rows(info: GraphInfo, node: fx.Node) -> bool:
     """Whether it takes a statistic along the last dimension, which must then be contiguous."""
     return info.of(node).kind & (Kind.REDUCE | Kind.IMAGE) == Kind.REDUCE
@@ -100,9 +106,10 @@ def is_slow_alone(info: GraphInfo, node: fx.Node) -> bool:
     if numel(node) < LARGE or about.kind & (Kind.REDUCE | Kind.BLANK):
         return False
     tensors = tensors_of(node, *info.sources(node))
-    layouts = {(concrete(x.shape), _steps(x)) for x in tensors if x.dim()}
+    layouts = {_layout(x) for x in tensors if x.dim()}
     return len(layouts) > 1 or bool(about.kind & Kind.JOIN)
 
 
-def _steps(x: Tensor) -> tuple[int, ...]:
-    return tuple(stride for size, stride in zip(*concrete((x.shape, x.stride()))) if size > 1)
+def _layout(x: Tensor) -> Hashable:
+    shape, strides = concrete((x.shape, x.stride()))
+    return shape, tuple(stride for size, stride in zip(shape, strides) if size > 1)
