@@ -154,3 +154,15 @@ def test_a_kernel_starts_early_only_if_nothing_writes_what_it_reads_first(monkey
         launch(1, 256, 512), launch(1, 512, 256)
     launch(1, 256, 512)
     assert ways == ["early", "usual", "usual"]
+
+
+def normed(x, gain, w):
+    scale = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-6)
+    return F.linear((x * scale).to(x.dtype) * gain, w)
+
+
+@pytest.mark.parametrize(("rows", "inner", "slices"), [(2, 1024, 4), (2, 576, 1)])
+def test_no_thread_holds_all_rows_of_a_norm(rows, inner, slices, lowered):
+    program, section, _ = lowered(normed, [(rows, inner), (inner,), (64, inner)], slices)
+    stores = kernel_of(program).compile(Target("cuda", 90)).asm["ptx"].count("@p st.shared.v4.b32")
+    assert section.rings and 0 < stores <= 16

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from fuserope.ir.expr import Expr
 from fuserope.ir.primitives.entry import Helper
 from fuserope.ir.values import toposort
@@ -13,7 +15,7 @@ from fuserope.kernels.codegen.ring_ptx import RingCode
 from fuserope.kernels.codegen.triton_section import SectionPrinter
 from fuserope.kernels.codegen.triton_walks import WalkPrinter
 from fuserope.kernels.schedule.products import WEIGHT
-from fuserope.kernels.schedule.rings import Chain, Ring, Rows, shared_bytes
+from fuserope.kernels.schedule.rings import PANEL, Chain, Ring, Rows, shared_bytes
 from fuserope.kernels.schedule.sections import Section
 from fuserope.kernels.schedule.walks import ALONG
 from fuserope.kernels.target import TYPE_NAMES
@@ -60,6 +62,10 @@ def hold(x, start, pitch, length):
 )
 _START = "rings"
 _READ = 'tl.inline_asm_elementwise("ld.shared.f32 $0, [$1];", "=r,r", [{}], tl.float32, False, 1)'
+_WRITE = (
+    'tl.inline_asm_elementwise("st.shared.f32 [$1], $2; mov.u32 $0, 0;", "=&r,r,r", [{}, {}], '
+    "tl.int32, False, 1)"
+)
 
 
 def reserve_rings(printer: SectionPrinter, sections: Sequence[Section]) -> None:
@@ -72,6 +78,7 @@ def reserve_rings(printer: SectionPrinter, sections: Sequence[Section]) -> None:
 class RingPrinter(WalkPrinter):
     def begin(self, section: Section) -> None:
         self.memory.pads_with_zeros, self.rings, self.summed = True, section.rings, False
+        self.statistics = 0
         for ring, start, code in self._placed():
             self._run(ring, start, code.fill(code.weights))
             self.code.early.update(rows.slot for chain in ring.chains for rows in chain.weights)
@@ -113,6 +120,8 @@ class RingPrinter(WalkPrinter):
         return () if term.op == "dot" else super()._needs(term)
 
     def _text(self, term: Expr) -> str:
+        if term.op in ("single", "largest") and term.dtype == torch.float32:
+            return self._without_layout(super()._text(term))
         if term.op != "dot":
             return super()._text(term)
         if not self.summed:
@@ -123,8 +132,24 @@ class RingPrinter(WalkPrinter):
         rows = f"tl.arange(0, {ring.height})[:, None] * {4 * width * len(chain.dots)}"
         return _READ.format(f"{_START} + {start} + {rows} + tl.arange(0, {width})[None, :] * 4")
 
+    def _without_layout(self, statistic: str) -> str:
+        """Passes a statistic of several rows through the memory that will hold the sums.
+
+        Every thread has all of it. No store gives the left factor a layout, so Triton would take
+        that one, and lay the whole factor into each thread.
+        """
+        ring, height = self.rings[0], self.memory.height
+        if height == 1 or self.summed or self.statistics == PANEL:
+            return statistic
+        start = ring.sums_start + 4 * height * self.statistics
+        places = self.code.let("at", f"{_START} + {start} + tl.arange(0, {height})[:, None] * 4")
+        self.code.line(_WRITE.format(places, statistic))
+        self.code.line("tl.debug_barrier()")
+        self.statistics += 1
+        return _READ.format(places)
+
     def _sum_up(self) -> None:
-        self.summed, held = True, [x for x in self._chains() if not x[1].streamed]
+        held = [x for x in self._chains() if not x[1].streamed]
         factors = [chain.dots[0].args[1] for _, chain, _ in held]
         for load in (x for x in toposort(factors, self._needs) if x.op == "load"):
             self.term(load)  # before a statistic, so that they wait for memory together
@@ -134,8 +159,9 @@ class RingPrinter(WalkPrinter):
             place = f"{_START} + {start + ring.depth * ring.stage_bytes}"
             sizes = map(str, (ring.held_pitch, ring.steps * ring.chunk))
             self.code.line(self.arithmetic.use(_HOLD, tile, place, *sizes))
-        if held:
+        if held or self.statistics:
             self.code.line("tl.debug_barrier()")
+        self.summed = True
         for ring, start, code in self._placed():
             self._run(ring, start, code.multiply())
         self.code.line("tl.debug_barrier()")
