@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops.out_dtype import out_dtype
 
 import fuserope
 from fuserope.testing import assert_exact
@@ -62,6 +63,18 @@ def test_torchao(kind, device):
     assert not kept(report) and "linear" not in graph.after
     if kind == "fp8":  # the two that share an input share its launch, and the activation has one
         assert sum("float8_e4m3fn" in region.plan for region in report.glue) == 2
+
+
+class IntegerProduct(Scaled):
+    def product(self, x):
+        integers = (x * 20).round().to(torch.int8)
+        sums = out_dtype(torch.ops.aten.mm.default, torch.int32, integers, self.integers.T)
+        return sums.to(x.dtype) * self.scale.T
+
+
+def test_a_product_of_integers_is_seen_through(device):
+    report = assert_exact(layer(IntegerProduct.random(device=device)), tokens(24).to(device))
+    assert not kept(report) and "linear" not in report.graphs[0].after
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fuserope.compat.versions import private
 
+Mode = TypeVar("Mode")
 is_wrapper = private("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 _NOT_COMPILING: dict[str, Any] = {"_is_compiling_flag": False, "_IS_COMPILING": "fuserope.unset"}
 """`is_compiling` reads a flag, or in torch 2.16 a thread's value under the key that this names."""
@@ -60,3 +61,15 @@ def as_uncompiled() -> Iterator[None]:
     names = {name: x for name, x in _NOT_COMPILING.items() if hasattr(torch.compiler, name)}
     with mock.patch.multiple("torch.compiler", **names), torch._C._EnableTorchFunction():
         yield
+
+
+def shows_integer_products(mode: type[Mode]) -> type[Mode]:
+    """Lets a dispatch mode see the ops of `out_dtype`, by which torchao multiplies int8 tensors."""
+    if module := private("torch._higher_order_ops.out_dtype:", False):
+
+        def decomposed(active: Any, *args: Any) -> Any:
+            with active:
+                return module.out_dtype_dense(*args)
+
+        module.out_dtype.py_impl(mode)(decomposed)
+    return mode

@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from fuserope.compat.dtensor import distribution, is_conversion, is_dtensor, shard, with_shard
-from fuserope.compat.subclasses import is_wrapper
+from fuserope.compat.subclasses import is_wrapper, shows_integer_products
 from fuserope.compat.symbols import SYMBOLIC, hint
 from fuserope.compat.tracing import (
     FakeTensor,
@@ -172,6 +172,7 @@ def outline(nodes: Sequence[fx.Node], given: Sequence[fx.Node]) -> Hashable:
     return fingerprint(tuple(calls))
 
 
+@shows_integer_products
 class OpRecorder(TorchDispatchMode):
     """Collects the steps of a trace, whose first slots are the `inputs`."""
 

@@ -161,8 +161,8 @@ def normed(x, gain, w):
     return F.linear((x * scale).to(x.dtype) * gain, w)
 
 
-@pytest.mark.parametrize(("rows", "inner", "slices"), [(2, 1024, 4), (2, 576, 1)])
-def test_no_thread_holds_all_rows_of_a_norm(rows, inner, slices, lowered):
-    program, section, _ = lowered(normed, [(rows, inner), (inner,), (64, inner)], slices)
+@pytest.mark.parametrize(("inner", "slices", "most"), [(1024, 4, 8), (576, 1, 4)])
+def test_no_thread_holds_all_rows_of_a_norm(inner, slices, most, lowered):
+    program, section, _ = lowered(normed, [(2, inner), (inner,), (64, inner)], slices)
     stores = kernel_of(program).compile(Target("cuda", 90)).asm["ptx"].count("@p st.shared.v4.b32")
-    assert section.rings and 0 < stores <= 16
+    assert section.rings and 0 < stores <= most
