@@ -8,7 +8,7 @@ from torch import nn
 
 from benchmarks.models import compare
 from benchmarks.networks import build, ids, rand
-from benchmarks.timing import DEVICE, compile_as, deterministic
+from benchmarks.timing import DEVICE, accuracy, compile_as, deterministic, once_us
 
 CONTENDERS = "eager", "inductor", "fuserope"
 TEXT = dict(d_model=4096, d_ff=10240, num_heads=64, num_layers=4)
@@ -17,7 +17,7 @@ VAE_WIDTHS = 128, 256, 512, 512
 SIDE, WORDS, STEPS = 64, 512, 4
 """The patches along one side of an image, the tokens of its prompt, and the denoising steps."""
 POLICY = dict(
-    num_hidden_layers=8, hidden_size=1024, intermediate_size=3072, vocab_size=151936,
+    num_hidden_layers=28, hidden_size=1024, intermediate_size=3072, vocab_size=151936,
     num_attention_heads=16, num_key_value_heads=8, head_dim=128,
 )  # fmt: skip
 GROUP, PROMPT, ANSWER = 8, 64, 128
@@ -96,7 +96,7 @@ def _learner(model, contender):
 
 
 def reinforcement():
-    """Generate, score, backward pass and optimiser, with deterministic algorithms."""
+    """Qwen3-0.6B: generate, score, backward pass and optimiser, with deterministic algorithms."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     deterministic()
@@ -106,7 +106,11 @@ def reinforcement():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     calls = {contender: _learner(copy.deepcopy(model), contender) for contender in CONTENDERS}
     want = _learner(model, "eager")()
-    yield from compare("RL step", calls, want, repeats=1, rounds=4, profiled=False)
+    eager = calls.pop("eager")  # it takes seconds, and is timed once
+    record = {"case": "RL step", "contender": "eager", "differ": accuracy(eager(), want)["differ"]}
+    steps = compare("RL step", calls, want, repeats=1, rounds=6, profiled=False)
+    yield next(steps)
+    yield [record | {"us": once_us(eager)[0]}, *next(steps)]
 
 
 def jobs():

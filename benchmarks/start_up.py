@@ -91,15 +91,17 @@ def measure(name, backend, parts):
 
 def jobs():
     backends = "eager", "inductor", "fuserope"
-    whole = [
-        partial(measure, name, x, "whole") for name in ("longcat", "qwen3_decode") for x in backends
-    ]
-    return [*whole, partial(loading)]
+    return [*(partial(measure, "qwen3_decode", x, "whole") for x in backends), partial(loading)]
 
 
 def block_jobs():
     """Against Inductor on the repeated blocks, which is what diffusers recommends."""
-    cases = ("inductor", "blocks"), ("fuserope", "blocks"), ("fuserope", "whole")
+    cases = (
+        ("inductor", "blocks"),
+        ("fuserope", "blocks"),
+        ("fuserope", "whole"),
+        ("eager", "whole"),
+    )
     return [partial(measure, name, *case) for name in ("longcat", "z_image") for case in cases]
 
 

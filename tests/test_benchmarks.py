@@ -55,12 +55,12 @@ def test_a_pipeline(job):
     )
     sizes |= dict(VAE_WIDTHS=(32,) * 4, SIDE=2, WORDS=5, STEPS=2, GROUP=4, PROMPT=4, ANSWER=4)
     with (
-        mock.patch.multiple(pipelines, CONTENDERS=["fuserope"], **sizes),
+        mock.patch.multiple(pipelines, CONTENDERS=["eager", "fuserope"], **sizes),
         mock.patch.object(pipelines, "deterministic"),
         fuserope.record() as report,
     ):
-        _, (ours,) = job()
-    assert ours["differ"] == 0 and report.fused
+        _, records = job()
+    assert [x["differ"] for x in records] == [0, 0] and report.fused
 
 
 @pytest.mark.slow
