@@ -60,7 +60,10 @@ def test_torchao(kind, device):
     block = quantised(Block().to(device, torch.bfloat16), kind)
     report = assert_exact(block, tokens(24).to(device))
     (graph,) = report.graphs
-    assert not kept(report) and "linear" not in graph.after
+    if (kind, device) == ("int8_dynamic", "cuda"):  # torchao copies a real weight, but no fake one
+        assert kept(report) and all("other ops on fake tensors" in x for x in kept(report))
+    else:
+        assert not kept(report) and "linear" not in graph.after
     if kind == "fp8":  # the two that share an input share its launch, and the activation has one
         assert sum("float8_e4m3fn" in region.plan for region in report.glue) == 2
 
