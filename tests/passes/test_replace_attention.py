@@ -10,7 +10,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuserope
 from fuserope import conditions
-from fuserope.compat import launcher
 from fuserope.compat.settings import attention_library
 from fuserope.kernels.cache import LruCache
 from fuserope.kernels.custom_ops import decode_attention
@@ -68,31 +67,6 @@ def test_only_the_order_that_eager_picks_is_built(build):
     assert calls(assert_exact(attend, *args)) == 1
     assert {call.args[0] for call in build.call_args_list} == {AttentionOrder("flash", 256, 3)}
     assert torch.equal(build.return_value.call_args.args[0], args[0])
-
-
-def four_layers(q, k, v, mask, between):
-    mask = mask.clone()
-    y = attend(attend(q, k, v, mask), k, v, mask[..., :])
-    if between == "write":
-        mask[..., 131:140] = False
-    mask = mask.roll(1, -1) if between == "new mask" else mask
-    return attend(attend(-q if between == "no dependence" else y, k, v, mask), k, v, mask) + y
-
-
-@pytest.mark.parametrize("between", ["nothing", "write", "new mask", "no dependence"])
-def test_a_call_starts_early_only_after_one_that_waited_for_its_mask(between, build):
-    args, early = (*operands("cpu", "window", **SMALL), between), []
-    assert calls(assert_exact(four_layers, *args)) == 4
-    (compiled := torch.compile(four_layers, backend="fuserope"))(*args)
-
-    def watched(*given):
-        early.append(launcher._early.is_constant(given[3].data_ptr()))
-        return mock.DEFAULT
-
-    build.return_value.side_effect = watched
-    with launcher.early_launches(lambda address: False):
-        compiled(*args)
-    assert early == [False, True, between == "nothing", True]
 
 
 def test_the_library_follows_sdpa_kernel():
@@ -197,7 +171,7 @@ def test_a_new_layout_runs_the_library_during_a_capture(build, monkeypatch):
     args = operands("cpu", "none", **SMALL)
     for module in (attention, decode_attention):
         monkeypatch.setattr(module, "is_capturing", lambda: True)
-    got = decode_attention.decode_attention(*args, False, 0.125, -math.inf, 0)
+    got = decode_attention.decode_attention(*args, 0.125, -math.inf, 0)
     assert torch.equal(got, attend(*args)) and not build.called and not decode_attention._by_layout
 
 
@@ -284,18 +258,6 @@ def test_a_cache_of_a_new_length_is_checked_without_a_compile(cudnn):
             args = operands("cuda", "window", length=length)
             assert all(torch.equal(compiled(*args), attend(*args)) for _ in range(3))
     assert len(report.graphs) == calls(report) == 2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("between", ["nothing", "write"])
-def test_replays_follow_a_mask_that_the_graph_makes(between, cudnn):
-    *args, window = operands("cuda", "window", length=2048)
-    masks = window.contiguous(), ~window
-    compiled = torch.compile(four_layers, backend="fuserope", mode="reduce-overhead")
-    want = torch.stack([four_layers(*args, mask, between) for mask in masks])
-    with torch.no_grad(), fuserope.record() as report:
-        got = torch.stack([compiled(*args, mask, between) for mask in masks * 1000])
-    assert calls(report) == 4 and (got.unflatten(0, (-1, 2)) == want).all()
 
 
 @pytest.mark.gpu

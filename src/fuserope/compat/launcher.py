@@ -55,17 +55,6 @@ def early_launches(is_constant: Callable[[int], object]) -> Iterator[None]:
         _early.is_constant = None
 
 
-@contextmanager
-def finished(address: int) -> Iterator[None]:
-    """Vouches that all writes to `address` have ended, even for a kernel that starts early."""
-    if is_constant := _early.is_constant:
-        _early.is_constant = lambda other: other == address or is_constant(other)
-    try:
-        yield
-    finally:
-        _early.is_constant = is_constant
-
-
 def with_more_shared_memory(compiled: Any, size: int) -> Any:
     """Has each launch of a kernel that Triton has `compiled` add at least `size` bytes.
 

@@ -19,11 +19,10 @@ from fuserope.compat.dispatch import real_execution
 from fuserope.conditions import settings
 from fuserope.graph.attention import arguments_of, attention_calls, masked_score
 from fuserope.graph.examples import example, tensors_of
-from fuserope.graph.flow import Flow, Storage, can_reorder, picks_attention_kernel, storages
+from fuserope.graph.flow import Flow, can_reorder, picks_attention_kernel, storages
 from fuserope.graph.operands import concrete, free_symbols, real_zeros
 from fuserope.graph.source_lines import location, module_path, target_name
 from fuserope.graph.trace import fingerprint
-from fuserope.graph.walk import reached
 from fuserope.ir.printer import tensor_type
 from fuserope.ir.remarks import Glued, Outside
 from fuserope.kernels.custom_ops.decode_attention import decode_attention, kernel_source
@@ -44,7 +43,6 @@ def replace_attention(flow: Flow, context: Context) -> None:
     if not can_reorder(flow) or picks_attention_kernel(flow):
         return
     problems: dict[Hashable, str] = {}
-    readers: dict[frozenset[Storage], fx.Node] = {}
     for call in (call for call in attention_calls(flow) if _decodes(flow, call)):
         given, trace = arguments_of(call), flow.facts[call].trace
         assert trace
@@ -62,10 +60,8 @@ def replace_attention(flow: Flow, context: Context) -> None:
             context.remarks.append(Outside(*place, target_name(call), 1, read, why))
             continue
         state = zlib.crc32(repr(settings(fakes[0].device)).encode())
-        mask = frozenset(storages(operands[3]) if operands[3] else ())
-        arguments = *operands, _is_awaited(flow, mask, readers.get(mask), call), *numbers, state
+        arguments = *operands, *numbers, state
         new = Editor(flow).insert(call, decode_attention, arguments, value=example(call))
-        readers[mask] = new
         stored = tensor_type(fakes[0].dtype, tuple(fakes[0].shape))
         words, names = (stored, "", target_name(call)), ((call.name,), new.name)
         context.remarks.append(
@@ -74,18 +70,6 @@ def replace_attention(flow: Flow, context: Context) -> None:
         call.replace_all_uses_with(new)
         flow.erase(call)
         flow.refresh(new)
-
-
-def _is_awaited(
-    flow: Flow, mask: frozenset[Storage], reader: fx.Node | None, call: fx.Node
-) -> bool:
-    """Whether `call` runs after the `reader` of its mask, with no write to that in between.
-
-    The first reader starts only when the mask is complete, and no later kernel starts before it.
-    """
-    if not (mask and reader) or any(flow.writes_between(x, reader, call) for x in mask):
-        return False
-    return reader in reached([call], lambda x: x.all_input_nodes if x > reader else ())
 
 
 def _decodes(flow: Flow, call: fx.Node) -> bool:

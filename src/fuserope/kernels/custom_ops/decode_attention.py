@@ -6,14 +6,12 @@ The libraries pick their kernels by shape, so each layout is checked before its 
 from __future__ import annotations
 
 import inspect
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fuserope.compat.launcher import finished
 from fuserope.compat.value_guards import is_capturing
 from fuserope.conditions import layout
 from fuserope.kernels.cache import LruCache
@@ -40,21 +38,15 @@ def _grows(q: Tensor, k: Tensor) -> bool:
     return found
 
 
-def _run(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, awaited: bool, *settings: Any
-) -> Tensor:
-    """With `awaited`, an earlier call has waited for the mask, so this one may start early.
-
-    The last of the `settings` stands for the global ones, by which the graph is guarded.
-    """
+def _run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+    """The last of the `settings` stands for the global ones, by which the graph is guarded."""
     key = layout(q), layout(k), layout(v), mask is None or layout(mask), *settings
     if not (attend := _by_layout.get(key)):
         library = partial(by_library, scale=settings[0])
         attend = library if _grows(q, k) else checked(q, k, v, mask, *settings[:2])[0]
         if not is_capturing():
             _by_layout.put(key, attend)
-    with finished(mask.data_ptr()) if awaited and mask is not None else nullcontext():
-        return attend(q, k, v, mask)
+    return attend(q, k, v, mask)
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: Any) -> Tensor:
@@ -62,7 +54,7 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: Any) -> Tens
 
 
 _SCHEMA = (
-    "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool awaited, float scale, float masked_score, "
-    "int settings) -> Tensor"
+    "(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, float masked_score, int settings)"
+    " -> Tensor"
 )
 decode_attention = define("decode_attention", _SCHEMA, _run, _fake, torch.Tag.needs_exact_strides)
