@@ -52,6 +52,17 @@ def test_a_kernel_that_fails_late_leaves_the_others_fused(deferred, kernel_devic
         assert assert_refuses(model, *arguments(kernel_device), reason="mismatch").glue
 
 
+def test_a_kernel_for_other_sizes_is_not_built_again(deferred, kernel_device, monkeypatch):
+    started, start = [], builders.Builders.start
+    monkeypatch.setattr(builders.Builders, "start", lambda *x: started.append(x) or start(*x))
+    counts = []
+    for rows in (5, 7):
+        x = torch.randn(rows, 8, device=kernel_device)
+        assert_glue(lambda x: x * x + x, x, dynamic=True, count=1)
+        counts.append(len(started))
+    assert counts[0] == counts[1] > 0
+
+
 def test_a_verdict_is_kept_and_a_damaged_one_is_made_again(fresh_verdicts, monkeypatch, tmp_path):
     checks, compare, file = [], verify._compare, verify._file
     monkeypatch.setattr(verify, "_compare", lambda *x: checks.append(x) or compare(*x))

@@ -85,6 +85,8 @@ class Batch:
         if (key := (op, request.operands, request.calls_aten)) in self._checked:
             return self._checked[key]
         if key not in self._pending:
+            if op.runner.has_variant(request.operands):
+                return self._checked.setdefault(key, prepare(request))
             lowered, builds = _start(self.builders, op.runner, request.operands)
             check_delegation(request, lowered)
             if not builds:  # an earlier compile has checked it, and may have refused it

@@ -111,20 +111,27 @@ class Runner:
 
     def checked(self, operands: Operands) -> Variant:
         """The variant for `operands`. Raises `Unsupported` or `KernelFailure`."""
-        hints, device = Hints(operands.sizes), operands.device
-        loops = cpu_loops.wants_loops(self.plan, hints, device, self._calls)
         with DEFINING, real_execution():
-            key = device, operands.layouts, operands.misaligned, repr(conditions.settings(device))
-            variants = self._variants.get_or_make(
-                (key, loops, self.original, regime(self.plan, hints, device)), list
-            )
-            valid = (v for v in variants if all(hints.of(x) > 0 for x in v.lowered.assumptions))
-            if (variant := next(valid, None)) is None:
+            variants, loops = self._variants_for(operands)
+            if (variant := _valid(variants, operands)) is None:
                 variant = self._build(operands, loops)
                 variants[:] = [variant, *variants[: MAX_VARIANTS - 1]]
         if variant.failure:
             raise KernelFailure(*variant.failure)
         return variant
+
+    def has_variant(self, operands: Operands) -> bool:
+        """Whether `checked` would build nothing, as when a dynamic graph had other sizes."""
+        with DEFINING, real_execution():
+            return _valid(self._variants_for(operands)[0], operands) is not None
+
+    def _variants_for(self, operands: Operands) -> tuple[list[Variant], bool]:
+        """Those for its layouts and settings, and whether they have C++ loops."""
+        hints, device = Hints(operands.sizes), operands.device
+        loops = cpu_loops.wants_loops(self.plan, hints, device, self._calls)
+        where = device, operands.layouts, operands.misaligned, repr(conditions.settings(device))
+        key = where, loops, self.original, regime(self.plan, hints, device)
+        return self._variants.get_or_make(key, list), loops
 
     def lower(self, operands: Operands, accepts: Callable[[Probe], bool] = Probe.passes) -> Lowered:
         plan = replace(self.plan, inputs=operands.layouts)
@@ -202,6 +209,11 @@ class Runner:
         elements = ENOUGH_NARROWED if 2 in widths and len(widths) > 1 else ENOUGH
         runs = with_writes(binding.call), with_writes(self.original)
         return verify(self.conditions_of(at, lowered), *runs, draw, elements)
+
+
+def _valid(variants: Sequence[Variant], at: Operands) -> Variant | None:
+    hints = Hints(at.sizes)
+    return next((v for v in variants if all(hints.of(x) > 0 for x in v.lowered.assumptions)), None)
 
 
 def alignments(plan: Plan) -> list[int]:
