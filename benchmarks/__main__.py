@@ -56,7 +56,7 @@ SUITES = {
     "recognition": (recognition.jobs, True),
     "cpu": (regions.cpu_jobs, False),
 }
-CHARTED = "generate", "models", "jobs"
+CHARTED = "pipelines", "generate", "jobs", "models"
 WITHOUT_GPU = {"recognition", "cpu"}
 
 

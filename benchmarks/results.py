@@ -1,5 +1,6 @@
 """Records as tables and as a chart."""
 
+import re
 import statistics
 from collections import defaultdict
 from importlib import metadata
@@ -80,7 +81,7 @@ def chart(records, machine, path):
     from matplotlib.figure import Figure
 
     cases = {name: case for name, case in by_case(records).items() if {"eager", *BARS} <= {*case}}
-    figure = Figure(figsize=(9, 1.1 + 0.3 * len(cases)), dpi=130, layout="constrained")
+    figure = Figure(figsize=(9, 1.1 + 0.26 * len(cases)), dpi=130, layout="constrained")
     times, bits = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     for offset, (name, colour) in zip((-0.2, 0.2), BARS.items()):
         places = [number + offset for number in range(len(cases))]
@@ -92,7 +93,8 @@ def chart(records, machine, path):
         labels = [f"{share:.2g}%" if share < 10 else f"{share:.0f}%" for share in changed]
         bars = bits.barh(places, changed, 0.38, color=colour)
         bits.bar_label(bars, [x if x != "0%" else "none" for x in labels], fontsize=8, padding=2)
-    times.set_yticks(range(len(cases)), list(cases))
+    names = [re.sub(r"(.*):static:(\d+)", r"generate, \1, batch \2", name) for name in cases]
+    times.set_yticks(range(len(cases)), [name.replace(":", " ") for name in names])
     times.set(xlabel="Time, with Inductor's as 1", ylim=(len(cases) - 0.4, -0.6))
     bits.set(xlabel="Outputs whose bits are not eager's", xlim=(0, 110), xticks=[])
     times.spines[["top", "right"]].set_visible(False)

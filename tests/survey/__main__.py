@@ -66,8 +66,8 @@ def page(jobs, results, device):
         if job[2] == STEPS[0] and verdict(result) == EXACT
         if (models := [model for model in result["models"].values() if model.get("rotates")])
     }
-    fused = f"Rotary code ran in {len(rotary)} of the exact families, and {sum(rotary.values())}"
-    lines += ["", f"{fused} of those have a fused rotation or decode step."]
+    fused = "Each exact family in which rotary code ran has a fused rotation or decode step"
+    lines += ["", fused + ("." if all(rotary.values()) else ", unless it is listed below.")]
     for library in libraries:
         tried = {name for step in STEPS for v in (EXACT, WRONG) for name in names[library, step, v]}
         untried = sorted({n for step in STEPS for n in names[library, step, NOT_TRIED]} - tried)

@@ -24,7 +24,7 @@ def _warn_once(version: str) -> None:
     if TorchVersion(version) >= _FIRST_UNTESTED:
         warnings.warn(
             f"fuserope is tested up to torch {NEWEST_TESTED}, and this is torch {version}. Results "
-            "are still checked against eager, but a patch whose target has changed is left off.",
+            "are still checked against eager. If a patch no longer fits, code may run uncompiled.",
             RuntimeWarning,
             stacklevel=1,
         )
