@@ -57,7 +57,7 @@ def main():
             print(f"{backend:16}{changed:14.0%}{first:12.1f} s{cost:>12}")
     print(f"\nFused: {len(report.fused)} norms with RoPE, and {len(report.glue)} other regions.")
     if not GPU:
-        print("The speed needs a GPU. On the CPU, a fused op runs as PyTorch ops.")
+        print("The speed needs a GPU. On the CPU, a small fused op runs as PyTorch ops.")
     assert report.fused and not changed
 
 

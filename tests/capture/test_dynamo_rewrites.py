@@ -256,7 +256,7 @@ def test_flex_attention_runs_the_kernel_that_the_program_chose(compiled, device)
     mask = create_block_mask(lambda b, h, q, k: q >= k, 1, 1, 160, 160, device=device)
 
     def model(x, slope):
-        return attend(x * 2, x, x, lambda s, b, h, q, k: s + slope[h] * (k - q), mask) + x
+        return attend(x * 2, x, -x, lambda s, b, h, q, k: s + slope[h] * (k - q), mask) + x
 
     x, slope = torch.randn(1, 2, 160, 16, device=device), torch.rand(2, device=device)
     assert_as_eager(lambda run: run(x, slope), model, fullgraph=True)
