@@ -8,12 +8,14 @@ does vary is read without Dynamo's wrapper.
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
 
+from fuserope.compat.dtensor import is_dtensor
 from fuserope.compat.hooks import variables
 from fuserope.compat.recompiles import GraphRecord, Input, compiling
 from fuserope.compat.symbols import expression
@@ -26,7 +28,10 @@ NEEDED = "torch._dynamo.pgo:auto_dynamic", "torch.fx.experimental._config:use_du
 
 
 def without_duck_sizing() -> Any:
-    """Or a kernel that fixes a head size of 128 would also fix a length that began at 128."""
+    """Or a kernel that fixes a head size of 128 would also fix a length that began at 128.
+
+    A frame gets it back when it meets a DTensor.
+    """
     return _symbol_config.patch(use_duck_shape=False)
 
 
@@ -44,6 +49,9 @@ def varied_symbols(graph: fx.Graph) -> set[sympy.Symbol]:
 
 def _record_sizes(original: Any, _: Any, tx: Any, name: str, tensor: Tensor) -> Any:
     history, record = original(tx, name, tensor), compiling.get()
+    if is_dtensor(tensor):  # nothing else ties its shard's sizes to its own
+        shapes = tx.output.shape_env
+        shapes.settings = dataclasses.replace(shapes.settings, duck_shape=True)
     automatic = torch._dynamo.config.automatic_dynamic_shapes and not tensor.is_nested
     if not (record and automatic and isinstance(history.size, tuple)):
         return history
