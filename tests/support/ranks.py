@@ -165,7 +165,14 @@ CHECKS = {
     "ddp": ddp,
     **{f"fsdp, {name}": partial(fsdp, name) for name in ("qwen3", "flux")},
 }
-QUICK = ["dtensor, heads, dynamic", "dtensor, uneven shards", "parallel plan", "ddp", "fsdp, qwen3"]
+QUICK = [
+    "dtensor, heads",
+    "dtensor, heads, dynamic",
+    "dtensor, uneven shards",
+    "parallel plan",
+    "ddp",
+    "fsdp, qwen3",
+]
 OTHERS = [name for name in CHECKS if name not in QUICK]
 
 

@@ -68,7 +68,7 @@ def test_each_spelling_is_one_call_with_eagers_bits(step, device):
 @every_step
 def test_each_spelling_as_one_kernel(step, kernel_device):
     report = with_formulas(assert_fuses, step, *inputs_of(step, kernel_device), count=1)
-    assert report.fused[0].kernel_source.count("import triton\n") == 1
+    assert report.fused[0].kernel_source.count("program = tl.program_id") == 1
 
 
 @both_steps
